@@ -1,0 +1,74 @@
+"""DeepSDF written the obvious way: the baseline of the benchmarks and the oracle of the tests."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.meshing import Field
+
+
+class PlainDecoder(nn.Module):
+    """The paper's network: weight norm and dropout on each hidden layer, and the input fed in again half way."""
+
+    def __init__(self, code_length: int = 256, width: int = 512, depth: int = 8, dropout_prob: float = 0.2) -> None:
+        super().__init__()
+        self.skip, self.dropout_prob = depth // 2, dropout_prob
+        inputs = [code_length + 3] + [width] * (depth - 1)
+        outputs = [width - (code_length + 3) * (layer + 1 == self.skip) for layer in range(depth)]
+        self.hidden = nn.ModuleList(
+            nn.utils.parametrizations.weight_norm(nn.Linear(n, m)) for n, m in zip(inputs, outputs, strict=True)
+        )
+        self.last = nn.Linear(width, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[N] distances for [N, L + 3] rows of code and position."""
+        x = inputs
+        for index, layer in enumerate(self.hidden):
+            x = layer(torch.cat([x, inputs], dim=1) if index == self.skip else x)
+            x = F.dropout(F.relu(x), self.dropout_prob, self.training)
+        return self.last(x).tanh().squeeze(1)
+
+    def copy_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take the state of one of our decoders of the same size."""
+        state = {f"last.{name}": weights[f"layers.{len(self.hidden)}.{name}"] for name in ("weight", "bias")}
+        names = {
+            "bias": "bias",
+            "gain": "parametrizations.weight.original0",
+            "weight": "parametrizations.weight.original1",
+        }
+        for index in range(len(self.hidden)):
+            state |= {f"hidden.{index}.{theirs}": weights[f"layers.{index}.{ours}"] for ours, theirs in names.items()}
+        self.load_state_dict(state)
+
+
+def plain_step(
+    decoder: PlainDecoder,
+    latents: nn.Embedding,
+    optimizer: torch.optim.Optimizer,
+    shape_ids: Tensor,
+    samples: Tensor,
+    code_weight: float,
+    batch_split: int = 1,
+) -> float:
+    """One update on [B, N, 4] samples of [B] shapes. Returns the loss."""
+    rows, row_ids = samples.flatten(0, 1), shape_ids.repeat_interleave(samples.shape[1])
+    optimizer.zero_grad()
+    total = 0.0
+    for part, ids in zip(rows.chunk(batch_split), row_ids.chunk(batch_split), strict=True):
+        codes = latents(ids)
+        sdf = decoder(torch.cat([codes, part[:, :3]], dim=1))
+        error = (sdf.clamp(-0.1, 0.1) - part[:, 3].clamp(-0.1, 0.1)).abs().sum()
+        loss = (error + code_weight * codes.norm(dim=1).sum()) / len(rows)
+        loss.backward()
+        total += loss.item()
+    optimizer.step()
+    return total
+
+
+@torch.no_grad()
+def dense_grid(field: Field, resolution: int, chunk: int = 1 << 18, device: torch.device | str = "cpu") -> np.ndarray:
+    """The field at every node of a grid over [-1, 1]³."""
+    axis = torch.linspace(-1, 1, resolution)
+    points = torch.cartesian_prod(axis, axis, axis)
+    return torch.cat([field(part.to(device)).cpu() for part in points.split(chunk)]).view((resolution,) * 3).numpy()

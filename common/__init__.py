@@ -1,0 +1,1 @@
+"""What should never differ between recipes."""

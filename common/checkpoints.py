@@ -1,0 +1,218 @@
+"""Checkpoints: folders of safetensors that appear whole or not at all, and are checked when read."""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from common.console import log
+from common.errors import UserError, reading, some
+from common.files import atomic_folder, write_bytes, write_json
+from common.spec import RunSpec, flatten
+from common.tracking import read_rows
+
+FORMAT_VERSION = 1
+
+
+class NewerFormat(UserError):
+    """Not damage: such a checkpoint must never be passed over."""
+
+
+@dataclass
+class Checkpoint:
+    """A run at one step, on the CPU."""
+
+    model: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    """Keyed `<parameter>/<moment>`. Rates come from the spec and are not stored."""
+    state: dict[str, Any]
+    """`step`, `clock`, `spec` and whatever else is not a tensor."""
+    path: Path
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """Rows for metrics.jsonl, if the checkpoint comes from outside the run."""
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """What was logged up to this step."""
+        return self.history or [row for row in read_rows(self.path.parent.parent) if row["step"] <= self.step]
+
+    def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
+        """Refuse a spec that gives the weights another meaning. Returns the other changes as (old, new)."""
+        old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
+        changes = {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
+        if misfits := [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if key in spec.model_keys]:
+            raise UserError(
+                f"{self.path} was trained with {some(misfits)}. Set that back, or start another --run, "
+                "with init_from to keep the weights that fit."
+            )
+        return changes
+
+    def load_weights(self, model: nn.Module) -> None:
+        if misfits := self._misfits(model):
+            raise UserError(
+                f"{self.path} does not fit the model that the spec describes: {some(misfits.values(), 3)}. "
+                "Use the spec that it was trained with, or init_from to take the weights that fit."
+            )
+        model.load_state_dict(self.model)
+
+    def load_weights_that_fit(self, model: nn.Module) -> None:
+        misfits = self._misfits(model)
+        fitting = {name: tensor for name, tensor in self.model.items() if name not in misfits}
+        if not fitting:
+            raise UserError(f"init_from: no tensor of {self.path} fits this model. Check the path and the spec.")
+        model.load_state_dict(fitting, strict=False)
+        log.info(f"Starting from {len(fitting)} tensors of {self.path}.")
+        if misfits:
+            log.warning(f"init_from left out: {'; '.join(misfits.values())}.")
+
+    def load_moments(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        moments: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in self.optimizer.items():
+            name, moment = key.rsplit("/", 1)
+            moments.setdefault(name, {})[moment] = tensor
+        state = {index: moments[name] for index, name in enumerate(_names(model, optimizer)) if name in moments}
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def _misfits(self, model: nn.Module) -> dict[str, str]:
+        wanted = model.state_dict()
+        misfits = {name: f"{name} is not in the model" for name in self.model if name not in wanted}
+        for name, tensor in wanted.items():
+            if name not in self.model:
+                misfits[name] = f"{name} is not in the checkpoint"
+            elif self.model[name].shape != tensor.shape:
+                misfits[name] = f"{name} has shape {list(self.model[name].shape)}, not {list(tensor.shape)}"
+        return misfits
+
+
+def moments(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The optimiser's state as `Checkpoint.optimizer` holds it."""
+    names = _names(model, optimizer)
+    states = optimizer.state_dict()["state"]
+    return {f"{names[index]}/{key}": value for index, state in states.items() for key, value in state.items()}
+
+
+def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def write(checkpoint: Checkpoint) -> None:
+    with atomic_folder(checkpoint.path) as partial:
+        checksums = {}
+        for name, tensors in (("model", checkpoint.model), ("optimizer", checkpoint.optimizer)):
+            content = safetensors.torch.save({key: x.detach().cpu().contiguous() for key, x in tensors.items()})
+            write_bytes(partial / f"{name}.safetensors", content)
+            checksums[name] = zlib.crc32(content)
+        write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **checkpoint.state, "crc32": checksums})
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    with reading(path / "state.json", "a checkpoint's state"):
+        state = json.loads((path / "state.json").read_bytes())
+        if state["format_version"] > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path} has format version {state['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade neural-3d-recipes."
+            )
+        if missing := {"step", "clock", "spec", "crc32"} - state.keys():
+            raise ValueError(f"it has no {some(sorted(missing))}")
+    return state
+
+
+def read(path: Path) -> Checkpoint:
+    """The checkpoint in the folder `path`."""
+    state, tensors = read_state(path), []
+    for name in ("model", "optimizer"):
+        file = path / f"{name}.safetensors"
+        with reading(file, "a checkpoint's tensors"):
+            content = file.read_bytes()
+            if zlib.crc32(content) != state["crc32"][name]:
+                raise ValueError("it is cut short or changed: its checksum differs")
+            tensors.append(safetensors.torch.load(content))
+    return Checkpoint(tensors[0], tensors[1], state, path)
+
+
+class Shelf:
+    """A run's `checkpoints` folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def latest(self) -> Checkpoint | None:
+        return self._first_whole(self.steps()[::-1])
+
+    def best(self) -> Checkpoint:
+        if checkpoint := self._first_whole(self._ranking()):
+            return checkpoint
+        raise UserError(f"{self.folder}: no checkpoint has been scored, so none is best. Train with eval_every set.")
+
+    def at(self, step: int) -> Checkpoint:
+        if step not in self.steps():
+            raise UserError(f"{self.folder} has no step {step}. It has: {some(self.steps(), 50) or 'none'}.")
+        return read(self.path(step))
+
+    def update_state(self, step: int, **entries: Any) -> None:
+        write_json(self.path(step) / "state.json", read_state(self.path(step)) | entries)
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the newest `keep`, the best and the snapshots."""
+        snapshots = [step for step, state in self.states() if state.get("snapshot")]
+        doomed = self.folder / ".deleting"
+        for step in set(self.steps()[:-keep]) - {*snapshots, *self._ranking()[:1]}:
+            shutil.rmtree(doomed, ignore_errors=True)
+            self.path(step).rename(doomed)  # So that nobody meets half a checkpoint.
+        for leftover in [doomed, *self.folder.glob(".*.partial")]:  # A killed run may have left one.
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def set_aside(self, after: int) -> Path | None:
+        """Move the checkpoints past step `after` out of the way of a run that goes back. Returns where to."""
+        later = [step for step in self.steps() if step > after]
+        if not later:
+            return None
+        aside = next(path for k in count(1) if not (path := self.folder / f"set-aside-{k}").exists())
+        aside.mkdir()
+        for step in reversed(later):
+            self.path(step).rename(aside / f"step-{step}")
+        return aside
+
+    def states(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each step with its `state.json`."""
+        for step in self.steps():
+            try:
+                yield step, read_state(self.path(step))
+            except NewerFormat:
+                raise
+            except UserError:
+                continue  # Damage is reported when the checkpoint is wanted.
+
+    def _ranking(self) -> list[int]:
+        return [step for _, step in sorted((s["error"], step) for step, s in self.states() if "error" in s)]
+
+    def _first_whole(self, steps: list[int]) -> Checkpoint | None:
+        for step in steps:
+            try:
+                return read(self.path(step))
+            except NewerFormat:
+                raise
+            except UserError as error:
+                log.warning(f"Passing over the damaged checkpoint step-{step}. {error}")
+        return None

@@ -1,0 +1,119 @@
+"""The command line that all recipes share."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from common import checkpoints
+from common.console import logging_to_terminal
+from common.errors import UserError
+from common.spec import Spec, describe, make_spec, read_settings
+from common.stopping import Interrupted
+
+COMMANDS = ("train", "prepare", "evaluate", "predict", "export")
+
+
+class Legacy(Protocol):
+    """What a recipe's `legacy` module offers, so that an original's flags and config files are understood."""
+
+    def add_flags(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def translate_flags(self, args: argparse.Namespace) -> None:
+        """Express the original's flags as `spec`, `resume` and `set`."""
+
+    def read_spec(self, path: Path) -> dict[str, Any] | None:
+        """An original's config under our keys; None if the file is not one."""
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Show messages on the terminal, and end on a foreseeable failure with one message and no traceback."""
+    try:
+        with logging_to_terminal(is_main=os.environ.get("RANK", "0") == "0"):
+            yield
+    except (UserError, OSError) as error:
+        if isinstance(error, OSError):
+            error = UserError(f"{error.filename or 'System'}: {error.strerror or error}. Mend that and run again.")
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2)
+    except Interrupted as stop:
+        sys.exit(128 + stop.signum if stop.signum else 0)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def parse(
+    spec_type: type[Spec], script: str, usage: str | None, bundled: Path, legacy: Legacy, argv: Sequence[str] | None
+) -> tuple[argparse.Namespace, Spec]:
+    """The arguments, with `run` filled in, and the checked spec. `bundled` is the folder of named specs."""
+    names = sorted(path.stem for path in bundled.glob("*.yaml"))
+    parser = argparse.ArgumentParser(
+        description=usage,
+        epilog=f"spec keys, with their defaults:\n{describe(spec_type)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", nargs="?", choices=COMMANDS, default="train", help="default: train")
+    parser.add_argument("--spec", metavar="FILE|NAME", help=f"our YAML or JSON, an original's, or {', '.join(names)}")
+    parser.add_argument("--run", type=Path, metavar="DIR", help="default: runs/<recipe>/<spec name>")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a spec key")
+    parser.add_argument("--resume", metavar="latest|best|N|PATH", help="the checkpoint to use; default: latest")
+    parser.add_argument("--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="to predict")
+    parser.add_argument("--output", type=Path, metavar="PATH", help="where prepare, predict or export writes")
+    parser.set_defaults(recipe=Path(script).stem)
+    legacy.add_flags(parser)
+    args = parser.parse_args(argv)
+    if args.input and args.command != "predict":
+        raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")
+    if args.output and args.command in ("train", "evaluate"):
+        raise UserError(f"--output is for prepare, predict and export; {args.command} writes into --run.")
+    if args.command == "export" and not args.output:
+        raise UserError("export needs --output, the place to write to.")
+    legacy.translate_flags(args)
+
+    run_was_named, args.run = args.run is not None, run_folder(args)
+    if args.spec in names and not Path(args.spec).is_file():
+        source = bundled / f"{args.spec}.yaml"
+    elif args.spec:
+        source = Path(args.spec).expanduser()
+        if not source.is_file():
+            raise UserError(f"--spec {args.spec}: no such file, and the bundled specs are {', '.join(names)}.")
+    else:
+        source = args.run / "spec.json"
+    args.spec_file = str(source.resolve()) if args.spec and source.parent != bundled else None
+    if args.spec_file and not run_was_named:
+        _refuse_anothers_run(args)
+
+    if source.is_file():
+        settings = legacy.read_spec(source) or read_settings(source)
+    elif (steps := checkpoints.Shelf(args.run / "checkpoints").steps()) or Path(args.resume or "").name.startswith(
+        "step-"
+    ):
+        source = args.run / "checkpoints" / f"step-{steps[-1]}" if steps else Path(args.resume)
+        settings = checkpoints.read_state(source)["spec"]
+    else:
+        raise UserError(f"Give --spec (a file, or {', '.join(names)}), or --run with the folder of an existing run.")
+    return args, make_spec(spec_type, settings, args.set, source)
+
+
+def run_folder(args: argparse.Namespace) -> Path:
+    """`--run`, or else a folder named after the spec, or after its folder if the spec has a stock name."""
+    if args.run:
+        return args.run.expanduser()
+    spec = Path(args.spec or "resumed")
+    stock_name = spec.stem.lower() in ("spec", "specs", "config")
+    return Path("runs", args.recipe, spec.resolve().parent.name if stock_name else spec.stem)
+
+
+def _refuse_anothers_run(args: argparse.Namespace) -> None:
+    """Two spec files of one name would otherwise share a default folder, and one would continue the other."""
+    other = None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        other = json.loads((args.run / "spec.json").read_bytes())["provenance"]["spec_file"]
+    if other and other != args.spec_file and Path(other).is_file():
+        raise UserError(f"{args.run} holds a run of {other}, not of {args.spec_file}. Choose a folder with --run.")

@@ -1,0 +1,94 @@
+"""Where a run stands, and which items come next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import draws
+from common.errors import UserError
+from common.spec import Interval, RunSpec
+
+
+@dataclass
+class Clock:
+    """Counts finished steps and epochs. The place in the epoch is kept in items, so the batch size may change."""
+
+    spec: RunSpec
+    num_items: int
+    drop_last: bool = False
+    """Leave out the short batch that ends an epoch."""
+
+    step: int = 0
+    epochs_done: int = 0
+    items_done: int = 0
+    epoch_losses: list[float] = field(default_factory=list)
+    """Mean loss of each finished epoch."""
+    loss_sum: float = 0.0
+    steps_in_epoch: int = 0
+
+    def __post_init__(self) -> None:
+        if not (self.spec.steps or self.spec.epochs):
+            raise UserError("Neither steps nor epochs is set. Give the run a length, such as --set steps=1000.")
+        self.batch_size = min(self.spec.batch_size, self.num_items)
+        self._shuffled_for, self._order = -1, torch.empty(0)
+
+    @property
+    def last_step(self) -> int:
+        if self.spec.epochs is None:
+            return self.spec.steps or 0
+        later_epochs = self.spec.epochs - self.epochs_done - 1
+        if later_epochs < 0:
+            return self.step
+        return self.step + self._batches_after(self.items_done) + later_epochs * self._batches_after(0)
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.last_step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last finished step, from 1."""
+        return self.epochs_done + (self.items_done > 0)
+
+    def next_batch(self) -> Tensor:
+        """[B] items of the next step, the same on every process. Each epoch has its own order."""
+        if self._shuffled_for != self.epochs_done:
+            order = draws.generator(self.spec.seed, "order", self.epochs_done).permutation(self.num_items)
+            self._shuffled_for, self._order = self.epochs_done, torch.from_numpy(order)
+        return self._order[self.items_done : self.items_done + self.batch_size]
+
+    def advance(self, loss: float) -> None:
+        self.step += 1
+        self.items_done += self.batch_size
+        self.loss_sum += loss
+        self.steps_in_epoch += 1
+        self.settle()
+
+    def settle(self) -> None:
+        """End the epoch if no batch is left in it, as also happens when a resumed run has a larger batch."""
+        if self._batches_after(self.items_done) <= 0:
+            self.epoch_losses.append(self.loss_sum / self.steps_in_epoch)
+            self.epochs_done += 1
+            self.items_done, self.loss_sum, self.steps_in_epoch = 0, 0.0, 0
+
+    def every(self, interval: Interval | None) -> bool:
+        """Whether the last finished step ended one of these intervals."""
+        if interval is None or self.step == 0:
+            return False
+        if isinstance(interval, int):
+            return self.step % interval == 0
+        return self.items_done == 0 and self.epochs_done % int(interval.split()[0]) == 0
+
+    def at(self, moment: Interval) -> bool:
+        """Whether the last finished step is this one, or ended this epoch."""
+        return moment == self.step or (self.items_done == 0 and moment == f"{self.epochs_done} epochs")
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("step", "epochs_done", "items_done", "epoch_losses", "loss_sum", "steps_in_epoch")
+        return {name: getattr(self, name) for name in names}
+
+    def _batches_after(self, items_done: int) -> int:
+        full, rest = divmod(self.num_items - items_done, self.batch_size)
+        return full + (rest > 0 and not self.drop_last)

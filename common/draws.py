@@ -1,0 +1,41 @@
+"""Random numbers that are functions of what they are for, never of a process or of earlier draws.
+
+There is thus no random state to save, and no way of cutting a batch can change a draw.
+"""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def key(*labels: int | str) -> int:
+    """A 63-bit seed for labels such as `(seed, "samples", step)`."""
+    return int.from_bytes(hashlib.blake2b(repr(labels).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def generator(*labels: int | str) -> np.random.Generator:
+    """A NumPy generator of its own for these labels."""
+    return np.random.default_rng(key(*labels))
+
+
+def integers(places: Tensor, count: int, *labels: int | str) -> Tensor:
+    """[B, count] uniform integers in [0, 2⁶²) for [B] places in a batch, the same on every device.
+
+    This is SplitMix64 (Steele et al. 2014), whose n-th output needs none of the earlier ones.
+    """
+    counters = places[:, None] * count + torch.arange(count, device=places.device)
+    state = counters * _signed(0x9E3779B97F4A7C15) + key(*labels)
+    state = (state ^ _shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
+    state = (state ^ _shift(state, 27)) * _signed(0x94D049BB133111EB)
+    return _shift(state ^ _shift(state, 31), 2)
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64)
+
+
+def _shift(value: Tensor, bits: int) -> Tensor:
+    """Shift right as if unsigned."""
+    return (value >> bits) & ((1 << (64 - bits)) - 1)

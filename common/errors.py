@@ -1,0 +1,31 @@
+"""Failures that the user can mend, each told in one message."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(Exception):
+    """Ends a command with status 2. The message names the file or key, what was found and what to do."""
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a parser raises on `path` into an error that names it. `kind` is what it should hold."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Expected {kind}; check the path.")
+    if path.stat().st_size == 0:
+        raise UserError(f"{path}: the file is empty. Expected {kind}; restore it or make it again.")
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Parsers raise anything from KeyError to struct.error on a damaged file.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"{path}: cannot be read as {kind} ({cause}). Mend it, restore it or make it again.") from error
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, for a message."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

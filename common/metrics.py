@@ -1,0 +1,59 @@
+"""Scores of one surface against another."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+
+@dataclass
+class Surface:
+    """[N, 3] points spread evenly over a surface, with unit normals where they are known."""
+
+    points: np.ndarray
+    normals: np.ndarray | None = None
+
+
+@dataclass
+class Gaps:
+    """Distances from each point of one surface to the nearest point of the other."""
+
+    accuracy: np.ndarray
+    """From the predicted points."""
+    completeness: np.ndarray
+    """From the true points."""
+    normal_consistency: float | None
+    """Mean |cosine| between the normals of nearest points, over both directions."""
+
+    @classmethod
+    def between(cls, predicted: Surface, truth: Surface) -> "Gaps":
+        from scipy.spatial import cKDTree
+
+        accuracy, nearest_true = cKDTree(truth.points).query(predicted.points)
+        completeness, nearest_predicted = cKDTree(predicted.points).query(truth.points)
+        if predicted.normals is None or truth.normals is None:
+            return cls(accuracy, completeness, None)
+        forward = np.abs((predicted.normals * truth.normals[nearest_true]).sum(axis=1)).mean()
+        backward = np.abs((truth.normals * predicted.normals[nearest_predicted]).sum(axis=1)).mean()
+        return cls(accuracy, completeness, float(forward + backward) / 2)
+
+    def chamfer(self, power: int = 2) -> float:
+        """The sum, not the mean, of the two directions' mean distances raised to `power`."""
+        return float(np.mean(self.accuracy**power) + np.mean(self.completeness**power))
+
+    def f_score(self, threshold: float) -> float:
+        precision, recall = np.mean(self.accuracy <= threshold), np.mean(self.completeness <= threshold)
+        return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
+
+
+def iou(first: np.ndarray, second: np.ndarray) -> float:
+    """Intersection over union of two boolean arrays; 0 if both are empty."""
+    return float((first & second).sum() / max(1, (first | second).sum()))
+
+
+def means(items: Iterable[dict[str, float]]) -> dict[str, float]:
+    """The mean of each score, over the items that have it."""
+    items = list(items)
+    names = dict.fromkeys(name for scores in items for name in scores)
+    return {name: fmean(scores[name] for scores in items if name in scores) for name in names}

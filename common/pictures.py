@@ -1,0 +1,67 @@
+"""Pictures for reports and TensorBoard, drawn without a screen or OpenGL. All are [H, W, 3] uint8."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BONE, BLUE = (226, 214, 190), (120, 165, 220)
+
+
+def new_figure(width: float = 5.0, height: float = 3.2) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def rasterize(figure: "Figure") -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def violin(values: np.ndarray, label: str) -> "Figure":
+    """The spread of `values`, with marks at the 50th, 75th, 90th and 99th percentile."""
+    figure = new_figure(3.2)
+    axes = figure.subplots()
+    axes.violinplot(np.quantile(values, np.linspace(0, 1, 2001)), quantiles=[0.5, 0.75, 0.9, 0.99])
+    axes.set(ylabel=label, xticks=[])
+    return figure
+
+
+def curves(lines: list[np.ndarray], x_label: str, y_label: str) -> "Figure":
+    figure = new_figure()
+    axes = figure.subplots()
+    for line in lines:
+        axes.semilogy(line, linewidth=1)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    return figure
+
+
+def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int, int], size: int = 256) -> np.ndarray:
+    """A mesh in the unit sphere, seen from above and to one side with z up, on white."""
+    import igl
+
+    pixels = np.full((size * size, 3), 255.0)
+    if len(faces):
+        towards_eye = np.array([0.62, -0.62, 0.48])
+        right = np.array([0.5**0.5, 0.5**0.5, 0])
+        up = np.cross(towards_eye, right)
+        x, y = np.meshgrid(np.linspace(-1, 1, size), np.linspace(1, -1, size))
+        origins = x.reshape(-1, 1) * right + y.reshape(-1, 1) * up + 3 * towards_eye
+        vertices, faces = np.asarray(vertices, np.float64), np.asarray(faces, np.int64)
+        tree = igl.AABB()
+        tree.init(vertices, faces)
+        hit_faces = tree.intersect_ray_first(vertices, faces, origins, np.tile(-towards_eye, (len(origins), 1)))[0]
+        a, b, c = vertices[faces[hit_faces[hit_faces >= 0]]].transpose(1, 0, 2)
+        normals = np.cross(b - a, c - a)
+        normals /= (
+            np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-30) * np.sign(normals @ towards_eye)[:, None]
+        )
+        light = (normals @ (0.75 * towards_eye + 0.5 * up - 0.43 * right)).clip(0, 1)
+        pixels[hit_faces >= 0] = (0.3 + 0.7 * light[:, None]) * colour
+    return pixels.reshape(size, size, 3).astype(np.uint8)

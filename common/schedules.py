@@ -1,0 +1,76 @@
+"""Learning rates as functions of where the run stands. They keep no state, so resuming cannot upset them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from common.clock import Clock
+from common.spec import Settings
+
+
+class Schedule(Settings):
+    """A learning rate over time. A bare number stands for a constant one."""
+
+    kind: Literal["constant", "step", "warmup", "plateau", "cosine"] = "constant"
+    """constant, step (cuts at intervals), warmup (linear), plateau (cuts when the loss stalls) or cosine."""
+    initial: NonNegativeFloat = 1e-3
+    """The rate at the start."""
+    final: NonNegativeFloat = 0.0
+    """Where warmup and cosine end; the floor of step and plateau."""
+    unit: Literal["epoch", "step"] = "epoch"
+    """What `interval` and `length` count."""
+    interval: PositiveInt | None = None
+    """step: time between cuts."""
+    factor: PositiveFloat = 0.5
+    """step, plateau: what a cut multiplies the rate by."""
+    length: PositiveInt | None = None
+    """warmup, cosine: time to reach `final`; by default the whole run."""
+    patience: PositiveInt = 10
+    """plateau: epochs in which the loss must improve."""
+    threshold: float = 0.0
+    """plateau: the improvement to exceed."""
+    cooldown: NonNegativeInt = 0
+    """plateau: epochs after a cut without another."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        return {"initial": value} if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.kind == "step" and self.interval is None:
+            raise ValueError("a step schedule needs an interval")
+        return self
+
+    def rate(self, clock: Clock) -> float:
+        """The rate of the clock's next step. Steps and epochs count from 1."""
+        step = clock.step + 1
+        time = clock.epochs_done + 1 if self.unit == "epoch" else step
+        share = min(1.0, time / self.length if self.length else step / clock.last_step)
+        match self.kind:
+            case "step":
+                assert self.interval
+                return max(self.final, self.initial * self.factor ** (time // self.interval))
+            case "plateau":
+                return max(self.final, self.initial * self.factor ** self._num_cuts(clock.epoch_losses))
+            case "warmup":
+                return self.initial + (self.final - self.initial) * share
+            case "cosine":
+                return self.final + (self.initial - self.final) * (1 + math.cos(math.pi * share)) / 2
+        return self.initial
+
+    def _num_cuts(self, epoch_losses: Sequence[float]) -> int:
+        if len(epoch_losses) <= self.patience:
+            return 0
+        losses = np.asarray(epoch_losses)
+        best_before = np.minimum.accumulate(losses)[: -self.patience]
+        best_lately = np.lib.stride_tricks.sliding_window_view(losses[1:], self.patience).min(axis=1)
+        num_cuts, last_cut = 0, -math.inf
+        for epoch in np.flatnonzero(best_before - best_lately <= self.threshold).tolist():
+            if epoch - last_cut > self.cooldown:
+                num_cuts, last_cut = num_cuts + 1, epoch
+        return num_cuts

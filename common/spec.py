@@ -1,0 +1,224 @@
+"""Specs: typed settings with help text, read from YAML or JSON and changed by `--set`."""
+
+import difflib
+import json
+import re
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+
+from common.errors import UserError, reading
+
+MAX_SPEC_BYTES = 1 << 20
+
+
+def _interval(value: Any) -> int | str:
+    if match := re.fullmatch(r"([1-9]\d*)(?:\.0)?\s*(?:steps?|(epochs?))?", str(value).strip().lower()):
+        return f"{match[1]} epochs" if match[2] else int(match[1])
+    raise ValueError("give a number of steps such as 500, or of epochs such as '10 epochs', or null for never")
+
+
+Interval = Annotated[Any, PlainValidator(_interval)]
+"""A number of steps, or text such as '10 epochs'."""
+
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+"""A path, made absolute so that a run can be continued from any working directory."""
+
+
+class Settings(BaseModel):
+    """A group of keys. A key's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class RunSpec(Settings):
+    """The keys that every recipe has."""
+
+    model_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that give the weights their meaning: a checkpoint made with other values is refused."""
+
+    description: str = ""
+    """Free text, shown in the report."""
+    data: Location | None = None
+    """The data folder. Nothing is written into it."""
+    seed: NonNegativeInt = 0
+    """Decides every random draw."""
+    batch_size: PositiveInt = 64
+    """Items in the whole batch, however many processes share it."""
+    steps: PositiveInt | None = None
+    """Length of the run in steps. Setting it clears `epochs`."""
+    epochs: PositiveInt | None = None
+    """Length of the run in epochs. Setting it clears `steps`."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Each process cuts its share of a batch into at least this many parts. Changes memory use, not results."""
+    checkpoint_every: Interval | None = 500
+    """Steps between checkpoints, or text such as '10 epochs'."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints to keep, besides the best one and snapshots."""
+    snapshot_every: Interval | None = None
+    """Steps (or epochs) between checkpoints that are kept for good."""
+    snapshots: tuple[Interval, ...] = ()
+    """Further steps (or epochs) whose checkpoints are kept for good."""
+    eval_every: Interval | None = None
+    """Steps (or epochs) between evaluations on held-out data, which also choose the best checkpoint."""
+    max_minutes: PositiveFloat | None = None
+    """Stop with a checkpoint after this long; the same command continues."""
+    init_from: Location | None = None
+    """A run or checkpoint whose weights a new run starts from, as far as they fit."""
+    reset_optimizer: bool = False
+    """Forget the optimiser's moments when resuming. Acts once, not again when the same command continues."""
+    profile_steps: PositiveInt | None = None
+    """Only time this many steps, after a warm-up, and save nothing."""
+    threads: PositiveInt | None = None
+    """CPU threads per process. By default the cores are shared among the local processes."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs are both set; keep one of them")
+        return self
+
+
+Spec = TypeVar("Spec", bound=RunSpec)
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML in which `1e-4` is a number and no key is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        unique_keys([(key.value, None) for key, _ in node.value])
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dictionary of the pairs, where parsers would let the last of two equal keys win in silence."""
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The keys of a YAML or JSON file, unchecked."""
+    with reading(path, "a spec in YAML or JSON"):
+        if path.stat().st_size > MAX_SPEC_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        if path.suffix.lower() == ".json":
+            settings = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+        else:
+            settings = yaml.load(path.read_bytes(), _Loader)
+        if not isinstance(settings, dict):
+            raise ValueError("it has no `key: value` entries")
+    settings.pop("provenance", None)  # Lets a run's spec.json serve as a spec.
+    settings.pop("versions", None)
+    return settings
+
+
+def fields(group: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key of a group by its dotted name, subgroups and their members included."""
+    for name, field in group.model_fields.items():
+        yield prefix + name, field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
+def make_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[str], source: object) -> Spec:
+    """Apply `KEY=VALUE` overrides to settings and check the result. `source` names them in errors."""
+    settings = dict(settings)
+    for override in overrides:
+        key, value = _parse_override(spec_type, override)
+        if value is not None and key in ("steps", "epochs"):
+            settings.update(steps=None, epochs=None)
+        _assign(spec_type, settings, key.split("."), value)
+    try:
+        return spec_type.model_validate(settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in problem["loc"])
+        was_set = any(key.startswith(override.partition("=")[0].strip()) for override in overrides)
+        where = "--set" if was_set else source
+        if problem["type"] == "extra_forbidden":
+            raise UserError(f"{where}: {_unknown_key(spec_type, key)}") from None
+        advice = problem["msg"].removeprefix("Value error, ")
+        found = "" if isinstance(problem["input"], dict) else f" is {reprlib.repr(problem['input'])}"
+        raise UserError(f"{where}: {key}{found}: {advice}." if key else f"{where}: {advice}.") from None
+
+
+def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise UserError(f"--set {override}: expected KEY=VALUE.")
+    field = dict(fields(spec_type)).get(key)
+    if field is None:
+        raise UserError(f"--set: {_unknown_key(spec_type, key)}")
+    if text.lower() in ("", "null", "none") and field.annotation is not str:
+        return key, None
+    if field.annotation is str or Location in get_args(field.annotation):
+        return key, text  # A folder may well be called 010, or have a # in its name.
+    try:
+        return key, yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise UserError(f"--set {key}: cannot read {reprlib.repr(text)}. Write a list as [1, 2, 3].") from None
+
+
+def _assign(group: Any, settings: dict[str, Any], path: list[str], value: Any) -> None:
+    name, *rest = path
+    if rest:
+        field = group.model_fields[name]
+        current = settings.get(name, field.default)
+        if not isinstance(current, dict):  # A default, or shorthand such as a bare learning rate.
+            try:
+                current = field.annotation.model_validate(current).model_dump()
+            except ValidationError:
+                return  # Reported with the rest of the spec.
+        settings[name] = dict(current)
+        _assign(field.annotation, settings[name], rest, value)
+    else:
+        settings[name] = value
+
+
+def _unknown_key(spec_type: type[Settings], key: str) -> str:
+    known = [name for name, _ in fields(spec_type)]
+    nested = [name for name in known if name.endswith(f".{key}")]
+    nearest = nested or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+    return f"unknown key {key!r}. " + (f"Did you mean {nearest[0]!r}?" if nearest else "--help lists the keys.")
+
+
+def describe(spec_type: type[RunSpec]) -> str:
+    """Every key with its default and meaning, for `--help`."""
+    defaults = flatten(spec_type().model_dump(mode="json"))
+    lines = []
+    for key, field in fields(spec_type):
+        lines.append(f"  {key} = {json.dumps(defaults[key])}" if key in defaults else f"  {key}")
+        lines += [f"      {line}" for line in (field.description or "").splitlines()]
+    return "\n".join(lines)

@@ -1,0 +1,54 @@
+"""Ending a run early, on a signal or after `max_minutes`."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Interrupted(BaseException):
+    """The run ends early and can be continued. `signum` is 0 when its time was up."""
+
+    def __init__(self, signum: int) -> None:
+        self.signum = signum
+
+
+class Stop:
+    """Notes a wish to stop, so that the loop can act on it where the weights are whole."""
+
+    def __init__(self, max_minutes: float | None = None) -> None:
+        self.signum = 0
+        self.time_is_up = False
+        """Set once any process has passed its deadline, on all of them in the same step."""
+        self.deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
+        self._deferring = True
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {signum: signal.signal(signum, self._note) for signum in SIGNALS if in_main_thread}
+        try:
+            yield
+        finally:
+            for signum, handler in previous.items():
+                signal.signal(signum, handler)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that follows a checkpoint: there is nothing to wait for."""
+        self._deferring = False
+        try:
+            if self.signum:
+                raise Interrupted(self.signum)
+            yield
+        finally:
+            self._deferring = True
+
+    def _note(self, signum: int, frame: FrameType | None) -> None:
+        self.signum = signum
+        if not self._deferring:
+            raise Interrupted(signum)

@@ -1,0 +1,1 @@
+"""Standalone training scripts, and the models, data and file formats that they use."""

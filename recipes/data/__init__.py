@@ -1,0 +1,1 @@
+"""File formats to tensors, and generated demo data."""

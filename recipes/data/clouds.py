@@ -1,0 +1,112 @@
+"""Point clouds from PLY, OBJ, text, NPY and NPZ files."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from common.errors import UserError, reading, some
+from common.metrics import Surface
+from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts")
+GEOMETRY_SUFFIXES = (*MESH_SUFFIXES, *TEXT_SUFFIXES, ".npy", ".npz")
+POINT_KEYS = ("points", "point_cloud", "xyz", "vertices")
+NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+
+
+def read_geometry(path: Path) -> "Trimesh | Surface":
+    """A mesh if the file has faces, else a cloud, in the file's own units."""
+    suffix = path.suffix.lower()
+    if path.is_file() and suffix not in GEOMETRY_SUFFIXES:
+        raise UserError(f"{path}: unknown kind of file. Meshes and clouds are read from {' '.join(GEOMETRY_SUFFIXES)}.")
+    with reading(path, "a mesh or point cloud"):
+        if suffix in TEXT_SUFFIXES:
+            return _checked(_text_rows(read_content(path).decode(errors="replace")))
+        if suffix in (".npy", ".npz"):
+            return _checked(_array_rows(path))
+        scene = read_scene(path)
+        if suffix not in (".ply", ".obj") or any(len(getattr(part, "faces", ())) for part in scene.geometry.values()):
+            return mesh_of(scene)
+        if suffix == ".ply":
+            return _checked(_ply_rows(path))
+        return _checked(np.vstack([np.empty((0, 3)), *(part.vertices for part in scene.geometry.values())]))
+
+
+def read_cloud(path: Path) -> Surface:
+    """The points of a file; of a mesh, its vertices."""
+    geometry = read_geometry(path)
+    return geometry if isinstance(geometry, Surface) else Surface(np.asarray(geometry.vertices))
+
+
+def require_volume(path: Path, points: np.ndarray) -> None:
+    """Refuse points that cannot outline a solid."""
+    spread = np.linalg.svd(points - points.mean(axis=0), compute_uv=False)
+    if len(points) < 4 or spread[2] <= 1e-5 * spread[0]:
+        raise UserError(f"{path}: its {len(points)} points are flat: they lie in one plane. A solid needs depth.")
+
+
+def _checked(rows: np.ndarray) -> Surface:
+    """The first three columns are points. The next three are normals if they have unit length, unlike colours."""
+    if rows.size == 0:
+        raise ValueError("it has no points")
+    if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
+        raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
+    rows = rows.astype(np.float64)
+    if len(bad := np.flatnonzero(~np.isfinite(rows[:, :3]).all(axis=1))):
+        raise ValueError(f"{len(bad)} of its points are not finite, the first being number {bad[0] + 1}")
+    has_normals = rows.shape[1] >= 6 and np.allclose(np.linalg.norm(rows[:, 3:6], axis=1), 1, atol=0.02)
+    return Surface(rows[:, :3], rows[:, 3:6] if has_normals else None)
+
+
+def _ply_rows(path: Path) -> np.ndarray:
+    from trimesh.exchange.ply import load_ply
+
+    columns = load_ply(io.BytesIO(read_content(path)), skip_materials=True)
+    return np.hstack(
+        [columns.get("vertices", []), *([columns["vertex_normals"]] if "vertex_normals" in columns else [])]
+    )
+
+
+def _array_rows(path: Path) -> np.ndarray:
+    content = np.load(io.BytesIO(read_content(path)))
+    if isinstance(content, np.ndarray):
+        return content
+    names = [name for name in content if name.lower() in POINT_KEYS] or list(content)
+    if len(names) != 1:
+        raise ValueError(f"it is unclear which of its arrays ({some(content)}) has the points; name that one 'points'")
+    points = content[names[0]]
+    return np.hstack([points[:, :3], content["normals"]]) if "normals" in content else points
+
+
+def _text_rows(text: str) -> np.ndarray:
+    """Rows of numbers under any title. A header with x, y and z chooses the columns; else they are the first."""
+    lines = [line.replace("\t", " ").strip() for line in text.splitlines() if line.strip(' \t,;"')]
+    for first, line in enumerate(lines):
+        # Where semicolons or spaces part the numbers, a comma is a decimal mark.
+        delimiter = ";" if ";" in line else " " if re.search(r'\d"? +"?[-+.\d]', line) or "," not in line else ","
+        if line[0] != "#" and sum(bool(NUMBER.fullmatch(cell)) for cell in _cells(line, delimiter)) >= 3:
+            break
+    else:
+        raise ValueError("no line has three numbers; save it as UTF-8 text with x, y and z on each line")
+    header = [cell.lower() for cell in _cells(lines[first - 1].lstrip("#/ "), delimiter)] if first else []
+    names = [re.sub(r"\s*[(\[].*", "", name) for name in header if name[:1] not in ("(", "[")]  # Less units.
+    rows = [_cells(line, delimiter) for line in lines[first:] if line[0] != "#"]
+    if odd := [row for row in rows if len(row) != len(rows[0])]:
+        raise ValueError(f"the row '{delimiter.join(odd[0])[:80]}' has {len(odd[0])} values, not {len(rows[0])}")
+    if {"x", "y", "z"} <= set(names):
+        unnamed = len(rows[0]) - len(names) if delimiter == " " else 0  # Such as a leading index.
+        columns = [names.index(name) + unnamed for name in ("x", "y", "z", "nx", "ny", "nz") if name in names]
+    else:
+        columns = list(range(6 if len(rows[0]) >= 6 else 3))
+    return np.array([[float(row[column].replace(",", ".")) for column in columns] for row in rows])
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]

@@ -1,0 +1,127 @@
+"""Mesh files, and the frame that puts a shape in the unit sphere."""
+
+import codecs
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from common.errors import reading
+from common.files import write_bytes
+from common.metrics import Surface
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+MESH_SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb")
+MAX_FILE_BYTES = 2 << 30
+RADIUS = 1 / 1.03
+"""Where the farthest vertex of a normalised shape lies."""
+
+
+@dataclass
+class Frame:
+    """normalised = (own + offset) · scale. The default leaves points as they are."""
+
+    offset: np.ndarray | float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def around(cls, points: np.ndarray) -> "Frame":
+        """DeepSDF's frame for [N, 3] points: the bounding box is centred, and the farthest point at `RADIUS`."""
+        offset = -(points.min(axis=0) + points.max(axis=0)) / 2
+        return cls(offset, RADIUS / float(np.linalg.norm(points + offset, axis=1).max()))
+
+    def normalize(self, points: np.ndarray) -> np.ndarray:
+        return (points + self.offset) * self.scale
+
+    def restore(self, points: np.ndarray) -> np.ndarray:
+        return points / self.scale - self.offset
+
+    def towards(self, other: "Frame", share: float) -> "Frame":
+        """The frame of a shape whose position and size are `share` of the way to those of the other."""
+        return Frame(
+            self.offset + share * (other.offset - self.offset), 1 / ((1 - share) / self.scale + share / other.scale)
+        )
+
+
+def read_content(path: Path) -> bytes:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError("it is over the limit of 2 GiB")
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def read_scene(path: Path) -> Any:
+    """The file's geometry as a trimesh scene, without materials. Call it inside `reading`."""
+    import trimesh
+
+    kind, content = path.suffix.lower()[1:], read_content(path)
+    file = io.StringIO(content.decode(errors="replace"), None) if kind in ("obj", "off") else io.BytesIO(content)
+    return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
+
+
+def read_mesh(path: Path) -> "Trimesh":
+    """All triangles of a file as one mesh, in the file's own units."""
+    with reading(path, "a mesh"):
+        return mesh_of(read_scene(path))
+
+
+def mesh_of(scene: Any) -> "Trimesh":
+    import trimesh
+
+    parts = []
+    for node in scene.graph.nodes_geometry:
+        transform, name = scene.graph[node]
+        part = scene.geometry[name]
+        if len(getattr(part, "faces", ())):
+            parts.append((trimesh.transform_points(part.vertices, transform), part.faces))
+    if not parts:
+        raise ValueError("it has no triangles")
+    vertices, faces = trimesh.util.append_faces(*zip(*parts, strict=True))
+    if faces.min() < 0 or faces.max() >= len(vertices):
+        raise ValueError("a face refers to a vertex that is not there")
+    used, faces = np.unique(faces, return_inverse=True)
+    mesh = trimesh.Trimesh(vertices[used], faces.reshape(-1, 3), process=False)
+    if not np.isfinite(mesh.vertices).all():
+        raise ValueError("a vertex is not finite")
+    if not areas_and_normals(mesh.vertices, mesh.faces)[0].any():
+        raise ValueError("its triangles have no area")
+    return mesh
+
+
+def areas_and_normals(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[F] areas and [F, 3] unit normals; zero for a degenerate face."""
+    a, b, c = np.asarray(vertices)[faces].transpose(1, 0, 2)
+    cross = np.cross(b - a, c - a)
+    lengths = np.linalg.norm(cross, axis=1)
+    return lengths / 2, cross / lengths.clip(min=1e-300)[:, None]
+
+
+def points_on(vertices: np.ndarray, faces: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """[F, 3]: one uniformly random point of each face."""
+    return np.einsum("fk,fkd->fd", random.dirichlet(np.ones(3), len(faces)), np.asarray(vertices)[faces])
+
+
+def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int, random: np.random.Generator) -> Surface:
+    """Independent points, uniform by area, with the normals of their faces."""
+    areas, normals = areas_and_normals(vertices, faces)
+    chosen = random.permutation(np.repeat(np.arange(len(faces)), random.multinomial(count, areas / areas.sum())))
+    return Surface(points_on(vertices, np.asarray(faces)[chosen], random), normals[chosen])
+
+
+def write_ply(
+    path: Path, points: np.ndarray, faces: np.ndarray | None = None, normals: np.ndarray | None = None
+) -> None:
+    """Binary PLY in doubles. trimesh writes floats, which would shred a small shape far from the origin."""
+    names = ["x", "y", "z"] + ([] if normals is None else ["nx", "ny", "nz"])
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
+    header += [f"property double {name}" for name in names]
+    body = (points if normals is None else np.hstack([points, normals])).astype("<f8").tobytes()
+    if faces is not None:
+        header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+        rows = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])
+        rows["count"], rows["corners"] = 3, faces
+        body += rows.tobytes()
+    write_bytes(path, "\n".join([*header, "end_header\n"]).encode() + body)

@@ -1,0 +1,120 @@
+"""What an input says about a shape's signed distance: for each of some points, a lowest and a highest value.
+
+A sample file or a mesh gives exact values. A cloud or a partial scan gives zero on its points and bounds elsewhere.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, reading
+from common.metrics import Surface
+from recipes.data.clouds import read_geometry, require_volume
+from recipes.data.meshes import Frame, sample_surface
+from recipes.data.prepared import Shape, draw_samples, read_samples
+from recipes.data.solids import Solid
+
+NUM_POINTS = 30_000
+"""A larger cloud is thinned to this many points."""
+NUM_MESH_SAMPLES = 100_000
+NORMAL_STEP = 0.01
+"""The paper's η: how far along its normal a point's two neighbours lie."""
+
+
+@dataclass
+class Observations:
+    groups: list[np.ndarray]
+    """[·, 5] rows of x, y, z, lowest and highest distance. A fit draws equally from each group."""
+    frame: Frame
+    """From the input's own units to those of the rows."""
+    frame_is_a_guess: bool = False
+    """The true frame depends on parts of the shape that were not seen."""
+
+    @classmethod
+    def of_samples(cls, halves: tuple[np.ndarray, ...], frame: Frame | None) -> "Observations":
+        return cls([rows[:, [0, 1, 2, 3, 3]] for rows in halves if len(rows)], frame or Frame())
+
+
+def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, normalized: bool) -> Observations:
+    """Read a sample file, a mesh or a cloud. The arguments are the spec keys of those names."""
+    if _is_sample_file(path):
+        return Observations.of_samples(read_samples(path), None if normalized else _frame_of_sample_file(path))
+    geometry, random = read_geometry(path), np.random.default_rng(0)
+    partial = partial or viewpoint is not None
+    if not isinstance(geometry, Surface) and partial:
+        geometry = sample_surface(geometry.vertices, geometry.faces, NUM_POINTS, random)
+    points = geometry.points if isinstance(geometry, Surface) else geometry.vertices
+    if normalized and np.abs(points).max() > 1.5:
+        raise UserError(
+            f"{path} reaches {np.abs(points).max():.3g} from the origin, so it is not `normalized`. Unset that."
+        )
+    if not isinstance(geometry, Surface):
+        frame = Frame() if normalized else Frame.around(points)
+        with reading(path, "a mesh"):
+            rows = draw_samples(Solid.of_any_mesh(frame.normalize(points), geometry.faces), NUM_MESH_SAMPLES, random)
+        return Observations.of_samples((rows[rows[:, 3] >= 0], rows[rows[:, 3] < 0]), frame)
+
+    require_volume(path, points)
+    frame = Frame() if normalized else Frame.around(points)
+    kept = random.permutation(len(points))[:NUM_POINTS]
+    points, normals = frame.normalize(points[kept]), None if geometry.normals is None else geometry.normals[kept]
+    groups = [_rows(points, 0, 0), _within_reach(points, random)]
+    if viewpoint is not None:
+        towards_eye = frame.normalize(np.array(viewpoint)) - points
+        towards_eye /= np.linalg.norm(towards_eye, axis=1, keepdims=True).clip(min=1e-12)
+        normals = _fitted_normals(points) if normals is None else normals
+        normals = normals * np.where((normals * towards_eye).sum(axis=1, keepdims=True) < 0, -1, 1)
+        # The sensor saw through this space, so it is empty.
+        groups.append(_rows(points + random.uniform(0.02, 1, (len(points), 1)) * towards_eye, 0, np.inf))
+    elif normals is not None:
+        normals = _outward(points, normals)
+    if normals is not None:
+        groups.append(np.vstack([_rows(points + eta * normals, eta, eta) for eta in (NORMAL_STEP, -NORMAL_STEP)]))
+    return Observations(groups, frame, frame_is_a_guess=not normalized)
+
+
+def _is_sample_file(path: Path) -> bool:
+    if path.suffix.lower() != ".npz":
+        return False
+    with reading(path, "a sample file or point cloud"), np.load(path) as arrays:
+        return "pos" in arrays and "neg" in arrays
+
+
+def _frame_of_sample_file(path: Path) -> Frame | None:
+    for folder in path.resolve().parents:
+        if folder.name == "SdfSamples":
+            return Shape(path.resolve().relative_to(folder).with_suffix("").as_posix(), folder.parent).frame()
+    return None
+
+
+def _rows(points: np.ndarray, lowest: np.ndarray | float, highest: np.ndarray | float) -> np.ndarray:
+    return np.column_stack([points, np.broadcast_to(lowest, len(points)), np.broadcast_to(highest, len(points))])
+
+
+def _within_reach(points: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """No place is farther from the surface than from the nearest point on it."""
+    from scipy.spatial import cKDTree
+
+    places = random.choice(points, NUM_POINTS) + random.normal(0, 0.05, (NUM_POINTS, 3))
+    reach = cKDTree(points).query(places)[0]
+    return _rows(places, -reach, reach)
+
+
+def _fitted_normals(points: np.ndarray) -> np.ndarray:
+    """Normals of planes through each point's neighbours, of either sign."""
+    from scipy.spatial import cKDTree
+
+    patches = points[cKDTree(points).query(points, k=min(12, len(points)))[1]]
+    patches -= patches.mean(axis=1, keepdims=True)
+    return np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][:, :, 0]
+
+
+def _outward(points: np.ndarray, normals: np.ndarray) -> np.ndarray | None:
+    """The normals, all turned round if they face inward; None if they do not agree with their neighbours."""
+    from scipy.spatial import cKDTree
+
+    neighbours = cKDTree(points).query(points, k=2)[1][:, 1]
+    if np.mean((normals * normals[neighbours]).sum(axis=1) > 0) < 0.8:
+        return None
+    return normals if ((points - points.mean(axis=0)) * normals).sum() >= 0 else -normals

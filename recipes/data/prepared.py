@@ -1,0 +1,147 @@
+"""One shape in DeepSDF's prepared layout: making its files from a mesh, and reading them.
+
+Worker processes import this module, so it does without torch.
+"""
+
+import os
+import threading
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, reading
+from common.files import atomic
+from common.metrics import Surface
+from recipes.data.clouds import read_cloud
+from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
+from recipes.data.solids import Solid
+
+SURFACE_POINTS = 30_000
+NEAR_SHARE = 0.94
+NOISE_VARIANCES = (0.005, 0.0005)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    """`<dataset>/<class>/<id>`, as in a split file."""
+    folder: Path
+    """The folder that has, or will have, `SdfSamples`."""
+    mesh: Path | None = None
+    """The true mesh, if it is at hand."""
+
+    def file(self, kind: str) -> Path:
+        return self.folder / kind / f"{self.name}.{'ply' if kind == 'SurfaceSamples' else 'npz'}"
+
+    def samples(self) -> tuple[np.ndarray, np.ndarray]:
+        return read_samples(self.file("SdfSamples"))
+
+    def frame(self) -> Frame | None:
+        """From the mesh's own units to the unit sphere; None if nothing says how."""
+        path = self.file("NormalizationParameters")
+        if not path.exists():
+            return Frame.around(read_mesh(self.mesh).vertices) if self.mesh else None
+        with reading(path, "normalisation parameters"), np.load(path) as arrays:
+            return Frame(arrays["offset"].astype(np.float64).reshape(3), float(arrays["scale"].item()))
+
+    def solid(self) -> Solid | None:
+        """The true shape in the unit sphere; None if only samples of it are left."""
+        if (path := self.file("Solids")).exists():
+            with reading(path, "a prepared solid"), np.load(path) as arrays:
+                return Solid(**arrays)
+        if self.mesh is None:
+            return None
+        mesh, frame = read_mesh(self.mesh), self.frame() or Frame()
+        with reading(self.mesh, "a mesh"):
+            return Solid.of_any_mesh(frame.normalize(mesh.vertices), mesh.faces)
+
+    def surface(self) -> Surface | None:
+        """Points on the true surface, in the unit sphere; None if there is neither a file of them nor a mesh."""
+        if (path := self.file("SurfaceSamples")).exists() and (frame := self.frame()):
+            cloud = read_cloud(path)
+            return Surface(frame.normalize(cloud.points), cloud.normals)
+        solid = self.solid()
+        return solid.surface(SURFACE_POINTS, np.random.default_rng(0)) if solid else None
+
+    def is_prepared(self, num_samples: int) -> bool:
+        """Whether all its files were made, from the mesh as it is now."""
+        try:
+            with np.load(self.file("NormalizationParameters")) as arrays:
+                current = arrays["source"].tolist() == self._source(num_samples)
+        except Exception:  # Whatever is wrong with it, it is made again.
+            return False
+        return current and all(self.file(kind).exists() for kind in ("SdfSamples", "SurfaceSamples", "Solids"))
+
+    def prepare(self, num_samples: int) -> str | None:
+        """Write its files. Returns what is wrong with the mesh, if it is unusable."""
+        assert self.mesh
+        random = np.random.default_rng(zlib.crc32(self.name.rpartition("/")[2].encode(errors="replace")))
+        try:
+            mesh, source = read_mesh(self.mesh), self._source(num_samples)
+            with reading(self.mesh, "a mesh"):
+                frame = Frame.around(mesh.vertices)
+                solid = Solid.of_any_mesh(frame.normalize(mesh.vertices), mesh.faces)
+                rows, surface = draw_samples(solid, num_samples, random), solid.surface(SURFACE_POINTS, random)
+        except UserError as error:
+            return str(error)
+        self.file("NormalizationParameters").unlink(missing_ok=True)  # Written last, it vouches for the others.
+        self._save("SdfSamples", pos=rows[rows[:, 3] >= 0], neg=rows[rows[:, 3] < 0])
+        self._save("Solids", vertices=solid.vertices, shell=solid.shell, boundary=solid.boundary, sheets=solid.sheets)
+        write_ply(self.file("SurfaceSamples"), frame.restore(surface.points), normals=surface.normals)
+        self._save("NormalizationParameters", offset=frame.offset, scale=[frame.scale], source=source)
+        return None
+
+    def _source(self, num_samples: int) -> list[int]:
+        assert self.mesh
+        return [self.mesh.stat().st_size, self.mesh.stat().st_mtime_ns, num_samples]
+
+    def _save(self, kind: str, **arrays: object) -> None:
+        with atomic(self.file(kind)) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.ndarray:
+    """[count, 4] rows of x, y, z and signed distance, in random order: most near the surface, the rest anywhere."""
+    num_anchors = int(count * NEAR_SHARE) // len(NOISE_VARIANCES)
+    anchors = sample_surface(solid.vertices, np.vstack([solid.boundary, solid.sheets]), num_anchors, random).points
+    near = [anchors + random.normal(0, variance**0.5, anchors.shape) for variance in NOISE_VARIANCES]
+    points = np.vstack([*near, random.uniform(-1, 1, (count - len(near) * num_anchors, 3))]).astype(np.float32)
+    rows = np.column_stack([points, solid.signed_distance(points).astype(np.float32)])
+    return rows[random.permutation(count)]  # The original reads runs of rows as if they were random draws.
+
+
+def read_samples(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """[·, 4] rows outside and inside the shape, less any that are not finite. If one kind is absent, both are the other."""
+    with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
+        halves = []
+        for rows in (arrays["pos"], arrays["neg"]):
+            if rows.size and (rows.ndim != 2 or rows.shape[1] != 4):
+                raise ValueError(f"an array has shape {list(rows.shape)}, not rows of x, y, z and distance")
+            rows = rows.astype(np.float32, copy=False).reshape(-1, 4)
+            halves.append(rows if np.isfinite(rows).all() else rows[np.isfinite(rows).all(axis=1)])
+        outside, inside = halves
+        if not (len(outside) or len(inside)):
+            raise ValueError("it has no finite samples")
+        return (outside if len(outside) else inside), (inside if len(inside) else outside)
+
+
+def check_samples(path: Path) -> int:
+    """Refuse a missing or truncated file without reading all of it. Returns the size of its arrays in bytes."""
+    with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
+        return sum(arrays.zip.getinfo(f"{name}.npy").file_size for name in ("pos", "neg"))
+
+
+def start_worker(parent_id: int, threads: int) -> None:
+    """Give libigl its share of the cores, and end with the parent even if that is killed."""
+    import psutil
+
+    def follow_parent() -> None:
+        try:
+            psutil.Process(parent_id).wait()
+        finally:
+            os._exit(1)
+
+    os.environ["IGL_NUM_THREADS"] = str(threads)
+    threading.Thread(target=follow_parent, daemon=True).start()

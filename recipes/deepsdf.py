@@ -1,0 +1,441 @@
+"""DeepSDF (Park et al. 2019): learn a space of shapes, then fit, complete and blend shapes in it.
+
+    accelerate launch recipes/deepsdf.py --spec demo
+    accelerate launch recipes/deepsdf.py --spec fast --set data=MESHES
+    accelerate launch recipes/deepsdf.py predict --run runs/deepsdf/fast --input scan.ply
+    accelerate launch recipes/deepsdf.py -e EXPERIMENT -c latest
+
+One decoder maps a shape's code and a point to the signed distance from that shape, negative inside. The decoder
+and the codes of the training shapes are learnt together; a new shape gets its code by gradient descent.
+"""
+
+# Axes: B shapes, N samples per shape, L code length. Points are in the unit sphere unless said otherwise.
+
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from common import cli, draws, pictures
+from common.batches import Cut
+from common.checkpoints import Checkpoint
+from common.clock import Clock
+from common.console import log, progress
+from common.devices import accelerator_options
+from common.errors import UserError
+from common.logbook import Logbook
+from common.meshing import MAX_RESOLUTION, extract_mesh
+from common.metrics import means
+from common.profiling import Stopwatch
+from common.run import Run
+from common.schedules import Schedule
+from common.spec import Interval, Settings
+from recipes.data.meshes import Frame
+from recipes.data.observations import Observations, observe
+from recipes.data.outputs import Outputs
+from recipes.data.prepared import SURFACE_POINTS, Shape
+from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes import Shapes, ShapeSpec
+from recipes.data.splits import seeded_share
+from recipes.data.truth import gaps_to, overlap_with, picture_beside
+from recipes.legacy import deepsdf as legacy
+from recipes.models.deepsdf import Decoder, DecoderSpec, ShapeSpace, bounded
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+CPU_CHUNK_BYTES = 4 << 20
+"""On a CPU, samples go through the decoder in chunks whose activations, per layer, stay in the cache."""
+NUM_PICTURES = 12
+
+
+class FitSpec(Settings):
+    """How a new shape gets its code."""
+
+    steps: PositiveInt = 800
+    """Adam steps."""
+    samples: PositiveInt = 8000
+    """Fresh samples in each."""
+    lr: PositiveFloat = 5e-3
+    """The rate, which drops to a tenth half way."""
+    code_weight: NonNegativeFloat = 1e-4
+    """Weight of the code's mean square."""
+    start: Literal["zero", "nearest"] = "zero"
+    """Start close to zero, as the paper does, or from the training code that fits best."""
+
+
+class Spec(ShapeSpec):
+    model_keys = ("code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
+
+    decoder: DecoderSpec = DecoderSpec()
+    """The network."""
+    code_length: PositiveInt = 256
+    """Numbers in a shape's code."""
+    code_init_std: NonNegativeFloat = 1.0
+    """About the norm that codes start with."""
+    code_bound: PositiveFloat | None = 1.0
+    """A longer code is scaled back to this norm when it is used."""
+    code_weight: NonNegativeFloat = 1e-4
+    """Weight of the codes' mean norm. It is reached after 100 epochs."""
+    samples_per_shape: PositiveInt = 16384
+    """Samples of each shape in a batch, half of them inside."""
+    clamp_distance: PositiveFloat = 0.1
+    """Distances beyond this count as this, which spends the decoder near the surface."""
+    clamp_prediction: bool = True
+    """As in the paper, a prediction beyond clamp_distance gets no gradient. If false, it does while it is wrong."""
+    eikonal_weight: NonNegativeFloat = 0.0
+    """Weight of the term that asks for a slope of 1."""
+    max_grad_norm: PositiveFloat | None = None
+    """The decoder's gradient is clipped to this norm."""
+    decoder_lr: Schedule = Schedule(kind="step", initial=5e-4, interval=500)
+    """The decoder's learning rate: a number or a schedule."""
+    code_lr: Schedule = Schedule(kind="step", initial=1e-3, interval=500)
+    """The codes' learning rate."""
+    norms_every: Interval | None = 100
+    """Steps (or epochs) between the norms of weights and gradients in TensorBoard."""
+    fit: FitSpec = FitSpec()
+    """How a new shape gets its code."""
+    resolution: int = Field(256, ge=8, le=MAX_RESOLUTION)
+    """Meshes come from a grid with this many nodes along each axis."""
+    f_score_distance: PositiveFloat = 0.02
+    """What the F-score counts as near: a hundredth of the unit sphere's diameter."""
+    eval_train_every: Interval | None = None
+    """Steps (or epochs) between scorings of training shapes."""
+    eval_train_shapes: PositiveInt = 10
+    """How many training shapes those score."""
+    eval_test_shapes: PositiveInt = 10
+    """How many held-out shapes are scored at eval_every. The last evaluation has them all."""
+    eval_fit_steps: PositiveInt | None = None
+    """fit.steps for evaluations during training."""
+    eval_resolution: int | None = Field(None, ge=8, le=MAX_RESOLUTION)
+    """resolution for evaluations during training."""
+    partial: bool = False
+    """predict: a mesh is a scan of part of a shape, to be completed. Clouds may always be partial."""
+    viewpoint: tuple[float, float, float] | None = None
+    """predict: where the sensor was, in the scan's units. The space that it saw through is kept empty."""
+    normalized: bool = False
+    """predict: inputs lie in the unit sphere just as training shapes do, and are not moved or scaled."""
+    blend: NonNegativeInt = 0
+    """predict: also write this many shapes between each input and the next."""
+
+    @model_validator(mode="after")
+    def _wide_enough(self) -> Self:
+        self.decoder.input_widths(self.code_length)
+        return self
+
+
+def loss_terms(
+    spec: Spec, decoder: Decoder, codes: Tensor, samples: Tensor, dropout_keys: Tensor, epoch: int
+) -> dict[str, Tensor]:
+    """Each term summed over [B, N, 4] samples (x, y, z, distance) of the shapes with [B, L] codes."""
+    band = spec.clamp_distance
+    points, true_sdf = samples[..., :3].requires_grad_(spec.eikonal_weight > 0), samples[..., 3]
+    sdf = decoder(codes, points, dropout_keys)  # [B, N]
+    if spec.clamp_prediction:
+        sdf = sdf.clamp(-band, band)
+    terms = {
+        "sdf_loss": violation(sdf, true_sdf, true_sdf, band).sum(),
+        "code_loss": spec.code_weight * min(1, epoch / 100) * samples.shape[1] * codes.norm(dim=1).sum(),
+    }
+    if spec.eikonal_weight:
+        (slopes,) = torch.autograd.grad(sdf.clamp(-band, band).sum(), points, create_graph=True)  # [B, N, 3]
+        terms["eikonal_loss"] = spec.eikonal_weight * (1 - slopes.norm(dim=-1)).square().sum()
+    return terms
+
+
+def violation(sdf: Tensor, lowest: Tensor, highest: Tensor, band: float) -> Tensor:
+    """How far `sdf` lies outside its bounds. A bound beyond ±band says only "at least that far"."""
+    too_low = (lowest.clamp(max=band) - sdf).relu() * (lowest > -band)
+    too_high = (sdf - highest.clamp(min=-band)).relu() * (highest < band)
+    return too_low + too_high
+
+
+def chunk_size(spec: Spec, device: torch.device) -> int:
+    """Samples that go through the decoder at once. Batch normalisation has to see them all."""
+    cached = device.type == "cpu" and not spec.decoder.has_batch_norm
+    return max(256, CPU_CHUNK_BYTES // (4 * max(spec.decoder.dims))) if cached else 1 << 40
+
+
+def train_step(
+    spec: Spec,
+    model: ShapeSpace,
+    optimizer: torch.optim.Optimizer,
+    store: SampleStore,
+    clock: Clock,
+    cut: Cut,
+    stopwatch: Stopwatch,
+) -> dict[str, float]:
+    """One update. Returns the loss and whatever else is worth a curve."""
+    accelerator, chunk = cut.accelerator, chunk_size(spec, store.device)
+    shape_ids = clock.next_batch().to(accelerator.device)  # [B]
+    num_samples = len(shape_ids) * spec.samples_per_shape
+    # Only this copy's gradient goes between processes, not that of the whole table.
+    codes = bounded(model.latents.detach()[shape_ids], spec.code_bound).requires_grad_()  # [B, L]
+
+    for places in cut.parts(len(shape_ids), [*model.decoder.parameters(), codes]):
+        with cut.retry_if_out_of_memory():
+            keys = draws.integers(places, spec.samples_per_shape, spec.seed, "samples", clock.step)  # [B, N]
+            samples = store.draw(shape_ids[places], keys)  # [B, N, 4]
+            stopwatch.lap("data")
+            # A key's remainder chose the sample; its high bits choose the dropout masks.
+            for some_samples, some_keys in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
+                with accelerator.autocast():
+                    sums = loss_terms(
+                        spec, model.decoder, codes[places], some_samples.detach(), some_keys, clock.epochs_done + 1
+                    )
+                terms = {name: total / num_samples for name, total in sums.items()}
+                stopwatch.lap("forward")
+                accelerator.backward(sum(terms.values()))
+                cut.add(terms)
+                stopwatch.lap("backward")
+    values = cut.sum()
+
+    with torch.no_grad():
+        assert codes.grad is not None
+        model.latents[shape_ids] = codes
+        model.latents.grad = torch.zeros_like(model.latents).index_copy_(0, shape_ids, codes.grad)
+    if spec.max_grad_norm:
+        accelerator.clip_grad_norm_(model.decoder.parameters(), spec.max_grad_norm)
+    rates = {"decoder_lr": spec.decoder_lr.rate(clock), "code_lr": spec.code_lr.rate(clock)}
+    for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+        group["lr"] = rate
+    optimizer.step()
+    stopwatch.lap("update")
+    return values | rates | {"code_norm": model.latents.detach().norm(dim=1).mean().item()}
+
+
+def train(run: Run[Spec]) -> None:
+    spec, accelerator = run.spec, run.accelerator
+    start, shapes = run.starting_point(), Shapes(run)
+    train_shapes, test_shapes = shapes.for_training(start and start.state.get("shapes", {}).get("train"))
+    store = SampleStore(train_shapes, spec.memory_gb, accelerator.device)
+    if spec.decoder.has_batch_norm:
+        log.warning("With batch normalisation, results depend on the number of processes and on accumulation.")
+
+    torch.manual_seed(spec.seed)
+    model = ShapeSpace(spec.decoder, spec.code_length, len(train_shapes), spec.code_init_std).to(accelerator.device)
+    groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
+    optimizer = accelerator.prepare(torch.optim.Adam(groups, fused=True))
+    clock = Clock(spec, len(train_shapes), drop_last=True)
+    evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if test_shapes else None}
+    names = {"train": [s.name for s in train_shapes], "test": [s.name for s in test_shapes]}
+    notes = {"shapes": {"folder": str(shapes.folder.resolve()), **names}}
+
+    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
+        max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
+        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "samples_per_shape", book.stop)
+        if start is None:
+            book.tracker.graph(model.decoder, [model.latents[:1].detach(), model.latents.new_zeros(1, 8, 3)])
+        while book.running:
+            if book.due:
+                with book.scoring():
+                    monitor(run, book, model, {"train": train_shapes, "test": test_shapes})
+                continue
+            book.record_step(train_step(spec, model, optimizer, store, clock, cut, book.stopwatch))
+            if clock.every(spec.norms_every):
+                book.tracker.norms(clock.step, model)
+    evaluate(run, model.eval(), clock.step, test_shapes)
+
+
+def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tuple[Tensor, Frame, list[float]]:
+    """The [L] code that best explains `seen`, the frame that takes the input to its shape, and each step's loss."""
+    device, band = model.latents.device, spec.clamp_distance
+    groups = [torch.from_numpy(rows).float().to(device) for rows in seen.groups]
+    # Where the frame is a guess, a shift and the logarithm of a scale are fitted too.
+    pose = torch.zeros(4, device=device, requires_grad=seen.frame_is_a_guess)
+
+    def draw(step: int, count: int) -> Tensor:
+        keys = draws.integers(
+            torch.arange(len(groups), device=device), -(-count // len(groups)), spec.seed, "fit", step
+        )
+        return torch.cat([rows[key % len(rows)] for rows, key in zip(groups, keys, strict=True)])  # [N, 5]
+
+    def error(code: Tensor, rows: Tensor) -> Tensor:
+        scale = pose[3].exp()  # Distances are judged at the input's scale, or shrinking it would always pay.
+        sdf = model.decoder(code[None], ((rows[:, :3] + pose[:3]) * scale)[None])[0] / scale
+        return violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band).mean()
+
+    code = torch.from_numpy(draws.generator(spec.seed, "fit").normal(0, 0.01, spec.code_length)).float().to(device)
+    if spec.fit.start == "nearest":
+        with torch.no_grad():
+            rows, candidates = draw(-1, 512), model.latents[:: -(-len(model.latents) // 256)]
+            code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
+    unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
+    optimizer, losses = torch.optim.Adam(unknowns), []
+    for step in range(num_steps):
+        optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
+        optimizer.zero_grad()
+        loss = error(code, draw(step, spec.fit.samples)) + spec.fit.code_weight * code.square().mean()
+        loss.backward(inputs=unknowns)
+        optimizer.step()
+        losses.append(loss.detach())
+    shift, scale = pose.detach()[:3].double().cpu().numpy(), pose[3].exp().item()
+    frame = Frame(seen.frame.offset + shift / seen.frame.scale, seen.frame.scale * scale)
+    return code.detach(), frame, torch.stack(losses).tolist()
+
+
+def mesh_of(spec: Spec, decoder: Decoder, code: Tensor, resolution: int) -> "Trimesh":
+    return extract_mesh(
+        lambda points: decoder(code[None], points[None])[0], resolution, device=code.device, trusted=spec.clamp_distance
+    )
+
+
+def score(
+    spec: Spec, decoder: Decoder, code: Tensor, mesh: "Trimesh", shape: Shape
+) -> tuple[dict[str, float], np.ndarray]:
+    """A shape's scores, as many as its files allow, and the distance of each surface point from the other surface."""
+    band, surface, solid = spec.clamp_distance, shape.surface(), shape.solid()
+    rows = torch.from_numpy(np.vstack([half[:: 1 + len(half) // 4096] for half in shape.samples()])).to(code.device)
+    with torch.no_grad():
+        sdf = decoder(code[None], rows[None, :, :3])[0].clamp(-band, band)
+    scores, distances = {}, np.empty(0)
+    if surface:
+        gaps = gaps_to(surface, mesh, SURFACE_POINTS)
+        distances = np.concatenate([gaps.accuracy[::10], gaps.completeness[::10]])
+        scores["chamfer_x1000"] = 1000 * gaps.chamfer()
+        scores["chamfer_x1000_own_units"] = 1000 * gaps.chamfer() / (shape.frame() or Frame()).scale ** 2
+        scores["f_score"] = gaps.f_score(spec.f_score_distance)
+        if gaps.normal_consistency is not None:
+            scores["normal_consistency"] = gaps.normal_consistency
+    if solid:
+        scores["iou"] = overlap_with(solid, mesh)
+    return scores | {"sdf_error": violation(sdf, rows[:, 3], rows[:, 3], band).mean().item()}, distances
+
+
+def summarize(items: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Means, and the spread of Chamfer distances over shapes."""
+    summary = means(items.values())
+    if chamfers := [scores["chamfer_x1000"] for scores in items.values() if "chamfer_x1000" in scores]:
+        spread = zip(("median", "p75", "p90", "p99"), np.percentile(chamfers, [50, 75, 90, 99]).tolist(), strict=True)
+        summary |= {f"chamfer_x1000_{name}": value for name, value in spread}
+    return summary
+
+
+def monitor(run: Run[Spec], book: Logbook, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
+    """Score a few shapes during training: training shapes by their own codes, held-out ones by a fit."""
+    spec, step, row = run.spec, book.clock.step, {}
+    for part in book.due:
+        began, names = time.perf_counter(), [shape.name for shape in shapes[part]]
+        chosen = seeded_share(
+            names, spec.eval_train_shapes if part == "train" else spec.eval_test_shapes, spec.split_seed
+        )
+        outputs, results = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen), {}
+        for name in run.share(chosen):
+            shape, losses = shapes[part][names.index(name)], []
+            if part == "train":
+                code = bounded(model.latents.detach()[names.index(name)], spec.code_bound)
+            else:
+                seen = Observations.of_samples(shape.samples(), None)
+                code, _, losses = fit(spec, model, seen, spec.eval_fit_steps or spec.fit.steps)
+            mesh = mesh_of(spec, model.decoder, code, spec.eval_resolution or spec.resolution)
+            outputs.write(name, mesh, shape.frame())
+            scores, distances = score(spec, model.decoder, code, mesh, shape)
+            results[name] = scores | {"code_norm": code.norm().item()}, distances, losses
+        results = run.gather(results)
+        summary = summarize({name: scores for name, (scores, _, _) in results.items()})
+        if len(distances := np.concatenate([distances for _, distances, _ in results.values()])):
+            summary |= {f"point_distance_p{q}": float(np.percentile(distances, q)) for q in (75, 90, 99)}
+            book.tracker.figure(step, f"{part}/point_distances", pictures.violin(distances, "distance"))
+        if part == "test":
+            book.tracker.figure(step, "test/fits", pictures.curves([c for _, _, c in results.values()], "step", "loss"))
+        row |= {f"{part}/{name}": value for name, value in (summary | {"seconds": time.perf_counter() - began}).items()}
+    book.record_scores(row, error=row.get("test/chamfer_x1000", row.get("test/sdf_error")))
+
+
+def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape]) -> None:
+    """Fit, mesh and score every held-out shape, and write the report."""
+    spec, items, shown = run.spec, {}, {}
+    outputs = Outputs(run.folder / "meshes", [shape.name for shape in shapes])
+    pictured = seeded_share([shape.name for shape in shapes], NUM_PICTURES, spec.split_seed)
+    with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
+        for shape in run.share(shapes):
+            code, frame, _ = fit(spec, model, Observations.of_samples(shape.samples(), shape.frame()), spec.fit.steps)
+            mesh = mesh_of(spec, model.decoder, code, spec.resolution)
+            outputs.write(shape.name, mesh, frame)
+            items[shape.name], _ = score(spec, model.decoder, code, mesh, shape)
+            if shape.name in pictured:
+                shown[outputs.stems[shape.name]] = picture_beside(shape.solid(), mesh)
+            advance(shape.name)
+    items = dict(
+        sorted(run.gather(items).items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"]))
+    )
+    if not all("chamfer_x1000" in scores for scores in items.values()):
+        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+    run.finish(step, summarize(items), items, run.gather(shown))
+    if shapes:
+        log.info(f"Meshes: {outputs.folder}")
+
+
+def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
+    """A mesh for each input at its own position and scale; without inputs, for each training shape."""
+    spec, inputs = run.spec, list(dict.fromkeys(run.args.input))
+    if spec.blend and len(inputs) < 2:
+        raise UserError("blend needs two or more files after --input, to blend between.")
+    outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
+    found: dict[str, tuple[Tensor, Frame | None]] = {}
+    if inputs:
+        seen = {str(path): observe(path, spec.partial, spec.viewpoint, spec.normalized) for path in run.share(inputs)}
+        with progress("Fitting", len(seen), show=run.is_main) as advance:
+            for name, observations in seen.items():
+                code, frame, _ = fit(spec, model, observations, spec.fit.steps)
+                found[name] = code.cpu(), frame
+                advance(name)
+        found = run.gather(found)
+    else:
+        shapes = Shapes.trained_on(run, checkpoint.state.get("shapes"), len(model.latents))
+        outputs = Outputs(outputs.folder, [shape.name for shape in shapes])
+        found = {
+            s.name: (bounded(code, spec.code_bound), s.frame())
+            for s, code in zip(shapes, model.latents.detach(), strict=True)
+        }
+    for first, second in pairwise(map(str, inputs)):
+        for index in range(1, spec.blend + 1):
+            (code, frame), (other_code, other_frame), share = found[first], found[second], index / (spec.blend + 1)
+            assert frame and other_frame
+            name = outputs.add(f"{outputs.stems[first]}-to-{outputs.stems[second]}-{index:02}")
+            found[name] = code.lerp(other_code, share), frame.towards(other_frame, share)
+
+    with progress("Meshing", len(run.share(list(found))), show=run.is_main) as advance:
+        for name in run.share(list(found)):
+            code, own_frame = found[name]
+            outputs.write(name, mesh_of(spec, model.decoder, code.to(model.latents.device), spec.resolution), own_frame)
+            advance(name)
+    outputs.conclude()
+
+
+def load(run: Run[Spec]) -> tuple[ShapeSpace, Checkpoint]:
+    checkpoint = run.checkpoint()
+    model = ShapeSpace(run.spec.decoder, run.spec.code_length, len(checkpoint.model.get("latents", ())))
+    checkpoint.load_weights(model)
+    return model.to(run.accelerator.device).eval(), checkpoint
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with cli.command_line():
+        bundled = Path(str(files("recipes") / "specs" / "deepsdf"))
+        args, spec = cli.parse(Spec, __file__, __doc__, bundled, legacy, argv)
+        with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
+            if args.command == "train":
+                return train(run)
+            if args.command == "prepare":
+                return Shapes(run).prepare_everything()
+            model, checkpoint = load(run)
+            if args.command == "evaluate":
+                evaluate(run, model, checkpoint.step, Shapes(run).for_evaluation())
+            elif args.command == "predict":
+                predict(run, model, checkpoint)
+            elif run.is_main:
+                legacy.write_experiment(args.output, checkpoint, spec.model_dump(mode="json"))
+                log.info(f"Experiment: {args.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The originals' specs, flags and checkpoints, in and out. Nothing else knows those formats."""
