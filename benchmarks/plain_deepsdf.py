@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.meshing import Field
+from common.meshing import SignedDistance
 
 
 class PlainDecoder(nn.Module):
@@ -67,7 +67,9 @@ def plain_step(
 
 
 @torch.no_grad()
-def dense_grid(field: Field, resolution: int, chunk: int = 1 << 18, device: torch.device | str = "cpu") -> np.ndarray:
+def dense_grid(
+    field: SignedDistance, resolution: int, chunk: int = 1 << 18, device: torch.device | str = "cpu"
+) -> np.ndarray:
     """The field at every node of a grid over [-1, 1]³."""
     axis = torch.linspace(-1, 1, resolution)
     points = torch.cartesian_prod(axis, axis, axis)

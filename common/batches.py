@@ -49,7 +49,7 @@ class Cut:
         self.accelerator, self.min_parts, self.max_items = accelerator, min_parts, max_items
         self.item_size_key, self.stop = item_size_key, stop or Stop()
         self._leaves: Sequence[Tensor] = ()
-        self._terms: dict[str, Tensor] = {}
+        self._terms: dict[tuple[str, bool], Tensor] = {}
         self._part_size, self._ran_out = 0, False
 
     def parts(self, batch_size: int, leaves: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -89,9 +89,11 @@ class Cut:
                 extra={"every_process": True},
             )
 
-    def add(self, terms: dict[str, Tensor]) -> None:
-        for name, term in terms.items():
-            self._terms[name] = self._terms.get(name, 0) + term.detach().float()
+    def add(self, terms: dict[str, Tensor], **others: Tensor) -> None:
+        """Book a part's terms of the loss, and `others` that are summed in the same way but are not in the loss."""
+        for in_loss, values in ((True, terms), (False, others)):
+            for name, value in values.items():
+                self._terms[name, in_loss] = self._terms.get((name, in_loss), 0) + value.detach().float()
 
     def sum(self) -> dict[str, float]:
         """Leave the whole batch's gradient on every leaf, and return its `loss` and each term of it.
@@ -103,7 +105,7 @@ class Cut:
         if signum := max(signum for _, signum, _ in reports):
             raise Interrupted(signum)
         self.stop.time_is_up = any(late for _, _, late in reports)
-        terms: dict[str, float] = {}
+        terms: dict[tuple[str, bool], float] = {}
         for process_terms, _, _ in reports:
             terms |= {name: terms.get(name, 0.0) + term for name, term in process_terms.items()}
 
@@ -112,13 +114,13 @@ class Cut:
         for leaf, gradient in zip(self._leaves, flat.split([x.numel() for x in self._leaves]), strict=True):
             leaf.grad = gradient.view_as(leaf)
 
-        loss = sum(terms.values())
+        loss = sum(term for (_, in_loss), term in terms.items() if in_loss)
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss}")
         # Under fp16 an overflow is routine: the scaler skips that update.
         if self.accelerator.scaler is None and not flat.abs().max().isfinite():
             raise Diverged("a gradient is not finite")
-        return {"loss": loss, **terms}
+        return {"loss": loss} | {name: term for (name, _), term in terms.items()}
 
 
 class Diverged(ArithmeticError):

@@ -44,6 +44,11 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
+    def part(self, name: str) -> "Checkpoint":
+        """The weights of one submodule."""
+        weights = {key.removeprefix(f"{name}."): x for key, x in self.model.items() if key.startswith(f"{name}.")}
+        return Checkpoint(weights, {}, self.state, self.path)
+
     def rows(self) -> list[dict[str, Any]]:
         """What was logged up to this step."""
         return self.history or [row for row in read_rows(self.path.parent.parent) if row["step"] <= self.step]

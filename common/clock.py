@@ -85,6 +85,12 @@ class Clock:
         """Whether the last finished step is this one, or ended this epoch."""
         return moment == self.step or (self.items_done == 0 and moment == f"{self.epochs_done} epochs")
 
+    def reached(self, moment: Interval | None) -> bool:
+        """Whether this many steps, or epochs, are finished. None stands for the start."""
+        if isinstance(moment, str):
+            return self.epochs_done >= int(moment.split()[0])
+        return self.step >= (moment or 0)
+
     def state_dict(self) -> dict[str, Any]:
         names = ("step", "epochs_done", "items_done", "epoch_losses", "loss_sum", "steps_in_epoch")
         return {name: getattr(self, name) for name in names}

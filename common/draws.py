@@ -32,6 +32,16 @@ def integers(places: Tensor, count: int, *labels: int | str) -> Tensor:
     return _shift(state ^ _shift(state, 31), 2)
 
 
+def uniform(places: Tensor, count: int, *labels: int | str) -> Tensor:
+    """[B, count] uniform numbers strictly between 0 and 1."""
+    return ((integers(places, count, *labels) >> 39) + 0.5) / 2**23
+
+
+def normal(places: Tensor, count: int, *labels: int | str) -> Tensor:
+    """[B, count] standard normal numbers."""
+    return torch.special.ndtri(uniform(places, count, *labels))
+
+
 def _signed(value: int) -> int:
     return value - (1 << 64)
 

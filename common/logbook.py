@@ -1,5 +1,6 @@
 """The bookkeeping around a training loop: restoring, logging, checkpoints and stopping. The loop is the recipe's."""
 
+import math
 import shutil
 import time
 from collections import deque
@@ -228,8 +229,8 @@ class Logbook:
         highest: dict[str, float] = {}
         for row in read_rows(self.run.folder):
             for name in ["loss"] if "loss" in row else row.keys() - {"step", "epoch"}:
-                lowest[name] = min(row[name], lowest.get(name, row[name]))
-                highest[name] = max(row[name], highest.get(name, row[name]))
+                lowest[name] = min(row[name], lowest.get(name, math.inf))
+                highest[name] = max(row[name], highest.get(name, -math.inf))
         results = {f"lowest/{name}": value for name, value in lowest.items()}
         results |= {f"highest/{name}": value for name, value in highest.items() if name != "loss"}
         results["size/parameters"] = sum(x.numel() for x in self.model.parameters())

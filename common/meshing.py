@@ -11,7 +11,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
-Field = Callable[[Tensor], Tensor]
+SignedDistance = Callable[[Tensor], Tensor]
 """[N, 3] points to [N] signed distances, negative inside."""
 
 MAX_RESOLUTION = 1024
@@ -21,7 +21,11 @@ MAX_SLOPE = 1.5
 
 
 def extract_mesh(
-    field: Field, resolution: int, bound: float = 1.0, trusted: float = math.inf, device: torch.device | str = "cpu"
+    field: SignedDistance,
+    resolution: int,
+    bound: float = 1.0,
+    trusted: float = math.inf,
+    device: torch.device | str = "cpu",
 ) -> "Trimesh":
     """Marching cubes at level 0 on `resolution`³ nodes spanning [-bound, bound]³, ends included.
 
@@ -31,12 +35,14 @@ def extract_mesh(
     return marching_cubes(sample_grid(field, resolution, bound, trusted, device), bound)
 
 
-def sample_grid(field: Field, resolution: int, bound: float, trusted: float, device: torch.device | str) -> np.ndarray:
+def sample_grid(
+    field: SignedDistance, resolution: int, bound: float, trusted: float, device: torch.device | str
+) -> np.ndarray:
     """[R, R, R] values, exact at the corners of every cell that the surface crosses and right in sign elsewhere.
 
-    A cell is halved while the surface may lie in it: while its corners differ in sign, or one of them is nearer
-    to the surface than the cell's centre is to it. That test finds parts thinner than a cell. Last, the surface is
-    followed wherever it has left the refined cells, so a steeper field cannot make holes.
+    The grid is halved level by level. A node whose distance from the surface exceeds that to a new node beside it
+    vouches for the new one's sign; only nodes that nobody vouches for are evaluated. That finds parts thinner than
+    a coarse cell. Last, the surface is followed from cell to cell, so a steeper field cannot make holes.
     """
     spacing = 2 * bound / (resolution - 1)
     stride = 2 ** max(0, round(math.log2((resolution - 1) / COARSEST_CELLS)))
@@ -55,17 +61,15 @@ def sample_grid(field: Field, resolution: int, bound: float, trusted: float, dev
         known.flat[nodes] = True
         return nodes[(values.flat[nodes] < 0) != (presumed < 0)]
 
-    surprises = evaluate(np.arange(values.size))
+    evaluate(np.arange(values.size))
     while stride > 1:
-        reach = MAX_SLOPE * stride * spacing * math.sqrt(3) / 2
-        near = _any_corner(np.minimum(np.abs(values), trusted) <= reach)
-        wanted = _nodes_of_halves(near | (_any_corner(values < 0) & _any_corner(values >= 0)))
-        parents = np.arange(len(wanted)) // 2
-        values = values.take(parents, 0).take(parents, 1).take(parents, 2)
-        known, coarse_known = np.zeros_like(wanted), known
-        known[::2, ::2, ::2] = coarse_known
         stride //= 2
-        surprises = evaluate(np.flatnonzero(wanted & ~known))
+        values, coarse_known = _halve(values, MAX_SLOPE * stride * spacing, trusted), known
+        known = np.zeros(values.shape, bool)
+        known[::2, ::2, ::2] = coarse_known
+        evaluate(np.flatnonzero((values == 0) & ~known))
+    crossed = _any_corner(values < 0) & _any_corner(values >= 0)
+    surprises = evaluate(np.flatnonzero(_any_corner(np.pad(crossed, 1)) & ~known))
     while len(surprises):
         nodes = np.stack(np.unravel_index(surprises, values.shape))
         unknown = []
@@ -87,10 +91,13 @@ def marching_cubes(values: np.ndarray, bound: float) -> "Trimesh":
     spacing = 2 * bound / (len(values) - 1)
     occupied = [np.flatnonzero(inside.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
     box = [slice(max(0, index[0] - 1), index[-1] + 2) for index in occupied]
-    volume = np.pad(values[tuple(box)], 1, constant_values=bound)
+    volume = np.pad(values[tuple(box)], 1, mode="edge")
     # A value of zero would put several vertices on one node, and readers that merge them would open the mesh.
     tiny = np.abs(volume) < 1e-3 * spacing
     volume[tiny] = np.where(volume[tiny] < 0, -1e-3, 1e-3) * spacing
+    for axis in range(3):  # Where the shape leaves the cube, it is capped a hundredth of a cell outside.
+        ends = np.moveaxis(volume, axis, 0)[:: volume.shape[axis] - 1]
+        ends[:] = 99 * np.abs(ends)
     vertices, faces, _, _ = measure.marching_cubes(volume, 0.0)
     corner = np.array([part.start - 1 for part in box])
     return Trimesh((vertices + corner) * spacing - bound, faces, process=False)
@@ -103,6 +110,21 @@ def _any_corner(flags: np.ndarray) -> np.ndarray:
     return flags[:, :, 1:] | flags[:, :, :-1]
 
 
-def _nodes_of_halves(cells: np.ndarray) -> np.ndarray:
-    """[n]³ flags of cells to [2n + 1]³ flags of the nodes that they have once halved."""
-    return _any_corner(np.pad(cells.repeat(2, 0).repeat(2, 1).repeat(2, 2), 1))
+def _halve(values: np.ndarray, change: float, trusted: float) -> np.ndarray:
+    """[n + 1]³ values to [2n + 1]³. A new node gets the least distance that it can have, or 0 if its sign is open.
+
+    `change` is the most that the field changes between two nodes of the finer grid.
+    """
+    finer = np.empty((2 * len(values) - 1,) * 3, np.float32)
+    clipped = values.clip(-trusted, trusted)
+    extremes: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {(): (clipped, clipped)}
+    for axis in range(3):  # The lowest and highest end of each edge, then corner of each face, then of each cell.
+        ends = [(slice(None),) * axis + (part,) for part in (slice(1, None), slice(None, -1))]
+        for axes, (low, high) in list(extremes.items()):
+            extremes[*axes, axis] = np.minimum(low[ends[0]], low[ends[1]]), np.maximum(high[ends[0]], high[ends[1]])
+    for axes, (low, high) in extremes.items():
+        reach = change * math.sqrt(len(axes))
+        inside, outside = np.minimum(low + reach, 0), np.maximum(high - reach, 0)
+        nodes = tuple(slice(int(axis in axes), None, 2) for axis in range(3))
+        finer[nodes] = (inside + outside) * ((low < 0) == (high < 0)) if axes else values
+    return finer

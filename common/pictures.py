@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BONE, BLUE = (226, 214, 190), (120, 165, 220)
+VIEW = np.array([[0.707, 0.707, 0], [-0.339, 0.339, 0.877], [0.62, -0.62, 0.48]])
+"""Right, up and towards the eye: shapes are seen from above and to one side, with z up."""
 
 
 def new_figure(width: float = 5.0, height: float = 3.2) -> "Figure":
@@ -43,14 +45,12 @@ def curves(lines: list[np.ndarray], x_label: str, y_label: str) -> "Figure":
 
 
 def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int, int], size: int = 256) -> np.ndarray:
-    """A mesh in the unit sphere, seen from above and to one side with z up, on white."""
+    """A mesh in the unit sphere, on white."""
     import igl
 
     pixels = np.full((size * size, 3), 255.0)
     if len(faces):
-        towards_eye = np.array([0.62, -0.62, 0.48])
-        right = np.array([0.5**0.5, 0.5**0.5, 0])
-        up = np.cross(towards_eye, right)
+        right, up, towards_eye = VIEW
         x, y = np.meshgrid(np.linspace(-1, 1, size), np.linspace(1, -1, size))
         origins = x.reshape(-1, 1) * right + y.reshape(-1, 1) * up + 3 * towards_eye
         vertices, faces = np.asarray(vertices, np.float64), np.asarray(faces, np.int64)
@@ -65,3 +65,13 @@ def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int,
         light = (normals @ (0.75 * towards_eye + 0.5 * up - 0.43 * right)).clip(0, 1)
         pixels[hit_faces >= 0] = (0.3 + 0.7 * light[:, None]) * colour
     return pixels.reshape(size, size, 3).astype(np.uint8)
+
+
+def render_points(points: np.ndarray, size: int = 256) -> np.ndarray:
+    """[N, 3] points in the unit sphere as dots on white, the nearer the darker."""
+    right, up, nearness = VIEW @ points[np.argsort(points @ VIEW[2])].T
+    pixels = np.full((size, size, 3), 255, np.uint8)
+    for down, across in np.ndindex(2, 2):
+        rows, columns = ((np.stack([-up, right]) + 1) / 2 * (size - 1)).clip(0, size - 2).astype(int)
+        pixels[rows + down, columns + across] = (90 - 120 * nearness).clip(0, 190)[:, None]
+    return pixels

@@ -18,13 +18,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from common import cli, draws, pictures
+from common import cli, draws
 from common.batches import Cut
 from common.checkpoints import Checkpoint
 from common.clock import Clock
@@ -32,8 +31,7 @@ from common.console import log, progress
 from common.devices import accelerator_options
 from common.errors import UserError
 from common.logbook import Logbook
-from common.meshing import MAX_RESOLUTION, extract_mesh
-from common.metrics import means
+from common.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
 from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
@@ -41,13 +39,14 @@ from common.spec import Interval, Settings
 from recipes.data.meshes import Frame
 from recipes.data.observations import Observations, observe
 from recipes.data.outputs import Outputs
-from recipes.data.prepared import SURFACE_POINTS, Shape
+from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
 from recipes.data.shapes import Shapes, ShapeSpec
 from recipes.data.splits import seeded_share
-from recipes.data.truth import gaps_to, overlap_with, picture_beside
+from recipes.data.truth import picture_beside
+from recipes.data.verdicts import Verdict, figures, sdf_error, summarize, worst_first
 from recipes.legacy import deepsdf as legacy
-from recipes.models.deepsdf import Decoder, DecoderSpec, ShapeSpace, bounded
+from recipes.models.deepsdf import NUM_BENDS, Decoder, DecoderSpec, ShapeSpace, bent, bounded
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -68,6 +67,8 @@ class FitSpec(Settings):
     """The rate, which drops to a tenth half way."""
     code_weight: NonNegativeFloat = 1e-4
     """Weight of the code's mean square."""
+    squared: bool = False
+    """Minimise the root mean square of the errors, not their mean: better on outliers, as Chamfer distance asks."""
     start: Literal["zero", "nearest"] = "zero"
     """Start close to zero, as the paper does, or from the training code that fits best."""
 
@@ -91,6 +92,8 @@ class Spec(ShapeSpec):
     """Distances beyond this count as this, which spends the decoder near the surface."""
     clamp_prediction: bool = True
     """As in the paper, a prediction beyond clamp_distance gets no gradient. If false, it does while it is wrong."""
+    warp: NonNegativeFloat = 0.0
+    """Bend each training shape anew at each step, by cubic terms up to this size. Small sets then generalise."""
     eikonal_weight: NonNegativeFloat = 0.0
     """Weight of the term that asks for a slope of 1."""
     max_grad_norm: PositiveFloat | None = None
@@ -103,7 +106,7 @@ class Spec(ShapeSpec):
     """Steps (or epochs) between the norms of weights and gradients in TensorBoard."""
     fit: FitSpec = FitSpec()
     """How a new shape gets its code."""
-    resolution: int = Field(256, ge=8, le=MAX_RESOLUTION)
+    resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
     """Meshes come from a grid with this many nodes along each axis."""
     f_score_distance: PositiveFloat = 0.02
     """What the F-score counts as near: a hundredth of the unit sphere's diameter."""
@@ -115,7 +118,7 @@ class Spec(ShapeSpec):
     """How many held-out shapes are scored at eval_every. The last evaluation has them all."""
     eval_fit_steps: PositiveInt | None = None
     """fit.steps for evaluations during training."""
-    eval_resolution: int | None = Field(None, ge=8, le=MAX_RESOLUTION)
+    eval_resolution: int | None = Field(default=None, ge=8, le=MAX_RESOLUTION)
     """resolution for evaluations during training."""
     partial: bool = False
     """predict: a mesh is a scan of part of a shape, to be completed. Clouds may always be partial."""
@@ -129,6 +132,8 @@ class Spec(ShapeSpec):
     @model_validator(mode="after")
     def _wide_enough(self) -> Self:
         self.decoder.input_widths(self.code_length)
+        if self.warp and self.code_length < NUM_BENDS:
+            raise ValueError(f"warp needs a code_length of {NUM_BENDS} or more; raise that, or set warp to 0")
         return self
 
 
@@ -184,12 +189,22 @@ def train_step(
         with cut.retry_if_out_of_memory():
             keys = draws.integers(places, spec.samples_per_shape, spec.seed, "samples", clock.step)  # [B, N]
             samples = store.draw(shape_ids[places], keys)  # [B, N, 4]
+            code_shifts = torch.zeros_like(codes[places])  # [B, L]
+            if spec.warp:
+                # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
+                bends = spec.warp * (2 * draws.uniform(places, NUM_BENDS, spec.seed, "warp", clock.step) - 1)
+                samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
             stopwatch.lap("data")
             # A key's remainder chose the sample; its high bits choose the dropout masks.
             for some_samples, some_keys in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
                 with accelerator.autocast():
                     sums = loss_terms(
-                        spec, model.decoder, codes[places], some_samples.detach(), some_keys, clock.epochs_done + 1
+                        spec,
+                        model.decoder,
+                        codes[places] + code_shifts,
+                        some_samples.detach(),
+                        some_keys,
+                        clock.epochs_done + 1,
                     )
                 terms = {name: total / num_samples for name, total in sums.items()}
                 stopwatch.lap("forward")
@@ -215,7 +230,7 @@ def train_step(
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
     start, shapes = run.starting_point(), Shapes(run)
-    train_shapes, test_shapes = shapes.for_training(start and start.state.get("shapes", {}).get("train"))
+    train_shapes, test_shapes = shapes.for_training(start.state.get("shapes") if start else None)
     store = SampleStore(train_shapes, spec.memory_gb, accelerator.device)
     if spec.decoder.has_batch_norm:
         log.warning("With batch normalisation, results depend on the number of processes and on accumulation.")
@@ -226,8 +241,7 @@ def train(run: Run[Spec]) -> None:
     optimizer = accelerator.prepare(torch.optim.Adam(groups, fused=True))
     clock = Clock(spec, len(train_shapes), drop_last=True)
     evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if test_shapes else None}
-    names = {"train": [s.name for s in train_shapes], "test": [s.name for s in test_shapes]}
-    notes = {"shapes": {"folder": str(shapes.folder.resolve()), **names}}
+    notes = {"shapes": shapes.note(train_shapes, test_shapes)}
 
     with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
         max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
@@ -261,7 +275,8 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
     def error(code: Tensor, rows: Tensor) -> Tensor:
         scale = pose[3].exp()  # Distances are judged at the input's scale, or shrinking it would always pay.
         sdf = model.decoder(code[None], ((rows[:, :3] + pose[:3]) * scale)[None])[0] / scale
-        return violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band).mean()
+        errors = violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band)
+        return errors.norm() / len(errors) ** 0.5 if spec.fit.squared else errors.mean()
 
     code = torch.from_numpy(draws.generator(spec.seed, "fit").normal(0, 0.01, spec.code_length)).float().to(device)
     if spec.fit.start == "nearest":
@@ -282,94 +297,62 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
     return code.detach(), frame, torch.stack(losses).tolist()
 
 
-def mesh_of(spec: Spec, decoder: Decoder, code: Tensor, resolution: int) -> "Trimesh":
-    return extract_mesh(
-        lambda points: decoder(code[None], points[None])[0], resolution, device=code.device, trusted=spec.clamp_distance
-    )
+def field_of(model: ShapeSpace, code: Tensor) -> SignedDistance:
+    return lambda points: model.decoder(code.to(points)[None], points[None])[0]
 
 
-def score(
-    spec: Spec, decoder: Decoder, code: Tensor, mesh: "Trimesh", shape: Shape
-) -> tuple[dict[str, float], np.ndarray]:
-    """A shape's scores, as many as its files allow, and the distance of each surface point from the other surface."""
-    band, surface, solid = spec.clamp_distance, shape.surface(), shape.solid()
-    rows = torch.from_numpy(np.vstack([half[:: 1 + len(half) // 4096] for half in shape.samples()])).to(code.device)
-    with torch.no_grad():
-        sdf = decoder(code[None], rows[None, :, :3])[0].clamp(-band, band)
-    scores, distances = {}, np.empty(0)
-    if surface:
-        gaps = gaps_to(surface, mesh, SURFACE_POINTS)
-        distances = np.concatenate([gaps.accuracy[::10], gaps.completeness[::10]])
-        scores["chamfer_x1000"] = 1000 * gaps.chamfer()
-        scores["chamfer_x1000_own_units"] = 1000 * gaps.chamfer() / (shape.frame() or Frame()).scale ** 2
-        scores["f_score"] = gaps.f_score(spec.f_score_distance)
-        if gaps.normal_consistency is not None:
-            scores["normal_consistency"] = gaps.normal_consistency
-    if solid:
-        scores["iou"] = overlap_with(solid, mesh)
-    return scores | {"sdf_error": violation(sdf, rows[:, 3], rows[:, 3], band).mean().item()}, distances
+def mesh_of(spec: Spec, model: ShapeSpace, code: Tensor, resolution: int) -> "Trimesh":
+    return extract_mesh(field_of(model, code), resolution, trusted=spec.clamp_distance, device=model.latents.device)
 
 
-def summarize(items: dict[str, dict[str, float]]) -> dict[str, float]:
-    """Means, and the spread of Chamfer distances over shapes."""
-    summary = means(items.values())
-    if chamfers := [scores["chamfer_x1000"] for scores in items.values() if "chamfer_x1000" in scores]:
-        spread = zip(("median", "p75", "p90", "p99"), np.percentile(chamfers, [50, 75, 90, 99]).tolist(), strict=True)
-        summary |= {f"chamfer_x1000_{name}": value for name, value in spread}
-    return summary
+def assess(
+    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: Outputs, fit_steps: int, resolution: int
+) -> tuple[Verdict, "Trimesh"]:
+    """Write and score a shape's mesh. Without a `code` of its own, one is fitted to its samples."""
+    losses: list[float] = []
+    if code is None:
+        code, _, losses = fit(spec, model, Observations.of_samples(shape.samples(), None), fit_steps)
+    mesh = mesh_of(spec, model, code, resolution)
+    outputs.write(shape.name, mesh, shape.frame())
+    verdict = Verdict.on(mesh, shape, spec.f_score_distance, losses)
+    verdict.scores["sdf_error"] = sdf_error(field_of(model, code), shape, spec.clamp_distance, code.device)
+    verdict.scores["code_norm"] = code.norm().item()
+    return verdict, mesh
 
 
 def monitor(run: Run[Spec], book: Logbook, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
     """Score a few shapes during training: training shapes by their own codes, held-out ones by a fit."""
-    spec, step, row = run.spec, book.clock.step, {}
+    spec, step = run.spec, book.clock.step
+    effort = spec.eval_fit_steps or spec.fit.steps, spec.eval_resolution or spec.resolution
+    row: dict[str, float] = {}
     for part in book.due:
         began, names = time.perf_counter(), [shape.name for shape in shapes[part]]
-        chosen = seeded_share(
-            names, spec.eval_train_shapes if part == "train" else spec.eval_test_shapes, spec.split_seed
-        )
-        outputs, results = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen), {}
-        for name in run.share(chosen):
-            shape, losses = shapes[part][names.index(name)], []
-            if part == "train":
-                code = bounded(model.latents.detach()[names.index(name)], spec.code_bound)
-            else:
-                seen = Observations.of_samples(shape.samples(), None)
-                code, _, losses = fit(spec, model, seen, spec.eval_fit_steps or spec.fit.steps)
-            mesh = mesh_of(spec, model.decoder, code, spec.eval_resolution or spec.resolution)
-            outputs.write(name, mesh, shape.frame())
-            scores, distances = score(spec, model.decoder, code, mesh, shape)
-            results[name] = scores | {"code_norm": code.norm().item()}, distances, losses
-        results = run.gather(results)
-        summary = summarize({name: scores for name, (scores, _, _) in results.items()})
-        if len(distances := np.concatenate([distances for _, distances, _ in results.values()])):
-            summary |= {f"point_distance_p{q}": float(np.percentile(distances, q)) for q in (75, 90, 99)}
-            book.tracker.figure(step, f"{part}/point_distances", pictures.violin(distances, "distance"))
-        if part == "test":
-            book.tracker.figure(step, "test/fits", pictures.curves([c for _, _, c in results.values()], "step", "loss"))
-        row |= {f"{part}/{name}": value for name, value in (summary | {"seconds": time.perf_counter() - began}).items()}
+        count = spec.eval_train_shapes if part == "train" else spec.eval_test_shapes
+        chosen, verdicts = seeded_share(names, count, spec.split_seed), {}
+        outputs = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen)
+        for index in map(names.index, run.share(chosen)):
+            code = bounded(model.latents.detach()[index], spec.code_bound) if part == "train" else None
+            verdicts[names[index]], _ = assess(spec, model, shapes[part][index], code, outputs, *effort)
+        gathered = list(run.gather(verdicts).values())
+        for name, figure in figures(gathered).items():
+            book.tracker.figure(step, f"{part}/{name}", figure)
+        scores = summarize(gathered) | {"seconds": time.perf_counter() - began}
+        row |= {f"{part}/{name}": value for name, value in scores.items()}
     book.record_scores(row, error=row.get("test/chamfer_x1000", row.get("test/sdf_error")))
 
 
 def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape]) -> None:
     """Fit, mesh and score every held-out shape, and write the report."""
-    spec, items, shown = run.spec, {}, {}
-    outputs = Outputs(run.folder / "meshes", [shape.name for shape in shapes])
-    pictured = seeded_share([shape.name for shape in shapes], NUM_PICTURES, spec.split_seed)
+    spec, names, verdicts, pictures = run.spec, [shape.name for shape in shapes], {}, {}
+    outputs, pictured = Outputs(run.folder / "meshes", names), seeded_share(names, NUM_PICTURES, spec.split_seed)
     with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
         for shape in run.share(shapes):
-            code, frame, _ = fit(spec, model, Observations.of_samples(shape.samples(), shape.frame()), spec.fit.steps)
-            mesh = mesh_of(spec, model.decoder, code, spec.resolution)
-            outputs.write(shape.name, mesh, frame)
-            items[shape.name], _ = score(spec, model.decoder, code, mesh, shape)
+            verdicts[shape.name], mesh = assess(spec, model, shape, None, outputs, spec.fit.steps, spec.resolution)
             if shape.name in pictured:
-                shown[outputs.stems[shape.name]] = picture_beside(shape.solid(), mesh)
+                pictures[outputs.stems[shape.name]] = picture_beside(shape.solid(), mesh)
             advance(shape.name)
-    items = dict(
-        sorted(run.gather(items).items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"]))
-    )
-    if not all("chamfer_x1000" in scores for scores in items.values()):
-        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
-    run.finish(step, summarize(items), items, run.gather(shown))
+    verdicts = run.gather(verdicts)
+    run.finish(step, summarize(list(verdicts.values())), worst_first(verdicts), run.gather(pictures))
     if shapes:
         log.info(f"Meshes: {outputs.folder}")
 
@@ -380,33 +363,28 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
     outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
-    found: dict[str, tuple[Tensor, Frame | None]] = {}
-    if inputs:
-        seen = {str(path): observe(path, spec.partial, spec.viewpoint, spec.normalized) for path in run.share(inputs)}
-        with progress("Fitting", len(seen), show=run.is_main) as advance:
-            for name, observations in seen.items():
-                code, frame, _ = fit(spec, model, observations, spec.fit.steps)
-                found[name] = code.cpu(), frame
-                advance(name)
-        found = run.gather(found)
-    else:
+    seen = {str(path): observe(path, spec.partial, spec.viewpoint, spec.normalized) for path in run.share(inputs)}
+    found = {}
+    with progress("Fitting", len(seen), show=run.is_main) as advance:
+        for name, observations in seen.items():
+            code, frame, _ = fit(spec, model, observations, spec.fit.steps)
+            found[name] = code.cpu(), frame
+            advance(name)
+    found = run.gather(found)
+    if not inputs:
         shapes = Shapes.trained_on(run, checkpoint.state.get("shapes"), len(model.latents))
-        outputs = Outputs(outputs.folder, [shape.name for shape in shapes])
-        found = {
-            s.name: (bounded(code, spec.code_bound), s.frame())
-            for s, code in zip(shapes, model.latents.detach(), strict=True)
-        }
+        codes = bounded(model.latents.detach(), spec.code_bound)
+        found = {shape.name: (code, shape.frame() or Frame()) for shape, code in zip(shapes, codes, strict=True)}
+        outputs = Outputs(outputs.folder, list(found))
     for first, second in pairwise(map(str, inputs)):
+        (code, frame), (other_code, other_frame) = found[first], found[second]
         for index in range(1, spec.blend + 1):
-            (code, frame), (other_code, other_frame), share = found[first], found[second], index / (spec.blend + 1)
-            assert frame and other_frame
-            name = outputs.add(f"{outputs.stems[first]}-to-{outputs.stems[second]}-{index:02}")
+            name, share = outputs.add_between(first, second, index), index / (spec.blend + 1)
             found[name] = code.lerp(other_code, share), frame.towards(other_frame, share)
 
     with progress("Meshing", len(run.share(list(found))), show=run.is_main) as advance:
-        for name in run.share(list(found)):
-            code, own_frame = found[name]
-            outputs.write(name, mesh_of(spec, model.decoder, code.to(model.latents.device), spec.resolution), own_frame)
+        for name, (code, frame) in run.share(list(found.items())):
+            outputs.write(name, mesh_of(spec, model, code, spec.resolution), frame)
             advance(name)
     outputs.conclude()
 

@@ -88,13 +88,11 @@ def _array_rows(path: Path) -> np.ndarray:
 def _text_rows(text: str) -> np.ndarray:
     """Rows of numbers under any title. A header with x, y and z chooses the columns; else they are the first."""
     lines = [line.replace("\t", " ").strip() for line in text.splitlines() if line.strip(' \t,;"')]
-    for first, line in enumerate(lines):
-        # Where semicolons or spaces part the numbers, a comma is a decimal mark.
-        delimiter = ";" if ";" in line else " " if re.search(r'\d"? +"?[-+.\d]', line) or "," not in line else ","
-        if line[0] != "#" and sum(bool(NUMBER.fullmatch(cell)) for cell in _cells(line, delimiter)) >= 3:
-            break
-    else:
+    full = (line for line in reversed(lines) if line[0] != "#" and len(_numeric(line, _delimiter(line))) >= 3)
+    if (last := next(full, None)) is None:
         raise ValueError("no line has three numbers; save it as UTF-8 text with x, y and z on each line")
+    delimiter = _delimiter(last)
+    first = next(k for k, line in enumerate(lines) if _numeric(line, delimiter)[:3] == _numeric(last, delimiter)[:3])
     header = [cell.lower() for cell in _cells(lines[first - 1].lstrip("#/ "), delimiter)] if first else []
     names = [re.sub(r"\s*[(\[].*", "", name) for name in header if name[:1] not in ("(", "[")]  # Less units.
     rows = [_cells(line, delimiter) for line in lines[first:] if line[0] != "#"]
@@ -108,5 +106,15 @@ def _text_rows(text: str) -> np.ndarray:
     return np.array([[float(row[column].replace(",", ".")) for column in columns] for row in rows])
 
 
+def _delimiter(line: str) -> str:
+    """Where semicolons or spaces part the numbers, a comma is a decimal mark."""
+    return ";" if ";" in line else " " if re.search(r'\d"? +"?[-+.\d]', line) or "," not in line else ","
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _numeric(line: str, delimiter: str) -> list[int]:
+    """The columns that hold numbers."""
+    return [column for column, cell in enumerate(_cells(line, delimiter)) if NUMBER.fullmatch(cell)]

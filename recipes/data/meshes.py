@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,8 +59,21 @@ def read_scene(path: Path) -> Any:
     import trimesh
 
     kind, content = path.suffix.lower()[1:], read_content(path)
+    promised = _promised_lines(kind, content[: 1 << 16])
+    if promised and len(content.strip().splitlines()) < promised:  # trimesh would return what is left.
+        raise ValueError("it is cut short: it has fewer lines than its header promises")
     file = io.StringIO(content.decode(errors="replace"), None) if kind in ("obj", "off") else io.BytesIO(content)
     return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
+
+
+def _promised_lines(kind: str, start: bytes) -> int:
+    """How many lines a text PLY or OFF file must have at least."""
+    if kind == "off" and (counts := re.search(rb"OFF(?:\s|#.*\n)*(\d+)\s+(\d+)", start)):
+        return len(start[: counts.end()].strip().splitlines()) + int(counts[1]) + int(counts[2])
+    header = start.partition(b"end_header")[0]
+    if kind == "ply" and b"format ascii" in header:
+        return len(header.splitlines()) + 1 + sum(map(int, re.findall(rb"(?m)^element \w+ (\d+)", header)))
+    return 0
 
 
 def read_mesh(path: Path) -> "Trimesh":

@@ -39,10 +39,11 @@ class Outputs:
             raise UserError(f"The result would replace the input {some(sorted(lost))}. Choose another --output.")
         return outputs
 
-    def add(self, stem: str) -> str:
-        """Make room for a further mesh. Returns its name."""
-        self.stems[f"blend {stem}"] = stem
-        return f"blend {stem}"
+    def add_between(self, first: str, second: str, index: int) -> str:
+        """Make room for a blend of two meshes. Returns its name."""
+        name = f"blend {index} of {first} and {second}"
+        self.stems[name] = f"{self.stems[first]}-to-{self.stems[second]}-{index:02}"
+        return name
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self.stems[name]}.ply"

@@ -38,6 +38,12 @@ class Shape:
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
         return read_samples(self.file("SdfSamples"))
 
+    def check(self) -> int:
+        """Refuse a missing or truncated sample file without reading all of it. Returns the samples' size in bytes."""
+        path = self.file("SdfSamples")
+        with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
+            return sum(arrays.zip.getinfo(f"{name}.npy").file_size for name in ("pos", "neg"))
+
     def frame(self) -> Frame | None:
         """From the mesh's own units to the unit sphere; None if nothing says how."""
         path = self.file("NormalizationParameters")
@@ -64,6 +70,15 @@ class Shape:
             return Surface(frame.normalize(cloud.points), cloud.normals)
         solid = self.solid()
         return solid.surface(SURFACE_POINTS, np.random.default_rng(0)) if solid else None
+
+    def cloud(self) -> np.ndarray:
+        """[·, 3] points of `surface`, in random order."""
+        if (surface := self.surface()) is None:
+            raise UserError(
+                f"{self.name} has no surface points: there is no {self.file('SurfaceSamples')} with its "
+                "NormalizationParameters. Set true_meshes to the meshes, or `data` to them."
+            )
+        return np.random.default_rng(0).permutation(surface.points)
 
     def is_prepared(self, num_samples: int) -> bool:
         """Whether all its files were made, from the mesh as it is now."""
@@ -113,7 +128,7 @@ def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.nd
 
 
 def read_samples(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """[·, 4] rows outside and inside the shape, less any that are not finite. If one kind is absent, both are the other."""
+    """[·, 4] finite rows outside and inside the shape. If one kind is absent, the other stands in for it."""
     with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
         halves = []
         for rows in (arrays["pos"], arrays["neg"]):
@@ -125,12 +140,6 @@ def read_samples(path: Path) -> tuple[np.ndarray, np.ndarray]:
         if not (len(outside) or len(inside)):
             raise ValueError("it has no finite samples")
         return (outside if len(outside) else inside), (inside if len(inside) else outside)
-
-
-def check_samples(path: Path) -> int:
-    """Refuse a missing or truncated file without reading all of it. Returns the size of its arrays in bytes."""
-    with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
-        return sum(arrays.zip.getinfo(f"{name}.npy").file_size for name in ("pos", "neg"))
 
 
 def start_worker(parent_id: int, threads: int) -> None:

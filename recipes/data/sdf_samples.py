@@ -1,5 +1,6 @@
 """Drawing training samples of many shapes, from memory or from disk."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.console import log
-from recipes.data.prepared import Shape, check_samples
+from recipes.data.prepared import Shape
 
 DISK_READERS = 8
 
@@ -15,33 +16,40 @@ DISK_READERS = 8
 class SampleStore:
     """The samples of a list of shapes. What is drawn does not depend on where they are kept."""
 
-    def __init__(self, shapes: list[Shape], memory_gb: float, device: torch.device) -> None:
-        self.shapes, self.device = shapes, device
+    def __init__(
+        self,
+        shapes: list[Shape],
+        memory_gb: float,
+        device: torch.device,
+        read: Callable[[Shape], Sequence[np.ndarray]] = Shape.samples,
+    ) -> None:
+        """`read` gives a shape's groups of [·, 4] rows, by default those outside and those inside."""
+        self.shapes, self.device, self.read = shapes, device, read
         self._rows: Tensor | None = None
-        gigabytes = sum(check_samples(shape.file("SdfSamples")) for shape in shapes) / 2**30
+        gigabytes = sum(shape.check() for shape in shapes) / 2**30
         if gigabytes > memory_gb:
-            log.info(f"The samples take {gigabytes:.1f} GiB, more than memory_gb, and are read from disk.")
+            log.info(f"{len(shapes)} shapes take {gigabytes:.1f} GiB, more than memory_gb, and are read from disk.")
             return
-        halves = [torch.from_numpy(rows).to(device) for shape in shapes for rows in shape.samples()]
-        self._counts = torch.tensor([len(rows) for rows in halves], device=device).view(-1, 2)
-        self._starts = self._counts.flatten().cumsum(0).view(-1, 2) - self._counts
+        groups = [torch.from_numpy(rows).to(device) for shape in shapes for rows in read(shape)]
+        self._counts = torch.tensor([len(rows) for rows in groups], device=device).view(len(shapes), -1)
+        self._starts = self._counts.flatten().cumsum(0).view_as(self._counts) - self._counts
         self._rows = torch.empty(int(self._counts.sum()), 4, device=device)
         for start in reversed(self._starts.flatten().tolist()):  # Unlike `cat`, this never holds them twice.
-            self._rows[start:][: len(halves[-1])] = halves[-1]
-            halves.pop()
+            self._rows[start:][: len(groups[-1])] = groups[-1]
+            groups.pop()
 
     def draw(self, shape_ids: Tensor, keys: Tensor) -> Tensor:
-        """[B, N, 4] rows of x, y, z and distance, half outside and half inside, chosen by [B, N] random integers."""
-        inside = torch.arange(keys.shape[1], device=keys.device) % 2  # [N]
+        """[B, N, 4] rows of x, y, z and distance, from each group in turn, chosen by [B, N] random integers."""
         if self._rows is not None:
-            index = self._starts[shape_ids][:, inside] + keys % self._counts[shape_ids][:, inside]
+            group = torch.arange(keys.shape[1], device=keys.device) % self._counts.shape[1]  # [N]
+            index = self._starts[shape_ids][:, group] + keys % self._counts[shape_ids][:, group]
             return self._rows.index_select(0, index.flatten()).unflatten(0, keys.shape)
         with ThreadPoolExecutor(DISK_READERS) as readers:
             rows = list(readers.map(self._draw_from_disk, shape_ids.tolist(), keys.cpu().numpy()))
         return torch.from_numpy(np.stack(rows)).to(self.device)
 
     def _draw_from_disk(self, shape_id: int, keys: np.ndarray) -> np.ndarray:
-        drawn = np.empty((len(keys), 4), np.float32)
-        for side, rows in enumerate(self.shapes[shape_id].samples()):
-            drawn[side::2] = rows[keys[side::2] % len(rows)]
+        drawn, groups = np.empty((len(keys), 4), np.float32), self.read(self.shapes[shape_id])
+        for index, rows in enumerate(groups):
+            drawn[index :: len(groups)] = rows[keys[index :: len(groups)] % len(rows)]
         return drawn

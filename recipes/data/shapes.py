@@ -15,7 +15,7 @@ from common.files import visible_files, write_json
 from common.run import Run
 from common.spec import Location, RunSpec
 from recipes.data.meshes import MESH_SUFFIXES
-from recipes.data.prepared import Shape, check_samples, start_worker
+from recipes.data.prepared import Shape, start_worker
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
 from recipes.data.toy_shapes import write_toy_shapes
 
@@ -29,17 +29,17 @@ class ShapeSpec(RunSpec):
     """A file of training shapes, {dataset: {class: [id, …]}}. By default, all that are not held out."""
     test_split: Location | None = None
     """A file of held-out shapes. By default, a seeded share."""
-    test_share: float = Field(0.15, ge=0, lt=1)
+    test_share: float = Field(default=0.15, ge=0, lt=1)
     """The share held out when there is no test_split."""
     split_seed: NonNegativeInt = 0
     """Decides that share. It is apart from `seed` so that runs with different seeds can be compared."""
     true_meshes: Location | None = None
     """The meshes that prepared data was made from, for scores that its own files do not allow."""
-    prepared_samples: int = Field(500_000, ge=100, le=20_000_000)
+    prepared_samples: int = Field(default=500_000, ge=100, le=20_000_000)
     """Signed distances that `prepare` stores for each mesh."""
     generated_shapes: NonNegativeInt = 0
     """Without `data`, learn from this many generated shapes."""
-    memory_gb: float = Field(2.0, ge=0)
+    memory_gb: float = Field(default=2.0, ge=0)
     """Samples are held in memory if they take no more than this, and are otherwise read from disk at each step."""
 
 
@@ -52,7 +52,8 @@ class Shapes:
         self.is_raw = not (self.data / "SdfSamples").is_dir()
         self.folder = self.data
         if self.is_raw:
-            self.folder = (run.args.output if run.args.command == "prepare" else None) or run.folder / "prepared"
+            output = run.args.output if run.args.command == "prepare" else None
+            self.folder = (output or run.folder / "prepared").resolve()
         meshes = self.data if self.is_raw else spec.true_meshes
         if meshes and not meshes.is_dir():
             log.warning(f"true_meshes: there is no folder {meshes}. Scoring goes on without it.")
@@ -61,7 +62,7 @@ class Shapes:
             raise UserError(
                 f"{self.data} has neither meshes ({' '.join(MESH_SUFFIXES)}) nor a folder SdfSamples. Check `data`."
             )
-        self.train, self.test = self._split(self._listed(spec.train_split), self._listed(spec.test_split))
+        self.train, self.test = self._split(self.listed(spec.train_split), self.listed(spec.test_split))
 
     def prepare(self, shapes: list[Shape]) -> list[Shape]:
         """Make the files that these shapes lack, on all cores and processes. Returns the usable shapes."""
@@ -77,17 +78,17 @@ class Shapes:
             raise UserError(f"None of {some(shape.mesh for shape in shapes)} is a usable mesh. Check `data`.")
         return usable
 
-    def for_training(self, trained_on: list[str] | None = None) -> tuple[list[Shape], list[Shape]]:
-        """The usable training and held-out shapes. `trained_on` are the names that a checkpoint has codes for."""
+    def for_training(self, note: dict[str, Any] | None = None) -> tuple[list[Shape], list[Shape]]:
+        """The usable training and held-out shapes. They must be those of a checkpoint's `note`, if given."""
         usable = set(self.prepare(self.train + self.test))
         train, test = ([shape for shape in shapes if shape in usable] for shapes in (self.train, self.test))
         if not train:
             raise UserError(f"No training shape of {self.data} is usable. Check `data`.")
         for shape in test:
-            check_samples(shape.file("SdfSamples"))
+            shape.check()
         names = [shape.name for shape in train]
-        if trained_on and trained_on != names:
-            differing = sorted(set(trained_on) ^ set(names))
+        if note and note["train"] != names:
+            differing = sorted(set(note["train"]) ^ set(names))
             raise UserError(
                 f"The checkpoint has codes for other training shapes than `data` and train_split now give "
                 f"({some(differing) if differing else 'the order differs'}). Put that back, or start another --run "
@@ -95,12 +96,16 @@ class Shapes:
             )
         return train, test
 
+    def note(self, train: list[Shape], test: list[Shape]) -> dict[str, Any]:
+        """For a checkpoint to say which shapes its codes belong to."""
+        return {"folder": str(self.folder), "train": [s.name for s in train], "test": [s.name for s in test]}
+
     def for_evaluation(self) -> list[Shape]:
         if not self.test:
             raise UserError("No shape is held out, so there is nothing to score. Set test_split or test_share.")
         test = self.prepare(self.test)
         for shape in test:
-            check_samples(shape.file("SdfSamples"))
+            shape.check()
         return test
 
     @staticmethod
@@ -126,7 +131,8 @@ class Shapes:
                 write_json(self.folder / "splits" / f"{part}.json", as_split([s.name for s in shapes if s in usable]))
         log.info(f"{len(usable)} shapes are ready in {self.folder}.")
 
-    def _listed(self, split: Path | None) -> list[Shape] | None:
+    def listed(self, split: Path | None) -> list[Shape] | None:
+        """The shapes that a split file names, all of which must be there."""
         if split is None:
             return None
         shapes = [self._shape(name) for name in read_split(split)]
@@ -144,7 +150,7 @@ class Shapes:
 
     def _everything(self) -> list[Shape]:
         if self.is_raw and self._meshes:
-            return [Shape(name, self.folder, mesh) for name, mesh in self._meshes.named().items()]
+            return [Shape(name, self.folder, mesh) for name, mesh in self._meshes.named.items()]
         root = self.data / "SdfSamples"
         names = sorted(path.relative_to(root).with_suffix("").as_posix() for path in visible_files(root, (".npz",)))
         if not names or any(name.count("/") < 2 for name in names):

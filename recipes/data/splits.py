@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from functools import cached_property
 from pathlib import Path
 
 from common import draws
@@ -58,6 +59,7 @@ class MeshFolder:
             for label in self._labels(path):
                 self._by_label[label].append(path)
 
+    @cached_property
     def named(self) -> dict[str, Path]:
         """All meshes as `meshes/<class>/<id>`. A mesh that is alone in its folder takes the folder's name."""
         siblings, parts = Counter(path.parent for path in self.files), {}
@@ -76,6 +78,8 @@ class MeshFolder:
 
     def find(self, name: str) -> Path | None:
         """The mesh whose file or folder is called by the name's id; class and dataset decide between several."""
+        if name in self.named:
+            return self.named[name]
         dataset, class_name, id_ = name.casefold().split("/", 2)
         *folders, last = id_.split("/")
         found = [path for path in self._by_label.get(last, []) if set(folders) <= self._labels(path)]

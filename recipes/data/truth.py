@@ -4,15 +4,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from common.console import log
 from common.metrics import Gaps, Surface, iou
-from common.pictures import BLUE, BONE, render_mesh
+from common.pictures import BLUE, BONE, render_mesh, render_points
 from recipes.data.meshes import sample_surface
+from recipes.data.prepared import Shape
 from recipes.data.solids import Solid
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
 IOU_POINTS = 100_000
+OCCUPANCY_POINTS = 100_000
 
 
 def gaps_to(truth: Surface, mesh: "Trimesh", count: int) -> Gaps:
@@ -29,7 +32,24 @@ def overlap_with(truth: Solid, mesh: "Trimesh") -> float:
     return iou(truth.contains(points), Solid.of_closed_mesh(mesh.vertices, mesh.faces).contains(points))
 
 
-def picture_beside(truth: Solid | None, mesh: "Trimesh") -> np.ndarray:
-    """The true shape in ivory, if it is known, and the mesh in blue."""
-    left = [render_mesh(truth.vertices, np.vstack([truth.boundary, truth.sheets]), BONE)] if truth else []
-    return np.hstack([*left, render_mesh(mesh.vertices, mesh.faces, BLUE)])
+def occupancy_scores(shape: Shape, solid: Solid | None, meshes: list["Trimesh"], near: float) -> list[dict[str, float]]:
+    """Each mesh's scores as Occupancy Networks and IF-Net define them: the true shape's longest side counts as 1."""
+    surface = solid.surface(OCCUPANCY_POINTS, np.random.default_rng(0)) if solid else shape.surface()
+    if surface is None:
+        log.warning(f"{shape.name} has no true mesh or surface points, so it gets no scores.")
+        return [{} for _ in meshes]
+    side, all_scores = float(np.ptp(solid.vertices if solid else surface.points, axis=0).max()), []
+    for mesh in meshes:
+        gaps, scores = gaps_to(surface, mesh, OCCUPANCY_POINTS), {"iou": overlap_with(solid, mesh)} if solid else {}
+        scores |= {"chamfer_l1": gaps.chamfer(1) / 2 / side, "chamfer_l2": gaps.chamfer(2) / 2 / side**2}
+        if gaps.normal_consistency is not None:
+            scores["normal_consistency"] = gaps.normal_consistency
+        all_scores.append(scores | {"f_score": gaps.f_score(near * side)})
+    return all_scores
+
+
+def picture_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None = None) -> np.ndarray:
+    """The true shape in ivory if it is known, the input cloud if there is one, and the mesh in blue."""
+    panels = [render_mesh(truth.vertices, np.vstack([truth.boundary, truth.sheets]), BONE)] if truth else []
+    panels += [] if cloud is None else [render_points(cloud)]
+    return np.hstack([*panels, render_mesh(mesh.vertices, mesh.faces, BLUE)])

@@ -16,6 +16,8 @@ from common.spec import Settings
 SINE_FREQUENCY = 30
 LATENT_DROPOUT_PROB = 0.2
 NUM_DROPOUT_MASKS = 1 << 16
+NUM_BENDS = 60
+"""Three axes times the 20 monomials of degree up to 3."""
 
 Nonlinearity = Literal["relu", "sine", "sine_relu_line", "sine_relu_plane"]
 Layers = tuple[NonNegativeInt, ...]
@@ -32,7 +34,7 @@ class DecoderSpec(Settings):
 
     family: Literal["deepsdf", "siren"] = "deepsdf"
     """deepsdf: the paper's network, which ends in tanh. siren: Deep3DComp's, with the keys marked so."""
-    dims: tuple[PositiveInt, ...] = Field((512,) * 8, min_length=1)
+    dims: tuple[PositiveInt, ...] = Field(default=(512,) * 8, min_length=1)
     """Widths of the hidden layers, counting whatever is fed in again after each."""
     latent_in: Layers = (4,)
     """Layers that receive the code again, and in the deepsdf family the position with it."""
@@ -44,7 +46,7 @@ class DecoderSpec(Settings):
     """Normalise weights; if false, activations: by LayerNorm (deepsdf) or BatchNorm (siren)."""
     dropout: Layers = tuple(range(8))
     """Layers that are followed by dropout."""
-    dropout_prob: float = Field(0.2, ge=0, lt=1)
+    dropout_prob: float = Field(default=0.2, ge=0, lt=1)
     """Share of units dropped."""
     latent_dropout: bool = False
     """Drop a fifth of the code: at layer 0 (deepsdf) or wherever it is used (siren)."""
@@ -221,3 +223,15 @@ def bounded(codes: Tensor, bound: float | None) -> Tensor:
         return codes
     norms = codes.norm(dim=-1, keepdim=True)
     return torch.where(norms > bound, codes * (bound / (norms + 1e-7)), codes)
+
+
+def bent(points: Tensor, bends: Tensor) -> Tensor:
+    """[B, N, 3] points, each moved by a cubic polynomial of its position with [B, NUM_BENDS] coefficients."""
+    x, y, z = points.unbind(dim=-1)
+    pure = torch.cat([points, points**2, points**3], dim=-1)
+    mixed = torch.stack(
+        [x * y, x * z, y * z, x * x * y, x * x * z, x * y * y, y * y * z, x * z * z, y * z * z, x * y * z], -1
+    )
+    # The factors bring all terms to a like effect on a shape in the unit sphere.
+    monomials = torch.cat([torch.full_like(x, 0.3)[..., None], pure, 2 * mixed], dim=-1)  # [B, N, 20]
+    return points + monomials @ bends.view(len(bends), -1, 3)

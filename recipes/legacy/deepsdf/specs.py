@@ -36,7 +36,7 @@ IN_EPOCHS = {
 }
 OTHER = ("Description", "LearningRateSchedule", "AdditionalSnapshots", "CodeRegularization", "UseEikonal")
 LOADING = ("LoadDatasetIntoRAM", "DataLoaderThreads")
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "code_bound": None,
     "checkpoint_every": "10 epochs",
     "norms_every": "1 epochs",

@@ -1,0 +1,80 @@
+"""Scores in DeepSDF's convention, for one shape and over many."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from common import pictures
+from common.console import log
+from common.meshing import SignedDistance
+from common.metrics import means
+from recipes.data.meshes import Frame
+from recipes.data.prepared import SURFACE_POINTS, Shape
+from recipes.data.truth import gaps_to, overlap_with
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from trimesh import Trimesh
+
+
+@dataclass
+class Verdict:
+    scores: dict[str, float]
+    """As many as the shape's files allow."""
+    distances: np.ndarray
+    """From some points of each surface to the other surface."""
+    fit_losses: list[float]
+
+    @classmethod
+    def on(cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float]) -> "Verdict":
+        """`mesh` is in the unit sphere, and `near` is the F-score's distance there."""
+        scores, distances = {}, np.empty(0)
+        if surface := shape.surface():
+            gaps = gaps_to(surface, mesh, SURFACE_POINTS)
+            distances = np.concatenate([gaps.accuracy[::30], gaps.completeness[::30]])
+            scores["chamfer_x1000"] = 1000 * gaps.chamfer()
+            scores["chamfer_x1000_own_units"] = 1000 * gaps.chamfer() / (shape.frame() or Frame()).scale ** 2
+            scores["f_score"] = gaps.f_score(near)
+            if gaps.normal_consistency is not None:
+                scores["normal_consistency"] = gaps.normal_consistency
+        if solid := shape.solid():
+            scores["iou"] = overlap_with(solid, mesh)
+        return cls(scores, distances, fit_losses)
+
+
+@torch.no_grad()
+def sdf_error(field: SignedDistance, shape: Shape, band: float, device: torch.device) -> float:
+    """The mean clamped error on some of a shape's samples, half of them inside."""
+    rows = np.vstack([half[np.linspace(0, len(half) - 1, 4096).astype(int)] for half in shape.samples()])
+    points, true_sdf = torch.from_numpy(rows).to(device).split(3, dim=1)
+    return (field(points).clamp(-band, band) - true_sdf[:, 0].clamp(-band, band)).abs().mean().item()
+
+
+def summarize(verdicts: list[Verdict]) -> dict[str, float]:
+    """Means, the spread of Chamfer distances over shapes, and that of distances over points."""
+    summary = means(verdict.scores for verdict in verdicts)
+    if chamfers := [verdict.scores["chamfer_x1000"] for verdict in verdicts if len(verdict.distances)]:
+        distances = np.concatenate([verdict.distances for verdict in verdicts])
+        summary["chamfer_x1000_median"] = float(np.median(chamfers))
+        for name, values in (("chamfer_x1000", np.array(chamfers)), ("point_distance", distances)):
+            summary |= {f"{name}_p{percent}": float(np.percentile(values, percent)) for percent in (75, 90, 99)}
+    return summary
+
+
+def figures(verdicts: list[Verdict]) -> dict[str, "Figure"]:
+    drawn = {}
+    if len(distances := np.concatenate([verdict.distances for verdict in verdicts])):
+        drawn["point_distances"] = pictures.violin(distances, "distance to the other surface")
+    if curves := [np.array(verdict.fit_losses) for verdict in verdicts if verdict.fit_losses]:
+        drawn["fits"] = pictures.curves(curves, "step of the fit", "loss")
+    return drawn
+
+
+def worst_first(verdicts: dict[str, Verdict]) -> dict[str, dict[str, float]]:
+    """Each shape's scores, for the report."""
+    items = {name: verdict.scores for name, verdict in verdicts.items()}
+    if not all("chamfer_x1000" in scores for scores in items.values()):
+        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+    return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"])))

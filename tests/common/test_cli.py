@@ -1,0 +1,116 @@
+"""Specs and the command line, through DeepSDF."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from common.spec import fields, make_spec, read_settings
+from recipes import deepsdf
+from tests.helpers import ROOT, call, refusal, steps
+
+
+def spec_of(text, *overrides, name="spec.yaml", **how):
+    Path(name).write_text(text, **how)
+    return make_spec(deepsdf.Spec, read_settings(Path(name)), list(overrides), name)
+
+
+def test_help_explains_every_key():
+    printed = call(deepsdf, "--help")
+    for key, field in fields(deepsdf.Spec):
+        assert f"\n  {key}" in printed
+        assert field.description in printed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["spec.yaml", "SPEC.JSON"])
+def test_a_spec_reads_alike_however_it_was_saved(encoding, name):
+    text = '{\n"description": "größe",\n\n"code_weight": 1e-3, "decoder_lr": 2E-4}\n'
+    spec = spec_of(text, name=name, encoding=encoding, newline="\r\n")
+    assert (spec.description, spec.code_weight, spec.decoder_lr.initial) == ("größe", 0.001, 0.0002)
+
+
+def test_set_reaches_nested_keys_and_keeps_their_neighbours():
+    spec = spec_of(
+        "epochs: 5\ncode_lr: 0.5",
+        "steps=7",
+        "decoder_lr.initial=1e-2",
+        "code_lr.kind=cosine",
+        "decoder.dropout=1,2",
+        "data=010 #a",
+    )
+    assert (spec.steps, spec.epochs) == (7, None)
+    assert (spec.decoder_lr.kind, spec.decoder_lr.initial, spec.code_lr.initial) == ("step", 0.01, 0.5)
+    assert (spec.decoder.dropout, spec.data.name) == ((1, 2), "010 #a")
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("bach_size: 3", "unknown key 'bach_size'. Did you mean 'batch_size'?"),
+        ("dims: [8]", "Did you mean 'decoder.dims'?"),
+        ("decoder: {dropout_prob: 2}", "decoder.dropout_prob is 2"),
+        ("code_weight: .nan", "code_weight is nan"),
+        ("steps: 1\nepochs: 1", "both set"),
+        ("seed: 1\nseed: 2", "'seed' appears twice"),
+        ("code_length: 600", "lower code_length"),
+        ("eval_every: often", "'10 epochs'"),
+        ("seed: !!python/object/apply:os.getpid []", "cannot be read"),
+        ("[" * 5000, "cannot be read"),
+        ("just words", "no `key: value`"),
+        ("", "empty"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_spec_gets_one_message_before_any_work(text, told):
+    Path("bad.yaml").write_text(text)
+    message = refusal(deepsdf, "--spec", "bad.yaml")
+    assert "bad.yaml" in message
+    assert told in message
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        ([], "Give --spec"),
+        (["--spec", "fats"], "demo, fast, paper"),
+        (["--spec", "fast"], "--set data=DIR"),
+        (["--spec", "fast", "--set", "data=nowhere"], "no folder"),
+        (["--spec", "fast", "--set", "data=."], "neither meshes"),
+        (["--spec", "fast", "--set", "stpes=1"], "Did you mean 'steps'?"),
+        (["--spec", "fast", "--set", "steps"], "KEY=VALUE"),
+        (["evaluate", "--spec", "fast"], "no usable checkpoint"),
+        (["export", "--spec", "fast"], "--output"),
+        (["--spec", "fast", "--resume", "nowhere"], "no such checkpoint"),
+    ],
+)
+def test_a_bad_command_says_what_to_do(args, told):
+    assert told in refusal(deepsdf, *args)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/specs/deepsdf/*.yaml")), ids=lambda path: path.stem)
+def test_bundled_specs_are_valid(path):
+    assert make_spec(deepsdf.Spec, read_settings(path), [], path).description
+
+
+def test_a_run_remembers_its_spec_and_can_be_moved(tiny):
+    call(deepsdf, *tiny, steps=4, seed=3)
+    Path("runs/deepsdf/tiny").rename("elsewhere")
+    call(deepsdf, "--run", "elsewhere", steps=6)
+    saved = json.loads(Path("elsewhere/spec.json").read_text())
+    assert (saved["seed"], saved["steps"], steps("elsewhere")) == (3, 6, [4, 6])
+    assert saved["versions"]["torch"]
+
+
+def test_profiling_times_the_phases_and_saves_nothing(tiny):
+    printed = call(deepsdf, *tiny, "--run", "run", profile_steps=3)
+    assert all(phase in printed for phase in ("forward", "backward", "update"))
+    assert not steps("run")
+
+
+def test_the_report_shows_users_text_as_text(tiny):
+    call(deepsdf, *tiny, "--run", "run", steps=1, description="<script>alert(1)</script>")
+    page = Path("run/report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script>alert" not in page

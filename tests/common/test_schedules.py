@@ -1,0 +1,42 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.clock import Clock
+from common.schedules import Schedule
+from common.spec import RunSpec
+
+
+def rates(schedule, losses, items=1):
+    clock, found = Clock(RunSpec(steps=len(losses), batch_size=1), items), []
+    for loss in losses:
+        found.append(schedule.rate(clock))
+        clock.advance(loss)
+    return found
+
+
+def test_step_cuts_at_the_start_of_each_interval_of_epochs():
+    assert rates(Schedule(kind="step", initial=8, interval=2), [0] * 8, items=2) == [8, 8, 4, 4, 4, 4, 2, 2]
+
+
+def test_warmup_is_linear_from_epoch_zero():
+    assert rates(Schedule(kind="warmup", initial=1, final=5, length=4), [0] * 6) == [2, 3, 4, 5, 5, 5]
+
+
+def test_cosine_spans_the_run():
+    assert rates(Schedule(kind="cosine", initial=5, final=1), [0] * 6)[1::2] == pytest.approx([4, 2, 1])
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(1, 4), st.integers(0, 3), st.integers(0, 2))
+def test_plateau_matches_a_stateful_version(losses, patience, cooldown, threshold):
+    rate, last_cut, expected = 1.0, -99, []
+    for done in range(len(losses)):
+        past = losses[:done]
+        stalled = done > patience and min(past[:-patience]) - min(past[-patience:]) <= threshold
+        if stalled and done - last_cut > cooldown:
+            rate, last_cut = max(0.01, rate / 2), done
+        expected.append(rate)
+    schedule = Schedule(
+        kind="plateau", initial=1, final=0.01, patience=patience, cooldown=cooldown, threshold=threshold
+    )
+    assert rates(schedule, losses) == expected

@@ -1,0 +1,117 @@
+"""Running recipes as users do, and reading what they leave."""
+
+import contextlib
+import io
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests" / "reference"
+
+TINY = """
+steps: 12
+batch_size: 5
+samples_per_shape: 33
+test_share: 0
+code_length: 6
+code_bound: 0.9
+eikonal_weight: 0.002
+max_grad_norm: 0.5
+clamp_prediction: false
+decoder: {dims: [24, 24, 24], latent_in: [2], latent_dropout: true}
+decoder_lr: {kind: step, initial: 2e-3, interval: 3}
+checkpoint_every: 4
+fit: {steps: 4, samples: 64}
+resolution: 16
+"""
+
+
+def arguments(args, settings):
+    """Keyword `a__b=1` becomes `--set a.b=1`."""
+    return [*map(str, args), *(f"--set={key.replace('__', '.')}={value}" for key, value in settings.items())]
+
+
+def call(recipe, *args, **settings):
+    """Run a command in this process. Returns all that it printed."""
+    with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.redirect_stderr(printed):
+        try:
+            recipe.main(arguments(args, settings))
+        except SystemExit as stop:
+            assert not stop.code, printed.getvalue()
+    return printed.getvalue()
+
+
+def refusal(recipe, *args, **settings):
+    """The one message of a command that must end with status 2."""
+    with contextlib.redirect_stderr(printed := io.StringIO()), pytest.raises(SystemExit) as stop:
+        recipe.main(arguments(args, settings))
+    assert stop.value.code == 2
+    (message,) = [line for line in printed.getvalue().splitlines() if not line.startswith("warning:")]
+    return message
+
+
+def start(recipe, *args, processes=1, **settings):
+    """Start a command in processes of its own."""
+    command = [sys.executable]
+    if processes > 1:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        config = ROOT / "accelerate_configs" / "two_cpu_processes.yaml"
+        command += ["-m", "accelerate.commands.launch", "--config_file", config]
+        command += ["--num_processes", processes, "--main_process_port", port]
+    command += [recipe.__file__, *arguments(args, settings)]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def launch(recipe, *args, processes=2, **settings):
+    """Run a command in real processes. Returns all that it printed."""
+    process = start(recipe, *args, processes=processes, **settings)
+    try:
+        printed, _ = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, printed
+    return printed
+
+
+def rows(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [row["loss"] for row in rows(run) if "loss" in row]
+
+
+def results(run):
+    return json.loads(Path(run, "results.json").read_text())
+
+
+def steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
+
+
+def weights(run, step=None):
+    file = Path(run, "checkpoints", f"step-{step or steps(run)[-1]}", "model.safetensors")
+    return safetensors.torch.load(file.read_bytes())
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+class RunsCode:
+    """Unpickling it makes a file called `ran`."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)

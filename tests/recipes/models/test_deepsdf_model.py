@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from common import draws
+from recipes.models.deepsdf import Decoder, DecoderSpec, KeyedDropout, bounded
+
+
+def test_dropout_is_unbiased_and_independent_between_units_points_and_layers():
+    dropout, keys = KeyedDropout(0.2, 64), draws.integers(torch.arange(4), 5000, "test") >> 24
+    first, second = (dropout(torch.ones(4, 5000, 64), keys, layer).flatten(0, 1) for layer in (0, 1))
+    assert (first == 0).float().mean().item() == pytest.approx(0.2, abs=0.005)
+    assert first.mean().item() == pytest.approx(1, abs=0.005)
+    correlations = torch.corrcoef(torch.cat([first, second, first.roll(1, 0)], dim=1).T) - torch.eye(192)
+    assert correlations.abs().max() < 0.05
+
+
+def test_there_is_no_dropout_without_keys():
+    decoder = Decoder(DecoderSpec(dims=(16, 16), latent_in=(), latent_dropout=True), 4)
+    codes, points = torch.randn(2, 4), torch.randn(2, 9, 3)
+    assert torch.equal(decoder(codes, points), decoder(codes, points))
+    assert not torch.equal(decoder(codes, points), decoder(codes, points, draws.integers(torch.arange(2), 9)))
+
+
+def test_codes_are_bounded_as_an_embedding_bounds_them():
+    codes = torch.randn(20, 8, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.embedding(torch.arange(20), codes.clone(), max_norm=2.5)
+    torch.testing.assert_close(bounded(codes, 2.5), expected)
