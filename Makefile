@@ -15,6 +15,7 @@ test: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.deepsdf
+	$(BIN)/python -m benchmarks.metasdf
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,10 +4,8 @@ python -m benchmarks.deepsdf [--whole-grid]
 """
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -15,6 +13,7 @@ from scipy.spatial import cKDTree
 from torch import Tensor, nn
 
 from benchmarks.plain_deepsdf import PlainDecoder, dense_grid, plain_step
+from benchmarks.shapes import toy_shapes
 from benchmarks.timing import seconds, show, side_by_side
 from common.batches import Cut
 from common.clock import Clock
@@ -22,9 +21,7 @@ from common.meshing import marching_cubes
 from common.profiling import Stopwatch
 from common.schedules import Schedule
 from recipes import deepsdf
-from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
-from recipes.data.toy_shapes import write_toy_shapes
 from recipes.models.deepsdf import ShapeSpace
 
 NUM_SHAPES = 4
@@ -90,11 +87,7 @@ def main() -> None:
     parser.add_argument("--whole-grid", action="store_true", help="let the plain version finish, and compare surfaces")
     args, accelerator = parser.parse_args(), Accelerator()
     print(f"DeepSDF on {accelerator.device}, {torch.get_num_threads()} threads")
-    with tempfile.TemporaryDirectory() as name:
-        write_toy_shapes(Path(name), NUM_SHAPES)
-        shapes = [Shape(f"toy/all/{path.stem}", Path(name), path) for path in sorted(Path(name).glob("*.ply"))]
-        for shape in shapes:
-            shape.prepare(100_000)
+    with toy_shapes(NUM_SHAPES) as shapes:
         store = SampleStore(shapes, 1, accelerator.device)
     training_step(store, accelerator)
     mesh(store, accelerator, args.whole_grid)

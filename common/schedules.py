@@ -28,6 +28,8 @@ class Schedule(Settings):
     """step, plateau: what a cut multiplies the rate by."""
     length: PositiveInt | None = None
     """warmup, cosine: time to reach `final`; by default the whole run."""
+    ramp: NonNegativeInt = 0
+    """Any kind: in this many first steps, the rate is scaled up from nothing."""
     patience: PositiveInt = 10
     """plateau: epochs in which the loss must improve."""
     threshold: float = 0.0
@@ -48,6 +50,9 @@ class Schedule(Settings):
 
     def rate(self, clock: Clock) -> float:
         """The rate of the clock's next step. Steps and epochs count from 1."""
+        return self._unramped(clock) * min(1.0, (clock.step + 1) / max(1, self.ramp))
+
+    def _unramped(self, clock: Clock) -> float:
         step = clock.step + 1
         time = clock.epochs_done + 1 if self.unit == "epoch" else step
         share = min(1.0, time / self.length if self.length else step / clock.last_step)

@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import yaml
@@ -181,9 +182,9 @@ def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]
     field = dict(fields(spec_type)).get(key)
     if field is None:
         raise UserError(f"--set: {_unknown_key(spec_type, key)}")
-    if text.lower() in ("", "null", "none") and field.annotation is not str:
+    if text.lower() in ("", "null", "none") and NoneType in get_args(field.annotation):
         return key, None
-    if field.annotation is str or Location in get_args(field.annotation):
+    if {str, Location} & {field.annotation, *get_args(field.annotation)}:
         return key, text  # A folder may well be called 010, or have a # in its name.
     try:
         return key, yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, _Loader)

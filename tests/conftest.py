@@ -34,7 +34,16 @@ def prepared(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(prepared, tmp_path):
-    """Arguments for a DeepSDF run of a second or two, with every source of randomness on."""
-    (tmp_path / "tiny.yaml").write_text(f"data: {prepared}\n{TINY}")
-    return "--spec", tmp_path / "tiny.yaml"
+def tiny_spec(prepared, tmp_path):
+    """Gives the arguments for a tiny run of a recipe."""
+
+    def arguments(recipe):
+        (tmp_path / "tiny.yaml").write_text(f"data: {prepared}\n{TINY[recipe.__name__.split('.')[-1]]}")
+        return "--spec", tmp_path / "tiny.yaml"
+
+    return arguments
+
+
+@pytest.fixture
+def tiny(tiny_spec):
+    return tiny_spec(deepsdf)

@@ -11,11 +11,15 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import trimesh
+from scipy.spatial import cKDTree
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 
-TINY = """
+TINY = {}
+"""Each recipe's spec for a run of a second or two, with every source of randomness on."""
+TINY["deepsdf"] = """
 steps: 12
 batch_size: 5
 samples_per_shape: 33
@@ -30,6 +34,23 @@ decoder_lr: {kind: step, initial: 2e-3, interval: 3}
 checkpoint_every: 4
 fit: {steps: 4, samples: 64}
 resolution: 16
+"""
+TINY["metasdf"] = """
+steps: 12
+pretrain: 5
+batch_size: 5
+points: 40
+queries: 33
+test_share: 0
+val_share: 0
+noise: 0.01
+augment: {rotation: 30, stretch: 0.1, mirror: true}
+encoder: {voxels: 16, width: 0.125}
+decoder: {dims: [16, 16]}
+inner: {steps: 2, lr: 1e-3, divisor: 40}
+lr: 1e-4
+checkpoint_every: 4
+resolution: 12
 """
 
 
@@ -108,6 +129,12 @@ def assert_identical(first, second):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def gap(first, second):
+    """Mean distance between two surfaces, both ways, as a share of the first one's size."""
+    a, b = (trimesh.sample.sample_surface(mesh, 20000, seed=0)[0] for mesh in (first, second))
+    return (cKDTree(a).query(b)[0].mean() + cKDTree(b).query(a)[0].mean()) / 2 / first.scale
 
 
 class RunsCode:

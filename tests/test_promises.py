@@ -1,4 +1,4 @@
-"""The same result however a batch is cut, and no run lost. Shown on DeepSDF with dropout and the eikonal term on."""
+"""The same result however a batch is cut, and no run lost. What is the same in all recipes is shown on one."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from recipes import deepsdf
+from recipes import deepsdf, metasdf
 from tests.helpers import (
     assert_identical,
     call,
@@ -28,7 +28,11 @@ from tests.helpers import (
     weights,
 )
 
-SCORED = {"test_share": 0.25, "eval_every": 8}
+every_recipe = pytest.mark.parametrize("recipe", [deepsdf, metasdf], ids=["deepsdf", "metasdf"])
+SCORED = {
+    deepsdf: ("test/sdf_error", {"test_share": 0.25, "eval_every": 8, "eval_test_shapes": 1}),
+    metasdf: ("val/loss", {"val_share": 0.25, "eval_every": 8}),
+}
 
 
 def wait_for_step(process, run, step):
@@ -41,9 +45,11 @@ def wait_for_step(process, run, step):
 @pytest.mark.parametrize(
     "settings", [{"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 9}, {"memory_gb": 0}]
 )
-def test_accumulation_and_storage_do_not_change_the_losses(tiny, settings):
-    call(deepsdf, *tiny, "--run", "whole")
-    call(deepsdf, *tiny, "--run", "cut", **settings)
+@every_recipe
+def test_accumulation_and_storage_do_not_change_the_losses(recipe, tiny_spec, settings):
+    tiny = tiny_spec(recipe)
+    call(recipe, *tiny, "--run", "whole")
+    call(recipe, *tiny, "--run", "cut", **settings)
     np.testing.assert_allclose(losses("cut"), losses("whole"), rtol=1e-5)
 
 
@@ -55,18 +61,23 @@ def test_chunks_within_a_shape_do_not_change_the_losses(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("processes", "batch_size"), [(2, 5), (3, 2)])
-def test_processes_do_not_change_losses_or_scores(tiny, processes, batch_size):
-    call(deepsdf, *tiny, "--run", "one", batch_size=batch_size, **SCORED)
-    printed = launch(deepsdf, *tiny, "--run", "many", processes=processes, batch_size=batch_size, **SCORED)
+@every_recipe
+def test_processes_do_not_change_losses_or_scores(recipe, tiny_spec, processes, batch_size):
+    tiny = tiny_spec(recipe)
+    score, settings = SCORED[recipe]
+    call(recipe, *tiny, "--run", "one", batch_size=batch_size, **settings)
+    printed = launch(recipe, *tiny, "--run", "many", processes=processes, batch_size=batch_size, **settings)
     assert f"{processes} processes" in printed
     np.testing.assert_allclose(losses("many"), losses("one"), rtol=1e-4)
     assert results("many")["items"].keys() == results("one")["items"].keys()
-    assert results("many")["metrics"]["sdf_error"] == pytest.approx(results("one")["metrics"]["sdf_error"], rel=1e-4)
+    assert rows("many")[-1][score] == pytest.approx(rows("one")[-1][score], rel=1e-4)
 
 
-def test_another_seed_gives_another_run(tiny):
-    call(deepsdf, *tiny, "--run", "a")
-    call(deepsdf, *tiny, "--run", "b", seed=1)
+@every_recipe
+def test_another_seed_gives_another_run(recipe, tiny_spec):
+    tiny = tiny_spec(recipe)
+    call(recipe, *tiny, "--run", "a")
+    call(recipe, *tiny, "--run", "b", seed=1)
     assert not np.allclose(losses("a"), losses("b"), rtol=1e-2)
 
 
@@ -86,27 +97,31 @@ def test_running_out_of_memory_only_cuts_the_batch_finer(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_a_stopped_run_ends_bit_for_bit_as_an_unbroken_one(tiny, signum):
+@every_recipe
+def test_a_stopped_run_ends_bit_for_bit_as_an_unbroken_one(recipe, tiny_spec, signum):
+    tiny = tiny_spec(recipe)
     settings = {"steps": 150, "checkpoint_every": 7}
-    call(deepsdf, *tiny, "--run", "unbroken", **settings)
-    with start(deepsdf, *tiny, "--run", "stopped", **settings) as process:
+    call(recipe, *tiny, "--run", "unbroken", **settings)
+    with start(recipe, *tiny, "--run", "stopped", **settings) as process:
         wait_for_step(process, "stopped", 10)
         process.send_signal(signum)
     assert 7 <= steps("stopped")[-1] < 150
     if signum == signal.SIGTERM:
         assert steps("stopped")[-1] == len(losses("stopped"))
-    call(deepsdf, *tiny, "--run", "stopped", **settings)
+    call(recipe, *tiny, "--run", "stopped", **settings)
     assert_identical(weights("stopped"), weights("unbroken"))
     assert losses("stopped") == losses("unbroken")
     board = EventAccumulator("stopped/tensorboard").Reload()
     assert [event.step for event in board.Scalars("train/loss")] == list(range(1, 151))
 
 
-def test_a_run_continues_on_another_number_of_processes(tiny):
-    call(deepsdf, *tiny, "--run", "unbroken")
-    call(deepsdf, *tiny, "--run", "moved", steps=3)
-    launch(deepsdf, *tiny, "--run", "moved", steps=8)
-    call(deepsdf, *tiny, "--run", "moved")
+@every_recipe
+def test_a_run_continues_on_another_number_of_processes(recipe, tiny_spec):
+    tiny = tiny_spec(recipe)
+    call(recipe, *tiny, "--run", "unbroken")
+    call(recipe, *tiny, "--run", "moved", steps=3)
+    launch(recipe, *tiny, "--run", "moved", steps=8)
+    call(recipe, *tiny, "--run", "moved")
     np.testing.assert_allclose(losses("moved"), losses("unbroken"), rtol=1e-4)
 
 
@@ -193,7 +208,8 @@ def test_a_live_run_is_not_launched_twice(tiny):
         assert "in use by another launch" in refusal(deepsdf, *tiny, "--run", "run")
 
 
-def test_a_copy_of_the_recipe_runs_under_any_name(prepared):
-    copy = SimpleNamespace(__file__=shutil.copy(deepsdf.__file__, "my method.py"))
+@every_recipe
+def test_a_copy_of_the_recipe_runs_under_any_name(recipe, prepared):
+    copy = SimpleNamespace(__file__=shutil.copy(recipe.__file__, "my method.py"))
     launch(copy, "--spec", "demo", processes=1, data=prepared, steps=2, test_share=0)
     assert steps("runs/my method/demo") == [2]

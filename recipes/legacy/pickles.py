@@ -48,6 +48,11 @@ def moments_by_name(optimizer: dict[str, Any], parameters: dict[str, torch.Tenso
     return moments
 
 
+def num_updates(moments: dict[str, torch.Tensor]) -> int:
+    """The originals count epochs, but their Adam counts steps."""
+    return max((int(count) for name, count in moments.items() if name.endswith("/step")), default=0)
+
+
 def adam_state(moments: dict[str, torch.Tensor], groups: list[tuple[list[str], float]]) -> dict[str, Any]:
     """The reverse: Adam's state dict for groups of (parameter names, rate)."""
     optimizer = torch.optim.Adam([{"params": [torch.empty(0) for _ in names], "lr": lr} for names, lr in groups])

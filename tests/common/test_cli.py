@@ -1,12 +1,13 @@
 """Specs and the command line, through DeepSDF."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from common.spec import fields, make_spec, read_settings
-from recipes import deepsdf
+from recipes import deepsdf, metasdf
 from tests.helpers import ROOT, call, refusal, steps
 
 
@@ -15,11 +16,12 @@ def spec_of(text, *overrides, name="spec.yaml", **how):
     return make_spec(deepsdf.Spec, read_settings(Path(name)), list(overrides), name)
 
 
-def test_help_explains_every_key():
-    printed = call(deepsdf, "--help")
-    for key, field in fields(deepsdf.Spec):
-        assert f"\n  {key}" in printed
-        assert field.description in printed
+@pytest.mark.parametrize("recipe", [deepsdf, metasdf])
+def test_help_explains_every_key(recipe):
+    printed = " ".join(call(recipe, "--help").split())
+    for key, field in fields(recipe.Spec):
+        assert f" {key} " in printed
+        assert " ".join(field.description.split()) in printed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -89,9 +91,11 @@ def test_a_bad_command_says_what_to_do(args, told):
     assert told in refusal(deepsdf, *args)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/specs/deepsdf/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("recipes/specs/*/*.yaml")), ids=lambda path: "/".join(path.parts[-2:])
+)
 def test_bundled_specs_are_valid(path):
-    assert make_spec(deepsdf.Spec, read_settings(path), [], path).description
+    assert make_spec(import_module(f"recipes.{path.parent.name}").Spec, read_settings(path), [], path).description
 
 
 def test_a_run_remembers_its_spec_and_can_be_moved(tiny):

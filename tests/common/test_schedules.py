@@ -23,6 +23,10 @@ def test_warmup_is_linear_from_epoch_zero():
     assert rates(Schedule(kind="warmup", initial=1, final=5, length=4), [0] * 6) == [2, 3, 4, 5, 5, 5]
 
 
+def test_a_ramp_scales_the_first_steps():
+    assert rates(Schedule(initial=8, ramp=4), [0] * 5) == [2, 4, 6, 8, 8]
+
+
 def test_cosine_spans_the_run():
     assert rates(Schedule(kind="cosine", initial=5, final=1), [0] * 6)[1::2] == pytest.approx([4, 2, 1])
 

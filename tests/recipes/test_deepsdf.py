@@ -19,7 +19,7 @@ from recipes.data.meshes import write_ply
 from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
 from recipes.data.splits import read_split
-from tests.helpers import call, losses, refusal, results, rows
+from tests.helpers import call, gap, losses, refusal, results, rows
 
 SHIFT, SCALE = np.array([1000.0, -50, 7]), 40
 
@@ -39,12 +39,6 @@ def unseen(prepared, trained):
     (name,) = results(trained)["items"]
     mesh = trimesh.load_mesh(next(prepared.parent.rglob(f"generated-*/{name.split('/')[-1]}.ply")))
     return trimesh.Trimesh(mesh.vertices * SCALE + SHIFT, mesh.faces)
-
-
-def gap(first, second):
-    """Mean distance between two surfaces, both ways, as a share of the first one's size."""
-    a, b = (trimesh.sample.sample_surface(mesh, 20000, seed=0)[0] for mesh in (first, second))
-    return (cKDTree(a).query(b)[0].mean() + cKDTree(b).query(a)[0].mean()) / 2 / first.scale
 
 
 def predicted(run, path, **settings):

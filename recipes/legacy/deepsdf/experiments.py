@@ -79,7 +79,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         log.warning(f"There is no {optimizer_file}. Further training would start Adam afresh.")
 
     history = _read_logs(folder / "Logs.pth", epoch)
-    step = max((int(count) for name, count in moments.items() if name.endswith("/step")), default=len(history) or epoch)
+    step = pickles.num_updates(moments) or len(history) or epoch
     history = history if len(history) == step else []
     epoch_losses = [fmean(row["loss"] for row in rows) for _, rows in groupby(history, lambda row: row["epoch"])]
     clock = {"step": step, "epochs_done": epoch, "items_done": 0, "epoch_losses": epoch_losses}

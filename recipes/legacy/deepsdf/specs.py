@@ -162,7 +162,7 @@ def _entry(key: str, schedule: dict[str, Any], rate: float) -> dict[str, Any]:
     for name, (kind, keys) in SCHEDULES.items():
         entry = {theirs: schedule[ours] for theirs, ours in keys.items()}
         in_epochs = schedule["unit"] == "epoch" or kind in ("constant", "plateau")
-        if kind == schedule["kind"] and in_epochs and None not in entry.values():
+        if kind == schedule["kind"] and in_epochs and not schedule["ramp"] and None not in entry.values():
             return {"Type": name, **entry}
     log.warning(f"The original has no schedule like {key}. It gets the present rate, {rate:.3g}, as a constant.")
     return {"Type": "Constant", "Value": rate}

@@ -1,0 +1,43 @@
+"""A user's cloud or mesh as the context of a few-shot task."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.console import log
+from common.errors import UserError, reading
+from common.metrics import Surface
+from recipes.data.clouds import read_geometry, require_volume
+from recipes.data.meshes import Frame
+from recipes.data.prepared import draw_samples
+from recipes.data.solids import Solid
+from recipes.data.tasks import TaskSpec, frame_of
+
+
+def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:
+    """[P, 4] rows in the model's frame, in random order, and the frame that took them there from the file's units."""
+    geometry, random = read_geometry(path), np.random.default_rng(0)
+    if isinstance(geometry, Surface):
+        points = np.unique(geometry.points, axis=0)  # Sorted, so that the file's order does not matter.
+        require_volume(path, points)
+        rows = np.pad(points[random.permutation(len(points))[:max_points]], ((0, 0), (0, 1)))
+        if spec.context == "dense":
+            log.warning(f"{path} is a cloud, and this model learnt from dense samples. Give it a mesh for its best.")
+    else:
+        points, sphere = geometry.vertices, Frame.around(geometry.vertices)
+        require_volume(path, points)
+        with reading(path, "a mesh"):
+            solid = Solid.of_any_mesh(sphere.normalize(points), geometry.faces)
+            if spec.context == "dense":
+                rows = draw_samples(solid, max_points, random)
+            else:
+                rows = np.pad(solid.surface(max_points, random).points, ((0, 0), (0, 1)))
+        rows = np.column_stack([sphere.restore(rows[:, :3]), rows[:, 3] / sphere.scale])
+    if normalized and np.abs(points).max() > 1.5 * spec.bound:
+        raise UserError(
+            f"{path} reaches {np.abs(points).max():.3g} from the origin, so it is not `normalized`. Unset that."
+        )
+    frame = Frame() if normalized else frame_of(spec, np.array(points))
+    return torch.from_numpy(np.column_stack([frame.normalize(rows[:, :3]), rows[:, 3] * frame.scale])).float(), frame

@@ -1,0 +1,235 @@
+"""Few-shot tasks: of each shape, a small context to adapt on and queries to be judged by.
+
+Axes: B shapes, P context points, N queries. Rows are x, y, z and signed distance, in the model's frame.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from common import draws
+from common.console import log
+from common.errors import UserError
+from common.run import Run
+from common.spec import Location, Settings
+from recipes.data import ifnet
+from recipes.data.meshes import RADIUS, Frame
+from recipes.data.prepared import Shape
+from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes import Shapes, ShapeSpec
+from recipes.data.splits import seeded_share
+from recipes.models.ifnet import EncoderSpec
+
+Subset = PositiveInt | tuple[NonNegativeInt, ...] | None
+
+
+class AugmentSpec(Settings):
+    rotation: float = Field(default=0.0, ge=0, le=180)
+    """Turn each shape about a random axis by up to this many degrees."""
+    stretch: float = Field(default=0.0, ge=0, lt=1)
+    """Scale each axis by up to this share more or less."""
+    mirror: bool = False
+    """Negate x in half of the shapes."""
+
+
+class TaskSpec(ShapeSpec):
+    data: Location | None = None
+    """A folder of meshes, a prepared one with SdfSamples, or FS-SDF's with split.npz. Nothing is written into it."""
+    category: str | None = None
+    """FS-SDF's data: use this entry of cat_splits.npz."""
+    val_split: Location | None = None
+    """A file of validation shapes, which choose the best checkpoint. By default, a share of the training ones."""
+    val_share: float = Field(default=0.05, ge=0, lt=1)
+    """That share."""
+    train_subset: Subset = None
+    """Train only on the shapes at these indices of the split, or on the first so many."""
+    val_subset: Subset = None
+    """The same for validation."""
+    encoder: EncoderSpec = EncoderSpec()
+    """What turns the cloud into features."""
+    points: int = Field(default=300, ge=4, le=1_000_000)
+    """Points in a shape's context."""
+    context: Literal["levelset", "dense"] = "levelset"
+    """levelset: points on the surface. dense, without an encoder: samples with their distances."""
+    queries: PositiveInt = 50_000
+    """Samples of each shape that the loss is taken on."""
+    noise: NonNegativeFloat = 0.0
+    """Standard deviation of the noise on context points, in the model's frame, in training and evaluation."""
+    true_frame: bool = False
+    """Centre and scale each cloud by its whole shape, as the originals do, not by its own points, as predict must."""
+    extent: float = Field(default=1.0, gt=0, le=1)
+    """How much of the cube (with an encoder) or the sphere (without) a shape is scaled to fill."""
+    augment: AugmentSpec = AugmentSpec()
+    """Changes to training shapes."""
+
+    @property
+    def bound(self) -> float:
+        """Half the side of the cube that the model works in."""
+        return 1.0 if self.encoder.kind == "none" else 0.5
+
+
+@dataclass
+class Parts:
+    train: list[Shape]
+    val: list[Shape]
+    test: list[Shape]
+
+
+def find_shapes(run: Run, training: bool) -> Parts:
+    """The usable shapes, prepared. Unless `training`, only the test shapes."""
+    spec: TaskSpec = run.spec
+    if ifnet.is_ifnet(spec.data):
+        assert spec.data
+        names = ifnet.read_parts(spec.data, spec.category)
+        cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points, spec.noise)
+        if not any((spec.data / "data" / name / cloud).exists() for part in names for name in part[:1]):
+            cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points)
+        names = names if training else [[], [], names[2]]
+        parts = Parts(*(ifnet.shapes_of(spec.data, part, cloud) for part in names))
+        for shape in parts.test:
+            shape.check()
+    elif training:
+        shapes = Shapes(run)
+        listed = shapes.listed(spec.val_split)
+        train, test = shapes.for_training()
+        if listed is None:
+            count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
+            chosen = set(seeded_share([shape.name for shape in train], count, spec.split_seed))
+            listed = [shape for shape in train if shape.name in chosen]
+        taken = {shape.mesh or shape.name for shape in listed}
+        parts = Parts(
+            [shape for shape in train if (shape.mesh or shape.name) not in taken], shapes.prepare(listed), test
+        )
+    else:
+        parts = Parts([], [], Shapes(run).for_evaluation())
+    if training:
+        parts.train, parts.val = (
+            _subset(parts.train, spec.train_subset, "train"),
+            _subset(parts.val, spec.val_subset, "val"),
+        )
+    if not (parts.train if training else parts.test):
+        raise UserError(f"{spec.data} has no shape to {'train' if training else 'test'} on. Check the splits.")
+    return parts
+
+
+def prepare(run: Run) -> None:
+    """The `prepare` command."""
+    if ifnet.is_ifnet(run.spec.data):
+        log.info(f"{run.spec.data} is prepared already, as FS-SDF prepares it.")
+    else:
+        shapes = Shapes(run)
+        shapes.prepare(shapes.listed(run.spec.val_split) or [])
+        shapes.prepare_everything()
+
+
+def _subset(shapes: list[Shape], subset: Subset, part: str) -> list[Shape]:
+    if not isinstance(subset, tuple):
+        return shapes[:subset]
+    if subset and max(subset) >= len(shapes):
+        raise UserError(
+            f"{part}_subset has the index {max(subset)}, and there are {len(shapes)} shapes. They count from 0."
+        )
+    return [shapes[index] for index in subset]
+
+
+def placement(spec: TaskSpec, points: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, 1, 3] offsets and [B, 1, 1] scales that take [B, P, 3] points into the model's frame."""
+    lowest, highest = points.aminmax(dim=1, keepdim=True)
+    offset = -(lowest + highest) / 2
+    if spec.encoder.kind == "none":
+        return offset, spec.extent * RADIUS / (points + offset).norm(dim=2, keepdim=True).amax(dim=1, keepdim=True)
+    return offset, spec.extent / (highest - lowest).amax(dim=2, keepdim=True)
+
+
+def frame_of(spec: TaskSpec, points: np.ndarray) -> Frame:
+    """`placement` for one [P, 3] cloud."""
+    offset, scale = placement(spec, torch.from_numpy(points)[None].double())
+    return Frame(offset.numpy().reshape(3), scale.item())
+
+
+class Tasks:
+    """Draws tasks from a list of shapes. A draw depends only on its labels and its place in the batch."""
+
+    def __init__(self, spec: TaskSpec, shapes: list[Shape], device: torch.device) -> None:
+        self.spec, self.shapes = spec, shapes
+        self._true_frame = cache(self._find_true_frame)
+        self._samples = SampleStore(shapes, spec.memory_gb, device, self._read_samples)
+        self._clouds = (
+            None if spec.context == "dense" else SampleStore(shapes, spec.memory_gb, device, self._read_cloud)
+        )
+        self._noise = 0.0 if getattr(shapes[0], "cloud_file", "").startswith("noisy") else spec.noise
+
+    def draw(
+        self, shape_ids: Tensor, places: Tensor, *labels: int | str, augment: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """[B, P, 4] contexts and [B, N, 4] queries."""
+        context, queries, _ = self._draw(shape_ids, places, (self.spec.seed, *labels), augment)
+        return context, queries
+
+    def test_context(self, index: int) -> tuple[Tensor, Frame]:
+        """A shape's [P, 4] context, the same whatever the seed, and the frame from its stored units to the model's."""
+        shape, shape_ids = self.shapes[index], torch.tensor([index], device=self._samples.device)
+        context, _, (offset, scale) = self._draw(shape_ids, shape_ids * 0, ("test", shape.name), augment=False)
+        found = Frame(offset.cpu().double().numpy().reshape(3), scale.item())
+        return context[0], self._true_frame(shape) if self.spec.true_frame else found
+
+    def _draw(
+        self, shape_ids: Tensor, places: Tensor, labels: tuple[int | str, ...], augment: bool
+    ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        spec = self.spec
+        keys = draws.integers(places, max(spec.queries, spec.points if self._clouds is None else 0), *labels, "queries")
+        rows = self._samples.draw(shape_ids, keys)
+        if self._clouds is None:
+            rows = torch.cat([rows[:, : spec.points], rows[:, : spec.queries]], dim=1)
+        else:  # Stored points are in random order, so a run of them is a draw without replacement.
+            window = draws.integers(places, 1, *labels, "cloud") + torch.arange(spec.points, device=places.device)
+            rows = torch.cat([self._clouds.draw(shape_ids, window), rows], dim=1)
+        points, sdf = rows[..., :3], rows[..., 3:]
+        if augment:
+            points = points @ _random_maps(spec.augment, draws.uniform(places, 8, *labels, "augment"))
+        offset, scale = points.new_zeros(len(points), 1, 3), points.new_ones(len(points), 1, 1)
+        if not spec.true_frame and self._clouds:
+            offset, scale = placement(spec, points[:, : spec.points])
+        rows = torch.cat([points + offset, sdf], dim=2) * scale
+        if self._noise:
+            rows[:, : spec.points, :3] += self._noise * draws.normal(places, 3 * spec.points, *labels, "noise").view(
+                len(rows), -1, 3
+            )
+        return rows[:, : spec.points], rows[:, spec.points :], (offset, scale)
+
+    def _find_true_frame(self, shape: Shape) -> Frame:
+        """Data that was prepared for this kind of model is used just as it is."""
+        native = isinstance(shape, ifnet.IfNetShape) == (self.spec.encoder.kind != "none")
+        if not self.spec.true_frame or (native and self.spec.extent == 1):
+            return Frame()
+        return frame_of(self.spec, shape.cloud())
+
+    def _read_samples(self, shape: Shape) -> list[np.ndarray]:
+        return [self._placed(shape, rows) for rows in shape.samples()]
+
+    def _read_cloud(self, shape: Shape) -> list[np.ndarray]:
+        return [self._placed(shape, np.pad(shape.cloud(), ((0, 0), (0, 1))))]
+
+    def _placed(self, shape: Shape, rows: np.ndarray) -> np.ndarray:
+        frame = self._true_frame(shape)
+        return np.column_stack([frame.normalize(rows[:, :3]), rows[:, 3] * frame.scale]).astype(np.float32)
+
+
+def _random_maps(spec: AugmentSpec, uniform: Tensor) -> Tensor:
+    """[B, 3, 3] matrices, to multiply rows of points by, from [B, 8] numbers in (0, 1).
+
+    Stretching keeps every sample's sign, and changes its true distance by no more than that share.
+    """
+    scales = 1 + spec.stretch * (2 * uniform[:, :3] - 1)
+    if spec.mirror:
+        scales[:, 0] *= torch.where(uniform[:, 3] < 0.5, -1, 1)
+    axes = torch.nn.functional.normalize(torch.special.ndtri(uniform[:, 4:7]), dim=1)
+    turns = axes * math.radians(spec.rotation) * uniform[:, 7:]
+    eye = torch.eye(3, device=uniform.device)
+    return scales[:, :, None] * torch.linalg.matrix_exp(torch.linalg.cross(eye[None], turns[:, None]))

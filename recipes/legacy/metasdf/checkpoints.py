@@ -1,0 +1,112 @@
+"""The originals' checkpoints, to ours and back."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.checkpoints import Checkpoint
+from common.console import log
+from common.errors import UserError, reading, some
+from recipes.legacy import pickles
+from recipes.legacy.metasdf import names
+from recipes.legacy.metasdf.saved import SUFFIXES, Saved, checkpoint_file
+from recipes.models.ifnet import EncoderSpec
+from recipes.models.metasdf import InnerSpec, first_rates
+
+PUBLISHED_DIMS = {"five_level": [256, 256, 256], "three_level": [512, 256, 256]}
+
+
+def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
+    """`path` is a checkpoint file or a run's folder. A supervised model gets the first rates of `inner`."""
+    path = checkpoint_file(path)
+    with reading(path, "a checkpoint of FS-SDF, IF-Net or MetaSDF"):
+        saved = Saved.read(path)
+        spec = saved.architecture()
+        if saved.is_meta_trained:
+            spec["inner"] = saved.inner_settings(inner.rates)
+        weights, moments = convert(saved, inner.model_copy(update=spec.get("inner", {})))
+    step = saved.step or pickles.num_updates(moments) or saved.epoch
+    clock = {"step": step, "epochs_done": saved.epoch, "items_done": 0}
+    return Checkpoint(weights, moments, {"step": step, "clock": clock, "spec": spec}, path)
+
+
+def convert(saved: Saved, inner: InnerSpec) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Weights and Adam's moments under our names."""
+    architecture, layers = saved.architecture()["decoder"], names.layer_names(len(saved.layers) // 2)
+    theirs = names.encoder_names(saved.encoder_kind)
+    if saved.is_meta_trained:
+        theirs |= names.meta_names(len(layers) // 2, architecture["kind"] == "pe", inner.rates, inner.steps)
+    else:  # Here their order is that of the file.
+        pairs = (theirs | dict(zip(layers, saved.layers, strict=True))).items()
+        theirs = dict(sorted(pairs, key=lambda pair: list(saved.tensors).index(pair[1])))
+    if odd := saved.tensors.keys() ^ set(theirs.values()):
+        raise ValueError(f"these tensors are missing or unknown: {some(sorted(odd))}")
+    weights = {ours: saved.tensors[name] for ours, name in theirs.items()}
+
+    moments = {}
+    if saved.optimizer and not saved.is_occupancy:
+        trained = _trained(weights, inner.rates, frozen=False)
+        if len(trained) != sum(len(group["params"]) for group in saved.optimizer["param_groups"]):
+            trained = _trained(weights, inner.rates, frozen=True)
+        moments = pickles.moments_by_name(saved.optimizer, {name: weights[name] for name in trained})
+
+    unused = () if architecture["loss"] == "composite" else ("inner_sigma", "outer_sigma")
+    # Supervised decoders are 1×1 convolutions, which are linear layers with one more axis.
+    weights, moments = (
+        {name: x.squeeze(2) if x.ndim == 3 else x for name, x in tensors.items() if not name.startswith(unused)}
+        for tensors in (weights, moments)
+    )
+    if saved.encoder_kind != "none":
+        order = names.feature_order(saved.volume_channels)
+        weights, moments = names.reorder_features(weights, order), names.reorder_features(moments, order)
+    if saved.is_occupancy:
+        weights |= {name: -weights[name] for name in layers[-2:]}
+    if not saved.is_meta_trained:
+        weights |= {f"rates.{name}": x for name, x in first_rates(inner, [weights[name] for name in layers]).items()}
+    return weights | {"meta_trained": torch.tensor(saved.is_meta_trained)}, moments
+
+
+def _trained(weights: dict[str, Any], rates: str, frozen: bool) -> list[str]:
+    """The tensors that their Adam has, in its order."""
+    left_out = ("encoder.",) * frozen + ("rates.",) * (rates == "static")
+    return [name for name in weights if not name.endswith(names.STATISTICS) and not name.startswith(left_out)]
+
+
+def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> Path:
+    """Write a checkpoint that fits `settings`, our spec as JSON, to a file or into a run folder. Returns the file."""
+    encoder, decoder, inner = EncoderSpec(**settings["encoder"]), settings["decoder"], settings["inner"]
+    epoch, plain = checkpoint.state["clock"]["epochs_done"], encoder.kind == "none"
+    if output.suffix.lower() not in SUFFIXES:
+        output = output / (f"{epoch:04}.pth" if plain else f"checkpoints/checkpoint_epoch_{epoch}.tar")
+    if output.exists():
+        raise UserError(f"{output} exists. Name another --output, or delete it.")
+    if not plain and (encoder.width != 1 or decoder["dims"] != PUBLISHED_DIMS[encoder.kind]):
+        log.warning("FS-SDF's code has fixed sizes. Give it those of encoder.width and decoder.dims to load this.")
+    if not plain and settings["extent"] != 1:
+        log.warning(f"This model expects clouds whose longest side is {settings['extent']}, where FS-SDF gives it 1.")
+
+    weights, moments = (
+        {"inner_sigma": torch.ones(2), "outer_sigma": torch.ones(2)} | checkpoint.model,
+        checkpoint.optimizer,
+    )
+    if not weights.pop("meta_trained"):
+        weights |= {
+            name: 0 * x for name, x in weights.items() if name.startswith("rates.")
+        }  # So nothing adapts there either.
+    if not plain:
+        order = names.feature_order(encoder.volume_channels).argsort()
+        weights, moments = names.reorder_features(weights, order), names.reorder_features(moments, order)
+    meta = names.meta_names(len(decoder["dims"]) + 1, decoder["kind"] == "pe", inner["rates"], inner["steps"])
+    theirs = {ours: f"encoder.{name}" for ours, name in names.encoder_names(encoder.kind).items()}
+    theirs |= {ours: f"{'module' if plain else 'decoder'}.{name}" for ours, name in meta.items()}
+    if unknown := weights.keys() - theirs.keys():
+        raise UserError(f"The originals have no place for {some(sorted(unknown))}, so this cannot be exported.")
+    rate = next((row["lr"] for row in reversed(checkpoint.rows()) if "lr" in row), settings["lr"]["initial"])
+    adam = pickles.adam_state(moments, [(_trained(theirs, inner["rates"], settings["freeze_encoder"]), rate)])
+    state = {name: weights[ours] for ours, name in theirs.items()}
+    pickles.save(
+        output, {"epoch": epoch, "step": checkpoint.step, "model_state_dict": state, "optimizer_state_dict": adam}
+    )
+    return output

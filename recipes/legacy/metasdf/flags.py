@@ -1,0 +1,106 @@
+"""FS-SDF's flags, and naming an original's checkpoint where a spec or run is expected."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from common.checkpoints import Shelf
+from common.cli import run_folder
+from common.console import log
+from common.errors import UserError
+from recipes.legacy.metasdf.saved import SUFFIXES, checkpoint_file, epochs_in
+
+EXPERIMENTS = Path("if-net/experiments")
+FLAGS: dict[str, tuple[Any, str | None]] = {
+    "res": (32, "encoder.voxels"),
+    "pc_samples": (300, "points"),
+    "batch_size": (8, "batch_size"),
+    "inner_steps": (5, "inner.steps"),
+    "fast_lr": (1e-4, "inner.lr"),
+    "lr": (1e-4, "lr"),
+    "data_path": ("if-net/shapenet/", "data"),
+    "category": ("", "category"),
+    "epochs": (100, "epochs"),
+    "add_epochs": (0, None),
+    "std_noise": (0.0, None),
+    "pretrained_model": ("ShapeNetPoints_sdf_sep_", None),
+    "checkpoint": (73, None),
+    "exp": ("", None),
+    "save_path": ("", None),
+    "split_file": ("", None),
+    "n_workers": (8, None),
+}
+"""Each flag's default in the original, and the key that it sets if that is all it does."""
+SWITCHES = ("p_enc", "p_dec", "freeze", "noisy", "resume")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("flags of FS-SDF", "Without --spec, those left out have their original defaults.")
+    for name, (default, key) in FLAGS.items():
+        spellings = ("-c", "--category") if name == "category" else (f"-{name}",)
+        group.add_argument(*spellings, dest=f"fs_{name}", type=type(default), metavar="X", help=key)
+    for name in SWITCHES:
+        group.add_argument(f"-{name}", dest=f"fs_{name}", action="store_true", default=None)
+    group.add_argument("--local_rank", help=argparse.SUPPRESS)
+
+
+def translate_flags(args: argparse.Namespace) -> None:
+    given = {name: value for name in (*FLAGS, *SWITCHES) if (value := getattr(args, f"fs_{name}")) is not None}
+    flags = {name: default for name, (default, _) in FLAGS.items()} | given
+    if "exp" in given:
+        folder = next((path for path in (Path(given["exp"]), EXPERIMENTS / given["exp"]) if path.is_dir()), None)
+        if folder is None or args.resume:
+            raise UserError(f"-exp {given['exp']}: " + ("--resume is given too." if folder else "no such folder."))
+        args.resume = str(checkpoint_file(folder, given.get("checkpoint")))
+    if not (args.spec or (args.run and (args.run / "spec.json").exists())):
+        resumed = Path(args.resume or "").expanduser()
+        if args.resume and (
+            resumed.suffix.lower() in SUFFIXES or epochs_in(resumed) or (resumed / "latest.pth").exists()
+        ):
+            file = checkpoint_file(resumed).resolve()
+            args.spec = str(file)
+            args.run = args.run or Path("runs", args.recipe, file.parents[file.parent.name == "checkpoints"].name)
+        elif given and not args.resume:
+            given = {name: value for name, value in flags.items() if value != "" or name in given}
+            _start_as_the_original(args, flags)
+    args.set[:0] = _settings(given, flags, args.command == "train")
+    if "split_file" in given and args.command == "predict":
+        listing = Path(flags["data_path"], given["split_file"])
+        names = listing.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        args.input += [
+            Path(flags["data_path"], name.strip().split(".")[0], "pointcloud.npz") for name in names if name.strip()
+        ]
+    if "save_path" in given and args.command == "predict":
+        args.output = args.output or Path(given["save_path"])
+
+
+def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    """Its `train.py` names the run after the flags, and continues it if it exists."""
+    name = _run_name(flags, f"{flags['pretrained_model']}_batched_maml_{flags['epochs']}")
+    args.spec, args.run = "paper", args.run or Path("runs", args.recipe, name)
+    args.set[:0] = ["pretrain=null"] + ([] if flags.get("freeze") else ["freeze_encoder=false"])
+    if epochs_in(EXPERIMENTS / name) and not Shelf(run_folder(args) / "checkpoints").steps():
+        args.resume = str(EXPERIMENTS / name)
+        log.info(f"Taking up the original's run {EXPERIMENTS / name}.")
+
+
+def _settings(given: dict[str, Any], flags: dict[str, Any], training: bool) -> list[str]:
+    settings = {key: given[name] for name, (_, key) in FLAGS.items() if key and name in given}
+    if "add_epochs" in given:
+        settings["epochs"] = flags["epochs"] + flags["add_epochs"]
+    if "batch_size" in given:
+        settings["inner.divisor"] = given["batch_size"]
+    if "inner_steps" in given and not training:
+        settings["adapt_steps"] = settings.pop("inner.steps")
+    if "noisy" in given:
+        settings["noise"] = flags["std_noise"]
+    if "freeze" in given:
+        settings["freeze_encoder"] = True
+    if "p_enc" in given or "p_dec" in given:
+        first_stage = checkpoint_file(EXPERIMENTS / _run_name(flags, flags["pretrained_model"]), flags["checkpoint"])
+        settings |= {"encoder_from": first_stage} | ({"decoder_from": first_stage} if "p_dec" in given else {})
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def _run_name(flags: dict[str, Any], model: str) -> str:
+    return f"iPC{flags['pc_samples']}_dist-0.5_0.5_sigmas-0.1_0.01_v{flags['res']}_m{model}"

@@ -1,0 +1,54 @@
+"""Neither original has a config file, so a checkpoint serves as its own spec."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from common.console import log
+from common.errors import reading
+from recipes.legacy.metasdf.saved import SUFFIXES, Saved
+
+RUN_NAME = re.compile(r"iPC(?P<points>\d+)_dist.*_v(?P<voxels>\d+)_m.*?(_batched_maml_(?P<epochs>\d+))?")
+FS_SDF: dict[str, Any] = {
+    "epochs": 100,
+    "batch_size": 8,
+    "true_frame": True,
+    "checkpoint_every": "1 epochs",
+    "eval_every": "1 epochs",
+}
+METASDF = {
+    "epochs": 3000,
+    "true_frame": True,
+    "context": "dense",
+    "lr": {"kind": "step", "initial": 5e-4, "interval": 350, "factor": 0.5},
+    "max_grad_value": 0.5,
+    "checkpoint_every": "1 epochs",
+    "snapshot_every": "100 epochs",
+}
+METASDF_SIZES = {
+    "relu": {"batch_size": 32, "queries": 24_000, "points": 12_000, "max_points": 50_000},
+    "pe": {"batch_size": 28, "queries": 8000, "points": 4000, "max_points": 50_000},
+}
+
+
+def read_spec(path: Path) -> dict[str, Any] | None:
+    """Our settings for the model in an original's checkpoint; None if the file is not one."""
+    if path.suffix.lower() not in SUFFIXES:
+        return None
+    with reading(path, "a checkpoint of FS-SDF, IF-Net or MetaSDF"):
+        saved = Saved.read(path)
+        settings: dict[str, Any] = saved.architecture() | {"inner": saved.inner_settings()}
+    if saved.encoder_kind == "none":
+        return METASDF | METASDF_SIZES[settings["decoder"]["kind"]] | settings
+
+    settings = FS_SDF | settings
+    settings["encoder"]["norm"] = "batch"
+    if name := next(filter(None, (RUN_NAME.fullmatch(folder.name) for folder in path.resolve().parents[:2])), None):
+        settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
+        settings["epochs"] = int(name["epochs"] or settings["epochs"])
+    else:
+        log.warning(
+            f"{path} does not say what it was trained on. Unless it was 32³ voxels, 300 points and batches of 8, set "
+            "encoder.voxels, points and inner.divisor."
+        )
+    return settings

@@ -1,0 +1,149 @@
+"""IF-Net's encoder (Chibane et al. 2020): a cloud becomes voxels, and those a pyramid of features to read anywhere.
+
+Axes: B shapes, P input points, N query points, S side of a volume, C its channels, F features of a query.
+Points lie in [-0.5, 0.5]³, whose corners are the corner nodes of every volume.
+"""
+
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor, nn
+
+from common.spec import Settings
+
+CHANNELS = {
+    "five_level": ((16,), (32, 32), (64, 64), (128, 128), (128, 128)),
+    "three_level": ((32, 64), (128, 128), (128, 128)),
+    "none": (),
+}
+"""Output channels of each level's convolutions."""
+STEP = {"five_level": 0.0722 / 2, "three_level": 0.035 / 2}
+NEIGHBOURS = ((0, 0, 0), (0, 0, -1), (0, 0, 1), (0, -1, 0), (0, 1, 0), (-1, 0, 0), (1, 0, 0))
+"""Each volume is read at a query and at these multiples of `STEP` from it."""
+
+
+class EncoderSpec(Settings):
+    architecture: ClassVar[tuple[str, ...]] = ("kind", "width")
+    """The keys that give trained weights their meaning."""
+
+    kind: Literal["five_level", "three_level", "none"] = "five_level"
+    """five_level: FS-SDF's. three_level: IF-Net's for 32³ voxels. none: plain MetaSDF, which reads coordinates."""
+    voxels: int = Field(default=32, ge=4, le=512)
+    """Side of the voxel grid."""
+    width: PositiveFloat = 1.0
+    """Multiplies every number of channels."""
+    norm: Literal["fixed", "batch"] = "fixed"
+    """fixed: normalise by statistics measured once, before training. batch: as the originals train."""
+
+    @model_validator(mode="after")
+    def _enough_voxels(self) -> Self:
+        if self.kind == "five_level" and self.voxels < 16:
+            raise ValueError("five levels need voxels of 16 or more")
+        return self
+
+    @property
+    def channels(self) -> list[list[int]]:
+        return [[max(1, round(self.width * count)) for count in level] for level in CHANNELS[self.kind]]
+
+    @property
+    def volume_channels(self) -> list[int]:
+        return [1] + [level[-1] for level in self.channels]
+
+
+class Level(nn.Module):
+    """Convolutions, each followed by ReLU, and then a norm."""
+
+    def __init__(self, inputs: int, channels: list[int]) -> None:
+        super().__init__()
+        sizes = zip([inputs, *channels], channels, strict=False)
+        self.convs = nn.ModuleList(nn.Conv3d(before, after, 3, padding=1) for before, after in sizes)
+        self.norm = nn.BatchNorm3d(channels[-1])
+
+    def forward(self, volume: Tensor, calibrate: bool) -> Tensor:
+        for conv in self.convs:
+            volume = F.relu(conv(volume), inplace=True)
+        if calibrate:
+            variance, mean = torch.var_mean(volume.detach(), dim=(0, 2, 3, 4), correction=0)
+            # A channel that is silent now must not be amplified without bound once it speaks.
+            self.norm.running_mean, self.norm.running_var = mean, variance.clamp(min=variance.mean() / 10)
+        return self.norm(volume)
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        self.spec, self.num_features = spec, len(NEIGHBOURS) * sum(spec.volume_channels)
+        self.levels = nn.ModuleList(map(Level, spec.volume_channels, spec.channels))
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Only batch normalisation has a training mode, and not when it is frozen."""
+        return super().train(mode and self.spec.norm == "batch" and next(self.parameters()).requires_grad)
+
+    def forward(self, clouds: Tensor, calibrate: bool = False) -> list[Tensor]:
+        """Volumes [B, S, S, S, C] for [B, P, 3] clouds. `calibrate` first sets each norm's statistics from them."""
+        volumes = [voxelize(clouds, self.spec.voxels)[..., None].permute(0, 4, 1, 2, 3)]  # Channels last in memory.
+        for index, level in enumerate(self.levels):
+            volumes.append(level(F.max_pool3d(volumes[-1], 2) if index else volumes[-1], calibrate))
+        return [volume.permute(0, 2, 3, 4, 1).to(clouds.dtype).contiguous() for volume in volumes]
+
+    def features(self, volumes: list[Tensor], points: Tensor) -> Tensor:
+        """[B, N, F] for [B, N, 3] points, ordered by volume, then neighbour, then channel."""
+        positions = points[:, :, None] + STEP[self.spec.kind] * points.new_tensor(NEIGHBOURS)  # [B, N, 7, 3]
+        stencils, features = {}, []
+        for volume in volumes:
+            side = volume.shape[1]
+            if side not in stencils:
+                stencils[side] = trilinear_stencil(positions, side, zero_outside=self.spec.kind == "three_level")
+            features.append(WeightedRows.apply(volume.flatten(0, 3), *stencils[side]).view(*points.shape[:2], -1))
+        return torch.cat(features, dim=-1)
+
+
+class WeightedRows(torch.autograd.Function):
+    """[M, C] weighted sums of rows of a [·, C] table, for [M, 8] indices and weights. Only the table has a gradient.
+
+    A node's channels lie side by side, which makes this several times as fast as `grid_sample`. The gradient is the
+    same kind of sum the other way round, and far quicker than `embedding_bag`'s own.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(indices, weights)
+        ctx.num_rows = len(table)
+        return F.embedding_bag(indices, table, per_sample_weights=weights, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        indices, weights = (tensor.flatten() for tensor in ctx.saved_tensors)
+        rows, order = indices.sort(stable=True)
+        counts = torch.bincount(rows, minlength=ctx.num_rows)
+        starts, weights = counts.cumsum(0) - counts, weights.index_select(0, order)
+        return F.embedding_bag(order >> 3, gradient, starts, per_sample_weights=weights, mode="sum"), None, None
+
+
+def voxelize(clouds: Tensor, side: int) -> Tensor:
+    """[B, S, S, S], indexed by x, y, z: 1 at the node nearest to each point of [B, P, 3] clouds."""
+    x, y, z = ((clouds + 0.5) * (side - 1)).round().clamp(0, side - 1).long().unbind(-1)
+    return clouds.new_zeros(len(clouds), side**3).scatter_(1, (x * side + y) * side + z, 1.0).view(-1, side, side, side)
+
+
+def trilinear_stencil(positions: Tensor, side: int, zero_outside: bool) -> tuple[Tensor, Tensor]:
+    """[M, 8] indices into a batch's flattened volumes, and their weights, for the M positions of [B, …, 3].
+
+    Outside the cube a volume is zero, or else has the value of its nearest border.
+    """
+    grid = ((positions + 0.5) * (side - 1)).flatten(0, -2).T.contiguous()  # [3, M]: long rows keep this vectorised.
+    grid = grid if zero_outside else grid.clamp(0, side - 1)
+    nodes = torch.stack([grid.floor(), grid.floor() + 1], dim=1)  # [3, 2, M]
+    clamped = nodes.clamp(0, side - 1)
+    wx, wy, wz = (1 - (nodes - grid[:, None]).abs()) * (nodes == clamped)
+    kind = torch.int32 if len(positions) * side**3 < 2**31 else torch.int64  # The shorter sorts faster.
+    x, y, z = clamped.to(kind)
+    shape = torch.arange(len(positions), dtype=kind, device=grid.device).repeat_interleave(
+        grid.shape[1] // len(positions)
+    )
+    indices = (((shape * side + x) * side)[:, None] + y)[:, :, None] * side + z  # [2, 2, 2, M]
+    weights = (wx[:, None] * wy)[:, :, None] * wz
+    return indices.view(8, -1).T.contiguous(), weights.view(8, -1).T.contiguous()
