@@ -51,7 +51,9 @@ class Checkpoint:
 
     def rows(self) -> list[dict[str, Any]]:
         """What was logged up to this step."""
-        return self.history or [row for row in read_rows(self.path.parent.parent) if row["step"] <= self.step]
+        aside = self.path.parent.name.startswith("set-aside-")  # That folder has a copy of the log as it was.
+        folder = self.path.parent if aside else self.path.parent.parent
+        return self.history or [row for row in read_rows(folder) if row["step"] <= self.step]
 
     def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
         """Refuse a spec that gives the weights another meaning. Returns the other changes as (old, new)."""
@@ -175,12 +177,16 @@ class Shelf:
             raise UserError(f"{self.folder} has no step {step}. It has: {some(self.steps(), 50) or 'none'}.")
         return read(self.path(step))
 
+    def epoch_ends(self) -> dict[int, int]:
+        """By epoch, the steps of the checkpoints that end one."""
+        return {s["clock"]["epochs_done"]: step for step, s in self._states() if s["clock"]["items_done"] == 0}
+
     def update_state(self, step: int, **entries: Any) -> None:
         write_json(self.path(step) / "state.json", read_state(self.path(step)) | entries)
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest `keep`, the best and the snapshots."""
-        snapshots = [step for step, state in self.states() if state.get("snapshot")]
+        snapshots = [step for step, state in self._states() if state.get("snapshot")]
         doomed = self.folder / ".deleting"
         for step in set(self.steps()[:-keep]) - {*snapshots, *self._ranking()[:1]}:
             shutil.rmtree(doomed, ignore_errors=True)
@@ -199,8 +205,7 @@ class Shelf:
             self.path(step).rename(aside / f"step-{step}")
         return aside
 
-    def states(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each step with its `state.json`."""
+    def _states(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for step in self.steps():
             try:
                 yield step, read_state(self.path(step))
@@ -210,7 +215,7 @@ class Shelf:
                 continue  # Damage is reported when the checkpoint is wanted.
 
     def _ranking(self) -> list[int]:
-        return [step for _, step in sorted((s["error"], step) for step, s in self.states() if "error" in s)]
+        return [step for _, step in sorted((s["error"], step) for step, s in self._states() if "error" in s)]
 
     def _first_whole(self, steps: list[int]) -> Checkpoint | None:
         for step in steps:

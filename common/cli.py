@@ -76,35 +76,48 @@ def parse(
         raise UserError("export needs --output, the place to write to.")
     legacy.translate_flags(args)
 
-    run_was_named, args.run = args.run is not None, run_folder(args)
+    run_was_named, resumed = args.run is not None, _own_checkpoint(args.resume)
+    args.run = run_folder(args)
     if args.spec in names and not Path(args.spec).is_file():
         source = bundled / f"{args.spec}.yaml"
     elif args.spec:
         source = Path(args.spec).expanduser()
         if not source.is_file():
             raise UserError(f"--spec {args.spec}: no such file, and the bundled specs are {', '.join(names)}.")
-    else:
+    elif run_was_named and (args.run / "spec.json").is_file():
         source = args.run / "spec.json"
+    elif checkpoint := resumed or (run_was_named and _own_checkpoint(args.run)):
+        source = checkpoint
+    elif args.resume and not args.resume.isdecimal() and args.resume not in ("latest", "best"):
+        raise UserError(f"--resume {args.resume}: no checkpoint with a spec there. Check the path, or give --spec.")
+    else:
+        raise UserError(f"Give --spec (a file, or {', '.join(names)}), or --run with the folder of an existing run.")
     args.spec_file = str(source.resolve()) if args.spec and source.parent != bundled else None
     if args.spec_file and not run_was_named:
         _refuse_anothers_run(args)
 
-    if source.is_file():
-        settings = legacy.read_spec(source) or read_settings(source)
-    elif (steps := checkpoints.Shelf(args.run / "checkpoints").steps()) or Path(args.resume or "").name.startswith(
-        "step-"
-    ):
-        source = args.run / "checkpoints" / f"step-{steps[-1]}" if steps else Path(args.resume)
-        settings = checkpoints.read_state(source)["spec"]
-    else:
-        raise UserError(f"Give --spec (a file, or {', '.join(names)}), or --run with the folder of an existing run.")
-    return args, make_spec(spec_type, settings, args.set, source)
+    settings = checkpoints.read_state(source)["spec"] if source.is_dir() else legacy.read_spec(source)
+    return args, make_spec(spec_type, settings or read_settings(source), args.set, source)
+
+
+def _own_checkpoint(location: str | Path | None) -> Path | None:
+    """The folder of the checkpoint that a path names: itself, one of its files, or its run."""
+    if location is None or (isinstance(location, str) and (location.isdecimal() or location in ("latest", "best"))):
+        return None
+    path = Path(location).expanduser()
+    shelf = checkpoints.Shelf(path / "checkpoints")
+    folders = [path.parent if path.is_file() else path, *map(shelf.path, reversed(shelf.steps()))]
+    return next((folder for folder in folders if (folder / "state.json").is_file()), None)
 
 
 def run_folder(args: argparse.Namespace) -> Path:
     """`--run`, or else a folder named after the spec, or after its folder if the spec has a stock name."""
     if args.run:
         return args.run.expanduser()
+    if not args.spec and (resumed := _own_checkpoint(args.resume)):
+        parts = resumed.resolve().parts
+        name = parts[-2 - parts[::-1].index("checkpoints")] if "checkpoints" in parts[-3:] else parts[-1]
+        return Path("runs", args.recipe, f"{name}-resumed")
     spec = Path(args.spec or "resumed")
     stock_name = spec.stem.lower() in ("spec", "specs", "config")
     return Path("runs", args.recipe, spec.resolve().parent.name if stock_name else spec.stem)

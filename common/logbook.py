@@ -203,6 +203,7 @@ class Logbook:
                 "step": step,
                 "spec": self.spec.model_dump(mode="json"),
                 "resume": run.resume,
+                "finished": self.clock.finished,
                 "snapshot": self._is_snapshot(),
                 "due": self.due,
                 "seconds": self._seconds,

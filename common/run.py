@@ -1,6 +1,7 @@
 """A run's folder: its lock, spec, log and results, and the checkpoint that a command should use."""
 
 import argparse
+import logging
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -60,7 +61,8 @@ class Run(Generic[Spec]):
                 except filelock.Timeout:
                     raise UserError(f"{self.folder} is in use by another launch. Stop it, or change --run.") from None
             opened.enter_context(logging_to_file(self.folder / "train.log"))
-            if not (self.folder / "spec.json").exists():
+            one_off = self.args.command in ("predict", "export") or self.spec.profile_steps
+            if not (one_off or (self.folder / "spec.json").exists()):
                 self.save_spec()
             self.accelerator.wait_for_everyone()
             self._open = opened.pop_all()
@@ -92,7 +94,8 @@ class Run(Generic[Spec]):
             checkpoint = self.shelf.best()
         else:
             checkpoint = self.shelf.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
-        checkpoint.check_fits(self.spec)
+        if self.args.command != "train":
+            self._accept_changes(checkpoint, logging.DEBUG)
         return checkpoint
 
     def starting_point(self) -> Checkpoint | None:
@@ -105,8 +108,13 @@ class Run(Generic[Spec]):
         if self.resume and not (start and self._is_from_this_command(start)):
             start, self.went_back = self.checkpoint(), True
         if start:
-            for key, (was, now) in start.check_fits(self.spec).items():
-                log.info(f"{key} changes from {was} to {now}.")
+            changes = self._accept_changes(start, logging.INFO)
+            other_data = "data" in changes and changes["data"][0] and Path(changes["data"][0]).exists()  # Not moved.
+            if other_data and not self.went_back:
+                message = f"{self.folder} was trained on {changes['data'][0]}, not on {self.spec.data}."
+                if start.state.get("finished") and not changes.keys() & {"steps", "epochs"}:
+                    raise UserError(f"{message} Name another --run to train on that, or evaluate to score on it.")
+                log.warning(f"{message} Its training goes on; for a new model, name another --run.")
         return start
 
     def read(self, path: Path) -> Checkpoint:
@@ -141,6 +149,15 @@ class Run(Generic[Spec]):
         for name, value in metrics.items():
             log.info(f"  {name:<24} {value:.4g}")
         log.info(f"Report: {self.folder / 'report.html'}")
+
+    def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
+        changes = checkpoint.check_fits(self.spec)
+        for key, (was, now) in changes.items():
+            if key in self.spec.input_keys:
+                log.warning(f"{key} is {now}, and the checkpoint learnt with {was}. Expect worse results.")
+            else:
+                log.log(level, f"{key} changes from {was} to {now}.")
+        return changes
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
         then, now = checkpoint.state["spec"], self.spec.model_dump(mode="json")

@@ -54,6 +54,8 @@ class RunSpec(Settings):
 
     model_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that give the weights their meaning: a checkpoint made with other values is refused."""
+    input_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that shape what the model is given: a checkpoint made with other values is used with a warning."""
 
     description: str = ""
     """Free text, shown in the report."""

@@ -41,7 +41,7 @@ from recipes.data.observations import Observations, observe
 from recipes.data.outputs import Outputs
 from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
-from recipes.data.shapes import Shapes, ShapeSpec
+from recipes.data.shapes import Shapes, ShapeSpec, warn_of_leaks
 from recipes.data.splits import seeded_share
 from recipes.data.truth import picture_beside
 from recipes.data.verdicts import Verdict, figures, sdf_error, summarize, worst_first
@@ -407,7 +407,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return Shapes(run).prepare_everything()
             model, checkpoint = load(run)
             if args.command == "evaluate":
-                evaluate(run, model, checkpoint.step, Shapes(run).for_evaluation())
+                shapes = Shapes(run).for_evaluation()
+                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
+                evaluate(run, model, checkpoint.step, shapes)
             elif args.command == "predict":
                 predict(run, model, checkpoint)
             elif run.is_main:

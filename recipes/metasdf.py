@@ -41,6 +41,7 @@ from common.spec import Interval, Location
 from recipes.data.contexts import read_context
 from recipes.data.outputs import Outputs
 from recipes.data.prepared import Shape
+from recipes.data.shapes import warn_of_leaks
 from recipes.data.splits import seeded_share
 from recipes.data.tasks import Tasks, TaskSpec, find_shapes, prepare
 from recipes.data.truth import occupancy_scores, picture_beside
@@ -63,6 +64,7 @@ class Spec(TaskSpec):
         *(f"decoder.{key}" for key in DecoderSpec.architecture),
         "inner.rates",
     )
+    input_keys = ("encoder.voxels", "extent", "points", "context", "inner.divisor")
 
     batch_size: PositiveInt = 8
     """Shapes in the whole batch, however many processes share it."""
@@ -77,7 +79,7 @@ class Spec(TaskSpec):
     decoder_from: Location | None = None
     """The same for the decoder."""
     freeze_encoder: bool = False
-    """Leave the encoder as it is after pre-training."""
+    """Leave the encoder as encoder_from gives it, or else as pre-training leaves it."""
     lr: Schedule = Schedule(initial=1e-4)
     """Adam's rate: a number or a schedule over the whole run."""
     max_grad_value: PositiveFloat | None = None
@@ -106,7 +108,7 @@ class Spec(TaskSpec):
 
     @property
     def uses_batch_statistics(self) -> bool:
-        trained = self.encoder.kind != "none" and (self.pretrain is not None or not self.freeze_encoder)
+        trained = self.encoder.kind != "none" and not (self.freeze_encoder and (self.encoder_from or not self.pretrain))
         return trained and self.encoder.norm == "batch"
 
 
@@ -169,7 +171,7 @@ def train_step(
     """One update, supervised or through the inner loop. Returns the loss and whatever else is worth a curve."""
     accelerator, meta = cut.accelerator, clock.reached(spec.pretrain)
     if model.encoder:
-        model.encoder.requires_grad_(not (meta and spec.freeze_encoder)).train()
+        model.encoder.requires_grad_(not (spec.freeze_encoder and (meta or spec.encoder_from))).train()
     optimizer.zero_grad()
     trained = [
         x
@@ -191,9 +193,9 @@ def train_step(
             stopwatch.lap("backward")
     values = cut.sum()
 
-    if meta and not model.meta_trained:
+    if meta != model.meta_trained:
         optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
-        model.meta_trained.fill_(True)
+        model.meta_trained.fill_(meta)
     if spec.max_grad_value:
         accelerator.clip_grad_value_(trained, spec.max_grad_value)
     optimizer.param_groups[0]["lr"] = rate = spec.lr.rate(clock)
@@ -248,7 +250,12 @@ def train(run: Run[Spec]) -> None:
     if spec.uses_batch_statistics:
         log.warning("With encoder.norm: batch, results depend on the number of processes and on accumulation.")
 
-    with Logbook(run, model, optimizer, clock, start, {"val": spec.eval_every if val_tasks else None}) as book:
+    evaluations = {"val": spec.eval_every if val_tasks else None}
+    notes = {"shapes": {part: [shape.name for shape in members] for part, members in vars(shapes).items()}}
+
+    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
+        if isinstance(spec.pretrain, int) and spec.pretrain >= clock.last_step:
+            log.info(f"pretrain is {spec.pretrain}, so all of this run is supervised and nothing is meta-trained.")
         max_shapes = part_size(spec, accelerator.device)
         cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "queries or encoder.voxels", book.stop)
         while book.running:
@@ -354,7 +361,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return prepare(run)
             model, checkpoint = load(run)
             if args.command == "evaluate":
-                evaluate(run, model, checkpoint.step, find_shapes(run, training=False).test)
+                shapes = find_shapes(run, training=False).test
+                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
+                evaluate(run, model, checkpoint.step, shapes)
             elif args.command == "predict":
                 predict(run, model)
             elif run.is_main:

@@ -164,6 +164,8 @@ def test_going_back_destroys_no_later_checkpoint(tiny):
     assert "decoder_lr.initial changes" in call(deepsdf, "--run", "run", "--resume", 4, decoder_lr__initial=1e-4)
     assert contents("run/checkpoints/set-aside-1/step-12") == later
     assert contents("run/checkpoints/step-12") != later
+    call(deepsdf, "--run", "run", "--resume", "run/checkpoints/set-aside-1/step-12", steps=13)
+    assert [row["decoder_lr"] > 2e-4 for row in rows("run")] == [True] * 12 + [False]
 
 
 def test_snapshots_and_the_best_outlive_pruning(tiny):

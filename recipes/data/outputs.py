@@ -8,7 +8,7 @@ from accelerate.utils import gather_object
 
 from common.console import log
 from common.errors import UserError, some
-from recipes.data.meshes import Frame, write_ply
+from recipes.data.meshes import MESH_SUFFIXES, Frame, write_ply
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -31,7 +31,9 @@ class Outputs:
             for name, path in zip(bare, inputs, strict=True)
         ]
         outputs.stems = dict(zip(map(str, inputs), _short_names(names), strict=True))
-        if target.suffix.lower() == ".ply" and not target.is_dir():
+        if target.suffix.lower() in MESH_SUFFIXES and not target.is_dir():
+            if target.suffix.lower() != ".ply":
+                raise UserError(f"--output {target}: meshes are written as PLY. Name a .ply file or a folder.")
             if len(inputs) != 1 or not single:
                 raise UserError(f"--output {target} is one file, and there will be several meshes. Name a folder.")
             outputs.folder, outputs.stems = target.parent, {str(inputs[0]): target.stem}

@@ -85,9 +85,12 @@ class Shape:
         try:
             with np.load(self.file("NormalizationParameters")) as arrays:
                 current = arrays["source"].tolist() == self._source(num_samples)
+            self.check()
+            np.load(self.file("Solids")).close()
         except Exception:  # Whatever is wrong with it, it is made again.
             return False
-        return current and all(self.file(kind).exists() for kind in ("SdfSamples", "SurfaceSamples", "Solids"))
+        surface = self.file("SurfaceSamples")
+        return current and surface.exists() and surface.stat().st_size > SURFACE_POINTS * 6 * 8
 
     def prepare(self, num_samples: int) -> str | None:
         """Write its files. Returns what is wrong with the mesh, if it is unusable."""

@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
 from pydantic import Field, NonNegativeInt
 
+from common.checkpoints import read_state
 from common.console import log, progress
 from common.devices import cores_per_process
 from common.errors import UserError, some
-from common.files import visible_files, write_json
+from common.files import visible_files, write_bytes, write_json
 from common.run import Run
 from common.spec import Location, RunSpec
 from recipes.data.meshes import MESH_SUFFIXES
 from recipes.data.prepared import Shape, start_worker
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
 from recipes.data.toy_shapes import write_toy_shapes
+
+UNFINISHED = ".unfinished"
 
 
 class ShapeSpec(RunSpec):
@@ -49,15 +53,15 @@ class Shapes:
     def __init__(self, run: Run) -> None:
         spec: ShapeSpec = run.spec
         self.run, self.data = run, _data_folder(run)
-        self.is_raw = not (self.data / "SdfSamples").is_dir()
-        self.folder = self.data
-        if self.is_raw:
-            output = run.args.output if run.args.command == "prepare" else None
-            self.folder = (output or run.folder / "prepared").resolve()
+        output = run.args.output.resolve() if run.args.command == "prepare" and run.args.output else None
+        self.is_raw = output == self.data or not (self.data / "SdfSamples").is_dir()
+        self.folder = (output or _cache(run)) if self.is_raw else self.data
+        if not self.is_raw and (self.data / UNFINISHED).exists():
+            raise UserError(f"{self.data} is only partly prepared. Run the same prepare command again to finish it.")
         meshes = self.data if self.is_raw else spec.true_meshes
         if meshes and not meshes.is_dir():
             log.warning(f"true_meshes: there is no folder {meshes}. Scoring goes on without it.")
-        self._meshes = MeshFolder(meshes, (run.folder, self.folder / "SurfaceSamples")) if meshes else None
+        self._meshes = MeshFolder(meshes) if meshes else None
         if self.is_raw and not (self._meshes and self._meshes.files):
             raise UserError(
                 f"{self.data} has neither meshes ({' '.join(MESH_SUFFIXES)}) nor a folder SdfSamples. Check `data`."
@@ -125,8 +129,11 @@ class Shapes:
 
     def prepare_everything(self) -> None:
         """The `prepare` command. It also writes the split that it used."""
+        if self.is_raw and self.run.is_main:
+            write_bytes(self.folder / UNFINISHED, b"")
         usable = set(self.prepare(self.train + self.test))
         if self.is_raw and self.run.is_main:
+            (self.folder / UNFINISHED).unlink()
             for part, shapes in (("train", self.train), ("test", self.test)):
                 write_json(self.folder / "splits" / f"{part}.json", as_split([s.name for s in shapes if s in usable]))
         log.info(f"{len(usable)} shapes are ready in {self.folder}.")
@@ -172,6 +179,23 @@ class Shapes:
         if both := {shape.name for shape in train} & {shape.name for shape in test}:
             log.warning(f"{len(both)} held-out shapes are also trained on: {some(sorted(both), 3)}.")
         return train, test
+
+
+def warn_of_leaks(test: list[Shape], note: dict[str, Any] | None) -> None:
+    """`note` is a checkpoint's. Ids are compared, since a shape's full name depends on whether a split gave it."""
+    trained = {name.rpartition("/")[2] for name in (note or {}).get("train", [])}
+    held_out = set((note or {}).get("test", []))
+    if leaks := [s.name for s in test if s.name.rpartition("/")[2] in trained and s.name not in held_out]:
+        log.warning(f"The checkpoint was trained on {some(leaks, 3)}, so these scores are not of unseen shapes.")
+
+
+def _cache(run: Run) -> Path:
+    """Where a run keeps prepared files. Scoring on other data must not replace those of its own shapes."""
+    latest = run.shelf.steps()[-1:] if run.args.command == "evaluate" else []
+    with suppress(UserError):
+        if latest and read_state(run.shelf.path(latest[0]))["spec"]["data"] != run.spec.model_dump(mode="json")["data"]:
+            return run.folder.resolve() / "prepared-other"
+    return run.folder.resolve() / "prepared"
 
 
 def _data_folder(run: Run) -> Path:

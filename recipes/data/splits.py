@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from common import draws
@@ -49,11 +49,13 @@ def seeded_share(names: list[str], count: int, seed: int) -> list[str]:
 class MeshFolder:
     """The meshes under a folder, flat or nested."""
 
-    def __init__(self, folder: Path, ignore: tuple[Path, ...] = ()) -> None:
-        """Folders in `ignore` are left out, such as a run that lies inside the data."""
-        inner = [path.resolve() for path in ignore if folder in path.resolve().parents]
-        self.folder = folder
-        self.files = [path for path in visible_files(folder, MESH_SUFFIXES) if not any(map(path.is_relative_to, inner))]
+    def __init__(self, folder: Path) -> None:
+        """What runs and `prepare` have written under the folder is left out."""
+        is_output = cache(lambda path: path.name == "SurfaceSamples" or (path / "train.log").is_file())
+        self.folder, self.files = folder, []
+        for path in visible_files(folder, MESH_SUFFIXES):
+            if not any(map(is_output, path.parents[: len(path.parts) - len(folder.parts) - 1])):
+                self.files.append(path)
         self._by_label = defaultdict(list)
         for path in self.files:
             for label in self._labels(path):

@@ -158,6 +158,7 @@ class Tasks:
 
     def __init__(self, spec: TaskSpec, shapes: list[Shape], device: torch.device) -> None:
         self.spec, self.shapes = spec, shapes
+        self._by_shape = spec.true_frame or spec.context == "dense"  # Dense samples have no box of their own.
         self._true_frame = cache(self._find_true_frame)
         self._samples = SampleStore(shapes, spec.memory_gb, device, self._read_samples)
         self._clouds = (
@@ -177,7 +178,7 @@ class Tasks:
         shape, shape_ids = self.shapes[index], torch.tensor([index], device=self._samples.device)
         context, _, (offset, scale) = self._draw(shape_ids, shape_ids * 0, ("test", shape.name), augment=False)
         found = Frame(offset.cpu().double().numpy().reshape(3), scale.item())
-        return context[0], self._true_frame(shape) if self.spec.true_frame else found
+        return context[0], self._true_frame(shape) if self._by_shape else found
 
     def _draw(
         self, shape_ids: Tensor, places: Tensor, labels: tuple[int | str, ...], augment: bool
@@ -194,7 +195,7 @@ class Tasks:
         if augment:
             points = points @ _random_maps(spec.augment, draws.uniform(places, 8, *labels, "augment"))
         offset, scale = points.new_zeros(len(points), 1, 3), points.new_ones(len(points), 1, 1)
-        if not spec.true_frame and self._clouds:
+        if not self._by_shape:
             offset, scale = placement(spec, points[:, : spec.points])
         rows = torch.cat([points + offset, sdf], dim=2) * scale
         if self._noise:
@@ -206,7 +207,7 @@ class Tasks:
     def _find_true_frame(self, shape: Shape) -> Frame:
         """Data that was prepared for this kind of model is used just as it is."""
         native = isinstance(shape, ifnet.IfNetShape) == (self.spec.encoder.kind != "none")
-        if not self.spec.true_frame or (native and self.spec.extent == 1):
+        if not self._by_shape or (native and self.spec.extent == 1):
             return Frame()
         return frame_of(self.spec, shape.cloud())
 

@@ -39,8 +39,9 @@ class EncoderSpec(Settings):
 
     @model_validator(mode="after")
     def _enough_voxels(self) -> Self:
-        if self.kind == "five_level" and self.voxels < 16:
-            raise ValueError("five levels need voxels of 16 or more")
+        least = 32 if self.norm == "batch" else 16  # Batch statistics of one shape need more than one node.
+        if self.kind == "five_level" and self.voxels < least:
+            raise ValueError(f"five levels with a {self.norm} norm need voxels of {least} or more")
         return self
 
     @property

@@ -1,6 +1,7 @@
 """Specs and the command line, through DeepSDF."""
 
 import json
+import shutil
 from importlib import import_module
 from pathlib import Path
 
@@ -118,3 +119,29 @@ def test_the_report_shows_users_text_as_text(tiny):
     page = Path("run/report.html").read_text()
     assert "&lt;script&gt;" in page
     assert "<script>alert" not in page
+
+
+def test_a_checkpoint_brings_its_own_spec(tiny):
+    for run, resolution in (("a", 8), ("b", 9)):
+        call(deepsdf, *tiny, "--run", f"{run}/run", steps=1, resolution=resolution, test_share=0.1)
+    for path, resolution in (("a/run", 8), ("b/run/checkpoints/step-1", 9)):
+        call(deepsdf, "evaluate", "--resume", path)
+        assert f"<td>resolution</td><td>{resolution}</td>" in Path("runs/deepsdf/run-resumed/report.html").read_text()
+
+
+def test_one_off_settings_do_not_stick(tiny):
+    call(deepsdf, *tiny, "--run", "run", profile_steps=1)
+    assert not Path("run/spec.json").exists()
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_data(tiny, prepared):
+    call(deepsdf, *tiny, "--run", "run", steps=1, data=shutil.copytree(prepared, "first"))
+    assert "Name another --run" in refusal(deepsdf, "--run", "run", data=prepared)
+    Path("first").rename("moved")
+    assert "warning" not in call(deepsdf, "--run", "run", data="moved")
+
+
+@pytest.mark.parametrize("recipe", [deepsdf, metasdf])
+def test_scoring_shapes_that_were_trained_on_is_warned_of(recipe, tiny_spec):
+    call(recipe, *tiny_spec(recipe), "--run", "run", steps=1)
+    assert "not of unseen shapes" in call(recipe, "evaluate", "--run", "run", test_share=0.1)

@@ -198,3 +198,27 @@ def test_a_field_without_a_surface_gets_a_clear_error(trained):
         metasdf, "predict", "--resume", "step-1", "--input", "cloud.npy"
     )
     assert not list(Path().rglob("*.ply"))
+
+
+def test_an_exported_model_gives_the_same_mesh_with_fs_sdfs_divisor(trained):
+    np.save("cloud.npy", trimesh.creation.icosphere(2).vertices)
+    call(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "ours.ply", "-batch_size", 2)
+    call(metasdf, "export", "--run", trained, "--output", "out.tar")
+    settings = {"inner__divisor": 8, "resolution": 40}
+    assert "warning" not in call(
+        metasdf, "predict", "--resume", "out.tar", "--input", "cloud.npy", "--output", "back.ply", **settings
+    )
+    assert trimesh.load_mesh("back.ply").volume == pytest.approx(trimesh.load_mesh("ours.ply").volume, rel=1e-3)
+
+
+def test_other_inputs_than_the_model_learnt_with_are_warned_of(trained):
+    np.save("cloud.npy", trimesh.creation.icosphere(2).vertices)
+    printed = call(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "out", extent=0.85)
+    assert "extent is 0.85, and the checkpoint learnt with 0.9" in printed
+
+
+def test_supervised_training_undoes_meta_training_and_respects_a_frozen_encoder(tiny):
+    call(metasdf, *tiny, "--run", "old", steps=6)
+    call(metasdf, *tiny, "--run", "new", steps=2, init_from="old", encoder_from="old", freeze_encoder=True)
+    assert (weights("old")["meta_trained"], weights("new")["meta_trained"]) == (True, False)
+    assert_identical(part("new", "encoder"), part("old", "encoder"))

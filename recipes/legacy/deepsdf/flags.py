@@ -48,7 +48,7 @@ def translate_flags(args: argparse.Namespace) -> None:
 
 
 def _step_of_epoch(shelf: Shelf, epoch: str, saved: Path) -> str:
-    ends = {str(s["clock"]["epochs_done"]): step for step, s in shelf.states() if s["clock"]["items_done"] == 0}
+    ends = {str(number): step for number, step in shelf.epoch_ends().items()}
     if epoch not in ends:
         known = dict.fromkeys([*(path.stem for path in sorted(saved.glob("*.pth"))), *ends])
         raise UserError(f"-c {epoch}: no checkpoint of that epoch. There are: {some(known, 50) or 'none'}.")

@@ -12,6 +12,7 @@ from common.errors import UserError, reading, some
 from recipes.legacy import pickles
 from recipes.legacy.metasdf import names
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved, checkpoint_file
+from recipes.legacy.metasdf.specs import FS_SDF
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.metasdf import InnerSpec, first_rates
 
@@ -23,10 +24,8 @@ def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
     path = checkpoint_file(path)
     with reading(path, "a checkpoint of FS-SDF, IF-Net or MetaSDF"):
         saved = Saved.read(path)
-        spec = saved.architecture()
-        if saved.is_meta_trained:
-            spec["inner"] = saved.inner_settings(inner.rates)
-        weights, moments = convert(saved, inner.model_copy(update=spec.get("inner", {})))
+        spec = saved.settings(inner.rates)
+        weights, moments = convert(saved, inner.model_copy(update=spec["inner"]))
     step = saved.step or pickles.num_updates(moments) or saved.epoch
     clock = {"step": step, "epochs_done": saved.epoch, "items_done": 0}
     return Checkpoint(weights, moments, {"step": step, "clock": clock, "spec": spec}, path)
@@ -34,7 +33,7 @@ def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
 
 def convert(saved: Saved, inner: InnerSpec) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Weights and Adam's moments under our names."""
-    architecture, layers = saved.architecture()["decoder"], names.layer_names(len(saved.layers) // 2)
+    architecture, layers = saved.settings()["decoder"], names.layer_names(len(saved.layers) // 2)
     theirs = names.encoder_names(saved.encoder_kind)
     if saved.is_meta_trained:
         theirs |= names.meta_names(len(layers) // 2, architecture["kind"] == "pe", inner.rates, inner.steps)
@@ -95,7 +94,18 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
         weights |= {
             name: 0 * x for name, x in weights.items() if name.startswith("rates.")
         }  # So nothing adapts there either.
-    if not plain:
+    known: dict[str, Any] = {}
+    if plain:
+        log.warning("MetaSDF saves its model as a pickled object. This file has model_state_dict to load into one.")
+    else:
+        # FS-SDF divides its inner loss by the batch size. For any other divisor, the rates make up the difference.
+        divisor = inner["divisor"] if inner["divisor"] == settings["batch_size"] else FS_SDF["batch_size"]
+        weights, moments = (_scale_rates(tensors, divisor / inner["divisor"]) for tensors in (weights, moments))
+        known = {key: settings[key] for key in ("points", "extent", "true_frame")}
+        known |= {"encoder": {"voxels": encoder.voxels}, "inner": {"divisor": divisor}}
+        log.info(
+            f"FS-SDF's flags for it: -res {encoder.voxels} -pc_samples {settings['points']} -batch_size {divisor:g}"
+        )
         order = names.feature_order(encoder.volume_channels).argsort()
         weights, moments = names.reorder_features(weights, order), names.reorder_features(moments, order)
     meta = names.meta_names(len(decoder["dims"]) + 1, decoder["kind"] == "pe", inner["rates"], inner["steps"])
@@ -106,7 +116,15 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     rate = next((row["lr"] for row in reversed(checkpoint.rows()) if "lr" in row), settings["lr"]["initial"])
     adam = pickles.adam_state(moments, [(_trained(theirs, inner["rates"], settings["freeze_encoder"]), rate)])
     state = {name: weights[ours] for ours, name in theirs.items()}
-    pickles.save(
-        output, {"epoch": epoch, "step": checkpoint.step, "model_state_dict": state, "optimizer_state_dict": adam}
-    )
+    content = {"epoch": epoch, "model_state_dict": state, "optimizer_state_dict": adam}
+    pickles.save(output, content | {"step": checkpoint.step, "settings": known})
     return output
+
+
+def _scale_rates(tensors: dict[str, Tensor], factor: float) -> dict[str, Tensor]:
+    """Multiply the rates, whose gradients and so Adam's moments shrink by as much."""
+    powers = {"": 1, "exp_avg": -1, "exp_avg_sq": -2, "step": 0}
+    return {
+        name: x * factor ** powers[name.partition("/")[2]] if name.startswith("rates.") else x
+        for name, x in tensors.items()
+    }

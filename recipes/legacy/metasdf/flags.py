@@ -7,7 +7,7 @@ from typing import Any
 from common.checkpoints import Shelf
 from common.cli import run_folder
 from common.console import log
-from common.errors import UserError
+from common.errors import UserError, some
 from recipes.legacy.metasdf.saved import SUFFIXES, checkpoint_file, epochs_in
 
 EXPERIMENTS = Path("if-net/experiments")
@@ -52,17 +52,25 @@ def translate_flags(args: argparse.Namespace) -> None:
         if folder is None or args.resume:
             raise UserError(f"-exp {given['exp']}: " + ("--resume is given too." if folder else "no such folder."))
         args.resume = str(checkpoint_file(folder, given.get("checkpoint")))
+    as_the_original = False
     if not (args.spec or (args.run and (args.run / "spec.json").exists())):
         resumed = Path(args.resume or "").expanduser()
         if args.resume and (
             resumed.suffix.lower() in SUFFIXES or epochs_in(resumed) or (resumed / "latest.pth").exists()
         ):
-            file = checkpoint_file(resumed).resolve()
+            file, as_the_original = checkpoint_file(resumed).resolve(), True
             args.spec = str(file)
             args.run = args.run or Path("runs", args.recipe, file.parents[file.parent.name == "checkpoints"].name)
-        elif given and not args.resume:
-            given = {name: value for name, value in flags.items() if value != "" or name in given}
-            _start_as_the_original(args, flags)
+        elif given and not resumed.name.startswith("step-") and not (args.resume and resumed.is_dir()):
+            name = _run_name(flags, f"{flags['pretrained_model']}_batched_maml_{flags['epochs']}")
+            args.run = args.run or Path("runs", args.recipe, name)  # Its `train.py` names a run after the flags.
+            if args.command == "train" or not (args.run / "spec.json").exists():
+                given, as_the_original = {key: value for key, value in flags.items() if value != ""}, True
+                _start_as_the_original(args, flags, EXPERIMENTS / name)
+    if args.fs_checkpoint is not None and "exp" not in given and args.command != "train":
+        args.resume = _checkpoint_of_epoch(args, args.fs_checkpoint)
+    if as_the_original and "batch_size" in given:
+        args.set.insert(0, f"inner.divisor={given['batch_size']}")
     args.set[:0] = _settings(given, flags, args.command == "train")
     if "split_file" in given and args.command == "predict":
         listing = Path(flags["data_path"], given["split_file"])
@@ -74,22 +82,28 @@ def translate_flags(args: argparse.Namespace) -> None:
         args.output = args.output or Path(given["save_path"])
 
 
-def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any]) -> None:
-    """Its `train.py` names the run after the flags, and continues it if it exists."""
-    name = _run_name(flags, f"{flags['pretrained_model']}_batched_maml_{flags['epochs']}")
-    args.spec, args.run = "paper", args.run or Path("runs", args.recipe, name)
+def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any], their_run: Path) -> None:
+    """Its `train.py` has no first stage, and continues its run if that exists."""
+    args.spec = "paper"
     args.set[:0] = ["pretrain=null"] + ([] if flags.get("freeze") else ["freeze_encoder=false"])
-    if epochs_in(EXPERIMENTS / name) and not Shelf(run_folder(args) / "checkpoints").steps():
-        args.resume = str(EXPERIMENTS / name)
-        log.info(f"Taking up the original's run {EXPERIMENTS / name}.")
+    if not args.resume and epochs_in(their_run) and not Shelf(args.run / "checkpoints").steps():
+        args.resume = str(their_run)
+        log.info(f"Taking up the original's run {their_run}.")
+
+
+def _checkpoint_of_epoch(args: argparse.Namespace, epoch: int) -> str:
+    if args.resume and epochs_in(Path(args.resume)):
+        return str(checkpoint_file(Path(args.resume), epoch))
+    ends = Shelf(run_folder(args) / "checkpoints").epoch_ends()
+    if epoch not in ends:
+        raise UserError(f"-checkpoint {epoch}: the run has none of that epoch. It has: {some(ends, 50) or 'none'}.")
+    return str(ends[epoch])
 
 
 def _settings(given: dict[str, Any], flags: dict[str, Any], training: bool) -> list[str]:
     settings = {key: given[name] for name, (_, key) in FLAGS.items() if key and name in given}
     if "add_epochs" in given:
         settings["epochs"] = flags["epochs"] + flags["add_epochs"]
-    if "batch_size" in given:
-        settings["inner.divisor"] = given["batch_size"]
     if "inner_steps" in given and not training:
         settings["adapt_steps"] = settings.pop("inner.steps")
     if "noisy" in given:

@@ -37,7 +37,8 @@ class Saved:
     optimizer: dict[str, Any] | None
     epoch: int
     step: int | None
-    """Only our exports say it."""
+    known: dict[str, Any]
+    """Settings that the originals do not store. Only our exports have these and `step`."""
     is_occupancy: bool
     """IF-Net's own model, whose output is positive inside."""
     inner: dict[str, Any]
@@ -58,7 +59,8 @@ class Saved:
             raise ValueError(f"it has neither model_state_dict nor model, only {some(content)}")
         tensors = {re.sub(r"^(module\.)?(encoder\.|decoder\.)?", "", name): x.detach() for name, x in state.items()}
         optimizer, epoch = content.get("optimizer_state_dict"), int(content["epoch"])
-        return cls(tensors, optimizer, epoch, content.get("step"), "fc_out.bias" in state, inner)
+        extras = content.get("step"), content.get("settings", {})
+        return cls(tensors, optimizer, epoch, *extras, "fc_out.bias" in state, inner)
 
     @property
     def encoder_kind(self) -> str:
@@ -87,18 +89,19 @@ class Saved:
     def is_meta_trained(self) -> bool:
         return "sigma" in self.tensors
 
-    def architecture(self) -> dict[str, Any]:
-        """The settings that its tensors give away."""
+    def settings(self, expected_rates: str = "") -> dict[str, Any]:
+        """The settings that the file gives away. Of two kinds of rate that fit, the expected one wins."""
         *dims, num_outputs = [len(self.tensors[name]) for name in self.layers[1::2]]
         encoded = self.encoder_kind == "none" and self.tensors[self.layers[0]].shape[1] > 3
-        encoder: dict[str, Any] = {"kind": self.encoder_kind}
+        encoder: dict[str, Any] = {"kind": self.encoder_kind, **self.known.get("encoder", {})}
         if self.encoder_kind != "none":
             encoder["width"] = self.volume_channels[-1] / 128
         decoder = {"dims": dims, "kind": "pe" if encoded else "relu", "loss": "composite" if num_outputs == 2 else "l1"}
-        return {"encoder": encoder, "decoder": decoder}
+        inner = self._inner_settings(expected_rates) | self.known.get("inner", {})
+        return self.known | {"encoder": encoder, "decoder": decoder, "inner": inner}
 
-    def inner_settings(self, expected: str = "") -> dict[str, Any]:
-        """The kind of rates and, where they tell it, the number of steps. Of two kinds that fit, `expected` wins."""
+    def _inner_settings(self, expected: str) -> dict[str, Any]:
+        """The kind of rates and, where they tell it, the number of steps."""
         numbers = [name.split(".")[1:] for name in self.tensors if name.split(".")[0] == "lr"]
         if self.inner or not numbers:
             return self.inner

@@ -37,12 +37,13 @@ def read_spec(path: Path) -> dict[str, Any] | None:
         return None
     with reading(path, "a checkpoint of FS-SDF, IF-Net or MetaSDF"):
         saved = Saved.read(path)
-        settings: dict[str, Any] = saved.architecture() | {"inner": saved.inner_settings()}
+        settings: dict[str, Any] = saved.settings()
     if saved.encoder_kind == "none":
         return METASDF | METASDF_SIZES[settings["decoder"]["kind"]] | settings
 
     settings = FS_SDF | settings
-    settings["encoder"]["norm"] = "batch"
+    if saved.known:
+        return settings
     if name := next(filter(None, (RUN_NAME.fullmatch(folder.name) for folder in path.resolve().parents[:2])), None):
         settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
         settings["epochs"] = int(name["epochs"] or settings["epochs"])
@@ -51,4 +52,5 @@ def read_spec(path: Path) -> dict[str, Any] | None:
             f"{path} does not say what it was trained on. Unless it was 32³ voxels, 300 points and batches of 8, set "
             "encoder.voxels, points and inner.divisor."
         )
+    settings["encoder"]["norm"] = "batch" if settings["encoder"].get("voxels", 32) >= 32 else "fixed"
     return settings

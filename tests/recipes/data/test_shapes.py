@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -135,3 +136,32 @@ def test_half_the_drawn_samples_are_inside_and_none_is_nan(memory_gb):
         torch.tensor([1, 0]), torch.tensor([[0, 0, 1, 1]] * 2)
     )
     assert drawn[..., 3].tolist() == [[4, 4, 4, 4], [1, -3, 2, -3]]
+
+
+def test_preparing_into_the_data_folder_takes_up_new_meshes_and_no_outputs():
+    write_boxes("a.obj", "b.obj", "runs/old/meshes/a.ply")
+    Path("meshes/runs/old/train.log").touch()
+    assert "2 shapes are ready" in call(deepsdf, *PREPARE, "--output", "meshes")
+    write_boxes("c.obj")
+    Path("meshes/SdfSamples/meshes/all/a.npz").write_bytes(b"PK")
+    assert "3 shapes are ready" in call(deepsdf, *PREPARE, "--output", "meshes")
+    assert sum(map(len, Shape("meshes/all/a", Path("meshes")).samples())) == 2000
+
+
+def test_partly_prepared_data_is_refused(tiny, monkeypatch):
+    write_boxes("a.obj", "b.obj")
+    call(deepsdf, *PREPARE)
+    monkeypatch.setattr(Shape, "is_prepared", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit):
+        deepsdf.main(PREPARE)
+    assert "partly prepared" in refusal(deepsdf, *tiny, data="out")
+
+
+def test_scoring_on_other_data_leaves_a_runs_own_shapes_alone(tiny):
+    write_boxes("a.obj", "b.obj")
+    call(deepsdf, *tiny, "--run", "run", data="meshes", prepared_samples=500, steps=1)
+    before = contents("run/prepared")
+    Path("meshes").rename("first")
+    write_boxes("b.obj", "a.obj")
+    call(deepsdf, "evaluate", "--run", "run", data=Path("meshes").rename("second"), test_share=0.5)
+    assert contents("run/prepared") == before

@@ -238,6 +238,8 @@ def test_fs_sdfs_training_command_takes_a_first_stage_and_freezes_it(ifnet_data)
         weights(run)["decoder.layers.1.weight"], first["decoder.fc_1.weight"][..., 0], rtol=0, atol=1e-6
     )
     assert list(results(run)["items"]) == ["balls/6"]
+    call(metasdf, "evaluate", *FLAGS, "-epochs", 1, "-checkpoint", 1)
+    assert results(run)["step"] == 2
     assert contents("if-net") == before
 
 

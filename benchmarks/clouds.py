@@ -1,0 +1,81 @@
+"""FS-SDF beside DeepSDF, given the same sparse clouds of held-out shapes.
+
+python -m benchmarks.clouds DEEPSDF_RUN METASDF_RUN [--picture FILE]
+
+Both runs must have been trained from raw meshes with the same splits. Each cloud goes the way that `predict` takes.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+from common.checkpoints import Shelf
+from common.metrics import means
+from common.pictures import BLUE, render_mesh
+from common.spec import make_spec
+from recipes import deepsdf, metasdf
+from recipes.data.contexts import read_context
+from recipes.data.meshes import Frame
+from recipes.data.observations import observe
+from recipes.data.prepared import Shape
+from recipes.data.truth import occupancy_scores, picture_beside
+from recipes.models.deepsdf import ShapeSpace
+from recipes.models.metasdf import MetaSDF
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("deepsdf_run", type=Path)
+    parser.add_argument("metasdf_run", type=Path)
+    parser.add_argument("--picture", type=Path, help="for every third shape: truth, cloud, FS-SDF, DeepSDF")
+    args = parser.parse_args()
+    deep, meta = (Shelf(run / "checkpoints").latest() for run in (args.deepsdf_run, args.metasdf_run))
+    assert deep and meta, "both runs need a checkpoint"
+    deep_spec = make_spec(deepsdf.Spec, deep.state["spec"], [], deep.path)
+    meta_spec = make_spec(metasdf.Spec, meta.state["spec"], [], meta.path)
+    space = ShapeSpace(deep_spec.decoder, deep_spec.code_length, len(deep.model["latents"])).eval()
+    learner = MetaSDF(meta_spec.encoder, meta_spec.decoder, meta_spec.inner).eval()
+    deep.load_weights(space)
+    meta.load_weights(learner)
+
+    scores, seconds, pictures = defaultdict(list), defaultdict(list), []
+    for name in sorted(json.loads((args.metasdf_run / "results.json").read_bytes())["items"]):
+        shape, meshes = Shape(name, args.metasdf_run / "prepared"), {}
+        solid, own, cloud = shape.solid(), shape.frame() or Frame(), shape.cloud()[: meta_spec.points]
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(file := Path(folder, "cloud.npy"), own.restore(cloud))
+            for method in ("FS-SDF", "DeepSDF"):
+                began = time.perf_counter()
+                if method == "FS-SDF":
+                    context, frame = read_context(file, meta_spec, meta_spec.max_points, False)
+                    mesh = metasdf.reconstruct(meta_spec, learner, context)
+                else:
+                    code, frame, _ = deepsdf.fit(
+                        deep_spec, space, observe(file, False, None, False), deep_spec.fit.steps
+                    )
+                    mesh = deepsdf.mesh_of(deep_spec, space, code, deep_spec.resolution)
+                seconds[method].append(time.perf_counter() - began)
+                mesh.vertices = own.normalize(frame.restore(mesh.vertices))
+                meshes[method] = mesh
+        for method, found in zip(meshes, occupancy_scores(shape, solid, list(meshes.values()), 0.01), strict=True):
+            scores[method].append(found)
+        pictures.append(
+            np.hstack([picture_beside(solid, meshes["FS-SDF"], cloud), render_mesh(mesh.vertices, mesh.faces, BLUE)])
+        )
+
+    for method, items in scores.items():
+        summary = "  ".join(f"{name} {value:.4g}" for name, value in means(items).items())
+        print(f"{method:<8} {summary}  median seconds {median(seconds[method]):.2f}")
+    if args.picture:
+        Image.fromarray(np.vstack(pictures[::3])).save(args.picture, optimize=True)
+
+
+if __name__ == "__main__":
+    main()
