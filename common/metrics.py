@@ -30,8 +30,9 @@ class Gaps:
     def between(cls, predicted: Surface, truth: Surface) -> "Gaps":
         from scipy.spatial import cKDTree
 
-        accuracy, nearest_true = cKDTree(truth.points).query(predicted.points)
-        completeness, nearest_predicted = cKDTree(predicted.points).query(truth.points)
+        # Compact nodes make queries far from a surface, as those of a poor model are, several times slower.
+        accuracy, nearest_true = cKDTree(truth.points, compact_nodes=False).query(predicted.points)
+        completeness, nearest_predicted = cKDTree(predicted.points, compact_nodes=False).query(truth.points)
         if predicted.normals is None or truth.normals is None:
             return cls(accuracy, completeness, None)
         forward = np.abs((predicted.normals * truth.normals[nearest_true]).sum(axis=1)).mean()

@@ -36,7 +36,7 @@ from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Settings
-from recipes.data.meshes import Frame
+from recipes.data.meshes import RADIUS, Frame
 from recipes.data.observations import Observations, observe
 from recipes.data.outputs import Outputs
 from recipes.data.prepared import Shape
@@ -272,9 +272,12 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
         )
         return torch.cat([rows[key % len(rows)] for rows, key in zip(groups, keys, strict=True)])  # [N, 5]
 
+    def placed(rows: Tensor) -> Tensor:
+        return (rows[:, :3] + pose[:3]) * pose[3].exp()
+
     def error(code: Tensor, rows: Tensor) -> Tensor:
-        scale = pose[3].exp()  # Distances are judged at the input's scale, or shrinking it would always pay.
-        sdf = model.decoder(code[None], ((rows[:, :3] + pose[:3]) * scale)[None])[0] / scale
+        # Distances are judged at the input's scale, or shrinking it would always pay.
+        sdf = model.decoder(code[None], placed(rows)[None])[0] / pose[3].exp()
         errors = violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band)
         return errors.norm() / len(errors) ** 0.5 if spec.fit.squared else errors.mean()
 
@@ -289,6 +292,8 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
         optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
         optimizer.zero_grad()
         loss = error(code, draw(step, spec.fit.samples)) + spec.fit.code_weight * code.square().mean()
+        if seen.frame_is_a_guess:  # Like every training shape, the surface must stay in the unit sphere.
+            loss = loss + 0.1 * (placed(groups[0]).norm(dim=1).max() - RADIUS).relu()
         loss.backward(inputs=unknowns)
         optimizer.step()
         losses.append(loss.detach())

@@ -29,7 +29,7 @@ class Observations:
     frame: Frame
     """From the input's own units to those of the rows."""
     frame_is_a_guess: bool = False
-    """The true frame depends on parts of the shape that were not seen."""
+    """The true frame depends on parts of the shape that were not seen. The first group then lies on the surface."""
 
     @classmethod
     def of_samples(cls, halves: tuple[np.ndarray, ...], frame: Frame | None) -> "Observations":

@@ -38,7 +38,7 @@ def shapes(prepared):
 @pytest.fixture(scope="module")
 def trained(prepared, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained")
-    call(metasdf, "--spec", "demo", "--run", run, data=prepared, pretrain=200, steps=300, resolution=40)
+    call(metasdf, "--spec", "demo", "--run", run, data=prepared, resolution=40)
     return run
 
 
@@ -94,7 +94,7 @@ def test_it_learns_and_adaptation_helps(trained):
     assert scores["chamfer_l2"] < scores["chamfer_l2_unadapted"]
     assert len(scores) == 10
     stages = ["meta_loss" in row for row in rows(trained) if "loss" in row]
-    assert stages == [False] * 200 + [True] * 100
+    assert stages == [False] * 600 + [True] * 400
 
 
 @pytest.mark.parametrize(
@@ -106,10 +106,10 @@ def test_it_learns_and_adaptation_helps(trained):
 )
 def test_plain_metasdf_learns(tiny, settings):
     sizes = {
-        "steps": 150,
+        "steps": 700,
         "queries": 200,
         "points": 100,
-        "decoder__dims": "32,32",
+        "decoder__dims": "48,48,48",
         "inner__lr": 5e-3,
         "test_share": 0.1,
     }
