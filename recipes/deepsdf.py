@@ -181,7 +181,7 @@ def train_step(
     """One update. Returns the loss and whatever else is worth a curve."""
     accelerator, chunk = cut.accelerator, chunk_size(spec, store.device)
     shape_ids = clock.next_batch().to(accelerator.device)  # [B]
-    num_samples = len(shape_ids) * spec.samples_per_shape
+    num_samples, epoch = len(shape_ids) * spec.samples_per_shape, clock.epochs_done + 1
     # Only this copy's gradient goes between processes, not that of the whole table.
     codes = bounded(model.latents.detach()[shape_ids], spec.code_bound).requires_grad_()  # [B, L]
 
@@ -196,16 +196,9 @@ def train_step(
                 samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
             stopwatch.lap("data")
             # A key's remainder chose the sample; its high bits choose the dropout masks.
-            for some_samples, some_keys in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
+            for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
                 with accelerator.autocast():
-                    sums = loss_terms(
-                        spec,
-                        model.decoder,
-                        codes[places] + code_shifts,
-                        some_samples.detach(),
-                        some_keys,
-                        clock.epochs_done + 1,
-                    )
+                    sums = loss_terms(spec, model.decoder, codes[places] + code_shifts, rows.detach(), masks, epoch)
                 terms = {name: total / num_samples for name, total in sums.items()}
                 stopwatch.lap("forward")
                 accelerator.backward(sum(terms.values()))
