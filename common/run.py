@@ -73,6 +73,9 @@ class Run(Generic[Spec]):
             log.debug(f"Failed: {error}", exc_info=not isinstance(error, UserError))
         self._open.close()
         if error is None:
+            # A process that ends right after a gather can abort, as gloo's threads still hold its tensors. The
+            # launcher would then kill the main process while that writes the report.
+            self.accelerator.wait_for_everyone()
             self.accelerator.end_training()
 
     def save_spec(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -55,6 +56,8 @@ class Tracker:
         redo_from = step + 1 if scored else step
         if history is not None:
             shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+        elif any(folder.glob(f"tensorboard/events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)  # Files are read in the order of their names, which count seconds.
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=redo_from if history is None else None)
         with atomic(folder / "metrics.jsonl") as file:
             for row in read_rows(folder) if history is None else history:
