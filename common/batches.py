@@ -109,16 +109,18 @@ class Cut:
         for process_terms, _, _ in reports:
             terms |= {name: terms.get(name, 0.0) + term for name, term in process_terms.items()}
 
-        flat = torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in self._leaves])
-        flat = self.accelerator.reduce(flat, "sum")
-        for leaf, gradient in zip(self._leaves, flat.split([x.numel() for x in self._leaves]), strict=True):
+        gradients: Sequence[Tensor] = [torch.zeros_like(x) if x.grad is None else x.grad for x in self._leaves]
+        if self.accelerator.num_processes > 1:
+            flat = self.accelerator.reduce(torch.cat([gradient.flatten() for gradient in gradients]), "sum")
+            gradients = flat.split([x.numel() for x in self._leaves])
+        for leaf, gradient in zip(self._leaves, gradients, strict=True):
             leaf.grad = gradient.view_as(leaf)
 
         loss = sum(term for (_, in_loss), term in terms.items() if in_loss)
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss}")
         # Under fp16 an overflow is routine: the scaler skips that update.
-        if self.accelerator.scaler is None and not flat.abs().max().isfinite():
+        if self.accelerator.scaler is None and not torch.stack([x.sum() for x in gradients]).sum().isfinite():
             raise Diverged("a gradient is not finite")
         return {"loss": loss} | {name: term for (name, _), term in terms.items()}
 

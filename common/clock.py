@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from common import draws
 from common.errors import UserError
 from common.spec import Interval, RunSpec
+
+MAX_STORED_ORDER = 1 << 20
+"""The order of more items than this, such as the pixels of a capture, is worked out a batch at a time."""
 
 
 @dataclass
@@ -54,6 +58,11 @@ class Clock:
 
     def next_batch(self) -> Tensor:
         """[B] items of the next step, the same on every process. Each epoch has its own order."""
+        if self.num_items > MAX_STORED_ORDER:
+            positions = np.arange(self.items_done, min(self.items_done + self.batch_size, self.num_items))
+            return torch.from_numpy(
+                draws.shuffled(positions, self.num_items, self.spec.seed, "order", self.epochs_done)
+            )
         if self._shuffled_for != self.epochs_done:
             order = draws.generator(self.spec.seed, "order", self.epochs_done).permutation(self.num_items)
             self._shuffled_for, self._order = self.epochs_done, torch.from_numpy(order)

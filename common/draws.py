@@ -42,6 +42,26 @@ def normal(places: Tensor, count: int, *labels: int | str) -> Tensor:
     return torch.special.ndtri(uniform(places, count, *labels))
 
 
+def shuffled(positions: np.ndarray, count: int, *labels: int | str) -> np.ndarray:
+    """What stands at these positions in a random order of `range(count)`, without making the whole order.
+
+    A Feistel network permutes a power of two; a result past `count` is put through it again (Black and Rogaway 2002).
+    """
+    bits = max(2, (count - 1).bit_length())
+    high, low = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+    keys = generator(*labels).integers(2**64, size=6, dtype=np.uint64)
+    items, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        left, right = np.divmod(items[pending], np.uint64(1) << low)
+        for salt in keys:
+            mixed = (right + salt) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right, high, low = right, left ^ (mixed >> (np.uint64(64) - high)), low, high
+        items[pending] = (left << low) | right
+        pending = pending[items[pending] >= count]
+    return items.astype(np.int64)
+
+
 def _signed(value: int) -> int:
     return value - (1 << 64)
 

@@ -25,6 +25,15 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise UserError(f"{path}: cannot be read as {kind} ({cause}). Mend it, restore it or make it again.") from error
 
 
+@contextmanager
+def needing(extra: str, job: str) -> Iterator[None]:
+    """Around the import of a library that comes with one of the package's extras."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{job} needs {error.name}. Run: pip install 'neural-3d-recipes[{extra}]'") from None
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, for a message."""
     listed = [str(name) for name in names]

@@ -14,18 +14,18 @@ from common.spec import Settings
 class Schedule(Settings):
     """A learning rate over time. A bare number stands for a constant one."""
 
-    kind: Literal["constant", "step", "warmup", "plateau", "cosine"] = "constant"
-    """constant, step (cuts at intervals), warmup (linear), plateau (cuts when the loss stalls) or cosine."""
+    kind: Literal["constant", "step", "exponential", "warmup", "plateau", "cosine"] = "constant"
+    """constant, step (cuts at intervals), exponential, warmup (linear), plateau (cuts when the loss stalls), cosine."""
     initial: NonNegativeFloat = 1e-3
     """The rate at the start."""
     final: NonNegativeFloat = 0.0
-    """Where warmup and cosine end; the floor of step and plateau."""
+    """Where warmup and cosine end; the floor of the other kinds."""
     unit: Literal["epoch", "step"] = "epoch"
     """What `interval` and `length` count."""
     interval: PositiveInt | None = None
-    """step: time between cuts."""
+    """step: time between cuts. exponential: time in which the rate falls by `factor`; by default 1."""
     factor: PositiveFloat = 0.5
-    """step, plateau: what a cut multiplies the rate by."""
+    """step, plateau: what a cut multiplies the rate by. exponential: the same, spread over an interval."""
     length: PositiveInt | None = None
     """warmup, cosine: time to reach `final`; by default the whole run."""
     ramp: NonNegativeInt = 0
@@ -60,6 +60,8 @@ class Schedule(Settings):
             case "step":
                 assert self.interval
                 return max(self.final, self.initial * self.factor ** (time // self.interval))
+            case "exponential":
+                return max(self.final, self.initial * self.factor ** ((time - 1) / (self.interval or 1)))
             case "plateau":
                 return max(self.final, self.initial * self.factor ** self._num_cuts(clock.epoch_losses))
             case "warmup":

@@ -126,13 +126,21 @@ def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int, random: 
 
 
 def write_ply(
-    path: Path, points: np.ndarray, faces: np.ndarray | None = None, normals: np.ndarray | None = None
+    path: Path,
+    points: np.ndarray,
+    faces: np.ndarray | None = None,
+    normals: np.ndarray | None = None,
+    colors: np.ndarray | None = None,
 ) -> None:
     """Binary PLY in doubles. trimesh writes floats, which would shred a small shape far from the origin."""
     names = ["x", "y", "z"] + ([] if normals is None else ["nx", "ny", "nz"])
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
     header += [f"property double {name}" for name in names]
-    body = (points if normals is None else np.hstack([points, normals])).astype("<f8").tobytes()
+    vertices = (points if normals is None else np.hstack([points, normals])).astype("<f8", order="C").view(np.uint8)
+    if colors is not None:
+        header += [f"property uchar {name}" for name in ("red", "green", "blue")]
+        vertices = np.hstack([vertices, colors.astype(np.uint8)])
+    body = vertices.tobytes()
     if faces is not None:
         header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
         rows = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Outputs:
     def __init__(self, folder: Path, names: list[str]) -> None:
         self.folder = folder
-        self.stems = dict(zip(names, _short_names(names), strict=True))
+        self.stems = dict(zip(names, short_names(names), strict=True))
         self._empty: list[str] = []
 
     @classmethod
@@ -30,7 +30,7 @@ class Outputs:
             f"{name}-{path.suffix[1:]}" if uses[name] > 1 else str(name)
             for name, path in zip(bare, inputs, strict=True)
         ]
-        outputs.stems = dict(zip(map(str, inputs), _short_names(names), strict=True))
+        outputs.stems = dict(zip(map(str, inputs), short_names(names), strict=True))
         if target.suffix.lower() in MESH_SUFFIXES and not target.is_dir():
             if target.suffix.lower() != ".ply":
                 raise UserError(f"--output {target}: meshes are written as PLY. Name a .ply file or a folder.")
@@ -70,7 +70,7 @@ class Outputs:
             )
 
 
-def _short_names(names: list[str]) -> list[str]:
+def short_names(names: list[str]) -> list[str]:
     """The last part of each path-like name, and as many of the parts before it as tell it from the others."""
     parts = [[part for part in PurePath(name).parts if part != PurePath(name).anchor] for name in names]
     lengths = [1] * len(names)

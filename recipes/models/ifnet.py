@@ -4,7 +4,7 @@ Axes: B shapes, P input points, N query points, S side of a volume, C its channe
 Points lie in [-0.5, 0.5]³, whose corners are the corner nodes of every volume.
 """
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from common.spec import Settings
+from recipes.models.lookup import WeightedRows
 
 CHANNELS = {
     "five_level": ((16,), (32, 32), (64, 64), (128, 128), (128, 128)),
@@ -100,28 +101,6 @@ class Encoder(nn.Module):
                 stencils[side] = trilinear_stencil(positions, side, zero_outside=self.spec.kind == "three_level")
             features.append(WeightedRows.apply(volume.flatten(0, 3), *stencils[side]).view(*points.shape[:2], -1))
         return torch.cat(features, dim=-1)
-
-
-class WeightedRows(torch.autograd.Function):
-    """[M, C] weighted sums of rows of a [·, C] table, for [M, 8] indices and weights. Only the table has a gradient.
-
-    A node's channels lie side by side, which makes this several times as fast as `grid_sample`. The gradient is the
-    same kind of sum the other way round, and far quicker than `embedding_bag`'s own.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(indices, weights)
-        ctx.num_rows = len(table)
-        return F.embedding_bag(indices, table, per_sample_weights=weights, mode="sum")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        indices, weights = (tensor.flatten() for tensor in ctx.saved_tensors)
-        rows, order = indices.sort(stable=True)
-        counts = torch.bincount(rows, minlength=ctx.num_rows)
-        starts, weights = counts.cumsum(0) - counts, weights.index_select(0, order)
-        return F.embedding_bag(order >> 3, gradient, starts, per_sample_weights=weights, mode="sum"), None, None
 
 
 def voxelize(clouds: Tensor, side: int) -> Tensor:

@@ -1,0 +1,106 @@
+"""Finding where the scene is, from the training views alone."""
+
+# Axes: V views, P points.
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from common.checkpoints import Checkpoint
+from common.errors import UserError
+from common.run import Run
+from recipes.data.photos.captures import find_capture
+from recipes.data.photos.llff import nearest_to_axes
+from recipes.data.photos.pixels import Pixels
+from recipes.data.photos.views import View
+from recipes.models.radiance.rendering import Scene
+
+CARVING_VIEWS = 32
+CARVING_CELLS = 48
+
+
+def scene_for(
+    run: Run, checkpoint: Checkpoint | None, pixels: Pixels | None = None, bounds: tuple[float, float] | None = None
+) -> Scene:
+    """The checkpoint's scene, or else that of the training `pixels` and `bounds`, which are read if need be."""
+    spec, state = run.spec, checkpoint.state if checkpoint else {}
+    if "scene" in state:
+        scene = Scene(**state["scene"])
+    elif (
+        (known := state.get("bounds") or (spec.near, spec.far)) and all(known) and run.args.input and not spec.nerf.ndc
+    ):
+        # An original's checkpoint renders given cameras without its data.
+        scene = Scene(*known, [0.0] * 3, [known[1]] * 3, False, [800, 800], [])
+    else:
+        if pixels is None:
+            capture = find_capture(run)
+            pixels, bounds = Pixels(capture.train, spec, "cpu"), capture.bounds
+        scene = find_scene(pixels, state.get("bounds") or bounds)
+    scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
+    if not 0 < scene.near < scene.far:
+        raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")
+    return scene
+
+
+def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
+    """The box is that of the silhouettes, if the images have alpha, and else holds what most views look at."""
+    depths, first = view_depths(pixels.views), pixels.cameras[0]
+    seen = []
+    for camera, depth in zip(pixels.cameras, depths[:, 1], strict=True):
+        x = ((np.linspace(0, camera.width, 9) - camera.cx) / camera.fx).clip(-1.5, 1.5)
+        y = ((np.linspace(0, camera.height, 9) - camera.cy) / camera.fy).clip(-1.5, 1.5)
+        directions = np.stack(np.broadcast_arrays(x, -y[:, None], -1), axis=-1).reshape(-1, 3)
+        seen.append(camera.position + depth * directions @ camera.camera_to_world[:, :3].T)
+    low, high = np.percentile(np.concatenate(seen), [2, 98], axis=0)
+    center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
+    hull = _silhouettes_box(pixels, center, 2 * half_sides)
+    if hull:
+        center, half_sides = _silhouettes_box(pixels, hull[0], 1.3 * hull[1]) or hull
+    near, far = bounds or (0.8 * float(depths[:, 0].min()), 1.2 * float(depths[:, 2].max()))
+    size, focal = [first.width, first.height], [first.fx, first.fy]
+    return Scene(near, far, center.tolist(), half_sides.tolist(), hull is not None, size, focal)
+
+
+def view_depths(views: list[View]) -> np.ndarray:
+    """[V, 3] nearest, typical and farthest depths: as the data tells, or else guessed from where the axes meet."""
+    if known := [view.depths for view in views if view.depths]:
+        return np.array([view.depths or np.median(known, axis=0) for view in views])
+    positions, forwards = (np.stack([getattr(x.camera, name) for x in views]) for name in ("position", "forward"))
+    forwards = forwards / np.square(forwards).sum(axis=1, keepdims=True)
+    depths = ((nearest_to_axes(positions, forwards) - positions) * forwards).sum(axis=1)
+    spread = float(np.linalg.norm(positions - positions.mean(axis=0), axis=1).max()) or 1.0
+    if (depths > spread / 10).mean() < 0.9 or np.median(depths) > 20 * spread:
+        # Cameras that look outward, or all one way: the farther they moved, the farther away things will be.
+        parallel = np.linalg.norm(forwards.mean(axis=0)) / np.linalg.norm(forwards, axis=1).mean() > 0.9
+        depths = np.full(len(positions), (4 if parallel else 1) * spread)
+    return depths.clip(min=np.median(depths) / 4)[:, None] * [0.4, 1, 2.5]
+
+
+def _silhouettes_box(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Centre and half sides of what is in most views and in front of no clear pixel; None unless in the given box."""
+    axis = torch.linspace(-1, 1, CARVING_CELLS)
+    nodes = torch.cartesian_prod(axis, axis, axis)  # [P, 3]
+    points = (nodes * torch.tensor(half) + torch.tensor(center)).float()
+    carved, sightings = torch.zeros(len(points), dtype=torch.bool), torch.zeros(len(points))
+    chosen = np.unique(np.linspace(0, len(pixels.cameras) - 1, CARVING_VIEWS).astype(int)).tolist()
+    for index in chosen:
+        camera, (rgba, counted) = pixels.cameras[index], pixels.image(index)
+        solid = ((rgba[..., 3] > 0) | ~counted).cpu()
+        if solid.all():
+            continue
+        # A thin part between the nodes must not be lost, so the silhouette is widened by the size of a cell.
+        distance = max(np.linalg.norm(center - camera.position), half.max())
+        reach = int(np.ceil(abs(camera.fx) * np.linalg.norm(half) / (CARVING_CELLS - 1) / distance))
+        wide = solid.float()
+        for _ in range(2):
+            wide = F.max_pool1d(wide, 2 * reach + 1, 1, reach).T
+        shown, _ = camera.project(points)
+        carved |= (shown >= 0) & (wide.flatten()[shown] == 0)
+        sightings += shown >= 0
+    left = nodes[~carved & (sightings >= len(chosen) / 2)].numpy()
+    if not len(left) or np.abs(left).max() == 1:
+        return None
+    low, high = left.min(axis=0), left.max(axis=0)
+    return center + half * (low + high) / 2, half * ((high - low) / 2 + 1 / (CARVING_CELLS - 1))

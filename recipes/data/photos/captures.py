@@ -1,0 +1,180 @@
+"""From a spec's `data` to a capture that is split into training and held-out views."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from accelerate.utils import gather_object
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from common.console import log
+from common.devices import cores_per_process
+from common.errors import UserError, reading, some
+from common.files import visible_files, write_json
+from common.run import Run
+from common.spec import Location, RunSpec
+from recipes.data.photos import colmap, transforms
+from recipes.data.photos.fovnerf import read_fovnerf
+from recipes.data.photos.llff import read_llff
+from recipes.data.photos.toy_scene import write_toy_scene
+from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, View
+
+COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
+
+
+class PhotoSpec(RunSpec):
+    """The keys that say which pixels there are to learn from."""
+
+    data: Location | None = None
+    """A folder of photos, with or without cameras, or a file of cameras. Nothing is written into it."""
+    generated_views: NonNegativeInt = 0
+    """Without `data`, learn from this many views of a generated scene."""
+    holdout_every: NonNegativeInt | None = 8
+    """If the data has no split: hold out every n-th view by name. 0: only the most central one. null: none."""
+    test_every: PositiveInt = 1
+    """Blender's layout: use every n-th of the validation and test views."""
+    downscale: PositiveInt = 1
+    """Reduce the images by this factor. Copies in images_<factor> are used if they are there."""
+    max_image_side: int | None = Field(default=None, ge=8)
+    """Reduce them further, by a whole factor, until no side is longer than this."""
+    spherify: bool = False
+    """LLFF's layout: centre the frame on what the cameras look at, for a capture that goes round an object."""
+    pixel_center: float = Field(default=0.5, ge=0, le=1)
+    """Where in a pixel its ray passes. nerf-pytorch and FoV-NeRF have 0."""
+    alpha: Literal["blend", "drop"] = "blend"
+    """Whether an image's alpha shows the background, or is ignored."""
+    near: PositiveFloat | None = None
+    """The least depth that is sampled; by default, what the data suggests. The grid starts at half of it."""
+    far: PositiveFloat | None = None
+    """The greatest. The grid has no need of one."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.near and self.far and self.near >= self.far:
+            raise ValueError("near must be less than far")
+        return self
+
+
+def find_capture(run: Run) -> Capture:
+    """Call it on all processes. Poses are found, or the scene is generated, if that has not been done."""
+    spec: PhotoSpec = run.spec
+    capture = _read(run, _data(run))
+    if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
+        views = sorted(capture.train, key=lambda view: view.name)
+        positions = np.stack([view.camera.position for view in views])
+        central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
+        held_out = range(0, len(views), spec.holdout_every) if spec.holdout_every else [central]
+        train = [view for index, view in enumerate(views) if index not in held_out]
+        capture = replace(capture, train=train, test=[views[index] for index in held_out])
+    if not capture.train:
+        raise UserError(f"No view of {spec.data} is left to train on. Check holdout_every and the data's split.")
+    if both := {view.image for view in capture.train} & {view.image for view in capture.test or capture.val}:
+        log.warning(f"{len(both)} held-out views are also trained on: {some(sorted(both), 3)}.")
+    return capture
+
+
+def prepare(run: Run) -> None:
+    """The `prepare` command. Given `--output`, it writes the cameras as they are used, for any layout."""
+    capture, output = find_capture(run), run.args.output
+    log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
+    if output and run.is_main:
+        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
+        if file.exists():
+            raise UserError(f"{file} exists. Name another --output, or delete it.")
+        transforms.write_transforms(file, capture, file.resolve().parent)
+        log.info(f"Cameras: {file}")
+
+
+def _data(run: Run) -> Path:
+    spec: PhotoSpec = run.spec
+    if spec.data is None:
+        if not spec.generated_views:
+            raise UserError("`data` is not set. Name your folder of photos with --set data=DIR.")
+        folder = run.folder / f"generated-{spec.generated_views}"
+        if run.is_main and not folder.exists():
+            write_toy_scene(folder, spec.generated_views)
+        run.accelerator.wait_for_everyone()
+        return folder
+    for path in (spec.data, Path(f"{spec.data}.json")):
+        if path.exists():
+            return path
+    raise UserError(f"data: there is no {spec.data}. Check the path.")
+
+
+def _read(run: Run, data: Path) -> Capture:
+    spec: PhotoSpec = run.spec
+    folder = data if data.is_dir() else data.parent
+    files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.name[0] != "."}
+    asked = files.keys() if data.is_dir() else {data.name.lower()}
+    blender = {split: files[name] for split in transforms.SPLITS if (name := f"transforms_{split}.json") in files}
+    if "train" in blender and asked & {file.name.lower() for file in blender.values()}:
+        return transforms.read_blender(blender, spec.test_every)
+    if "transforms.json" in asked:
+        return transforms.read_transforms(files["transforms.json"], spec.downscale)
+    if "poses_bounds.npy" in asked:
+        return read_llff(files["poses_bounds.npy"], spec.downscale, spec.spherify)
+    if data.is_file():
+        return (
+            _read_fovnerf(data, files)
+            if b'"centers"' in data.read_bytes()
+            else transforms.read_transforms(data, spec.downscale)
+        )
+    images = files.get("images", folder)
+    for model in (folder / name / f"cameras.{kind}" for name in COLMAP_FOLDERS for kind in ("bin", "txt")):
+        if model.is_file():
+            return colmap.read_colmap(model, images)
+    described = [path for name, path in files.items() if name.endswith(".json") and _lists_cameras(path)]
+    training = [path for path in described if "train" in path.name.lower()] or described
+    if len(training) > 1:
+        raise UserError(f"{folder} has several camera files: {some(x.name for x in training)}. Set `data` to one.")
+    return _read(run, training[0]) if training else _bare_photos(run, images)
+
+
+def _lists_cameras(path: Path) -> bool:
+    return path.is_file() and bool(re.search(rb'"(centers|transform_matrix)"', path.read_bytes()))
+
+
+def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
+    """Files whose names differ only in `train`, `val` or `test` are the splits of one capture."""
+    splits = {split: siblings.get(re.sub("train|val|test", split, file.name.lower())) for split in transforms.SPLITS}
+    if splits["train"] is None or splits["train"] == splits["test"]:
+        return read_fovnerf(file)
+    held_out: dict[str, list[View]] = {
+        x: read_fovnerf(path).train if (path := splits[x]) else [] for x in ("val", "test")
+    }
+    return replace(read_fovnerf(splits["train"]), val=held_out["val"], test=held_out["test"])
+
+
+def _bare_photos(run: Run, folder: Path) -> Capture:
+    """Poses are found once and kept in the run, since a model means nothing in another frame."""
+    photos = visible_files(folder, IMAGE_SUFFIXES)
+    photos = [path for path in photos if path.parent == folder] or photos
+    if not photos:
+        raise UserError(
+            f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), transforms.json, poses_bounds.npy or sparse/0. "
+            "Check `data`."
+        )
+    poses, record = run.folder / "prepared" / "transforms.json", run.folder / "prepared" / "photos.json"
+    sizes, problem = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}, None
+    try:
+        if run.is_main and not (poses.exists() and _are_the_photos(record, sizes, run)):
+            poses.unlink(missing_ok=True)
+            write_json(record, sizes)
+            capture = colmap.find_poses(folder, photos, poses.parent, run.spec.threads or cores_per_process())
+            transforms.write_transforms(poses, capture, folder)
+    except UserError as error:
+        problem = str(error)
+    if problem := gather_object([problem])[0]:
+        raise UserError(problem)
+    return transforms.read_transforms(poses, 1, root=folder)
+
+
+def _are_the_photos(record: Path, sizes: dict[str, int], run: Run) -> bool:
+    with reading(record, "the list of photos that have poses"):
+        changed = sorted({name for name, _ in json.loads(record.read_bytes()).items() ^ sizes.items()})
+    if changed and run.shelf.steps():
+        raise UserError(f"{run.folder} was trained on other photos: {some(changed)} differ. Start another --run.")
+    return not changed

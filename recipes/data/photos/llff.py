@@ -1,0 +1,68 @@
+"""LLFF's layout: `poses_bounds.npy` beside `images`. Poses are moved and scaled as the original NeRF does it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, reading
+from common.files import visible_files
+from recipes.data.photos.cameras import Camera
+from recipes.data.photos.images import image_size
+from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, View, describing
+
+
+def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
+    with reading(file, "LLFF's poses"):
+        rows = np.load(file).astype(float)
+        if rows.ndim != 2 or rows.shape[1] != 17:
+            raise ValueError(f"it has shape {list(rows.shape)}, not [N, 17]")
+    reduced = file.with_name(f"images_{downscale}")
+    folder = reduced if reduced.is_dir() else file.with_name("images")
+    images = [path for path in visible_files(folder, IMAGE_SUFFIXES) if path.parent == folder]
+    if len(images) != len(rows):
+        raise UserError(f"{file} has {len(rows)} poses, and {folder} has {len(images)} images. They must match.")
+
+    cameras = []
+    for image, row in zip(images, rows, strict=True):
+        down, right, back, position, (height, width, focal) = row[:15].reshape(3, 5).T
+        with describing(file, image.name):
+            if not 0 < row[15] < row[16] < np.inf:
+                raise ValueError(f"its bounds are {row[15]} and {row[16]}")
+            pose = np.stack([right, -down, back, position], axis=1)
+            camera = Camera(pose, round(width), round(height), focal, focal, width / 2, height / 2)
+            size = np.array(image_size(image))
+            if folder == reduced and np.abs(size - np.array([width, height]) / downscale).max() <= 1:
+                # The original divides the focal length by the factor, however the sides were rounded.
+                width, height = (size * downscale).tolist()
+                camera = replace(camera, width=width, height=height, cx=width / 2, cy=height / 2)
+            cameras.append(camera)
+
+    poses, scale = np.stack([camera.camera_to_world for camera in cameras]), 1 / (0.75 * rows[:, 15].min())
+    poses[..., 3] *= scale
+    poses = _seen_from(poses, poses[..., 3].mean(axis=0), poses[..., 2].sum(axis=0), poses[..., 1].sum(axis=0))
+    if spherify:
+        center = nearest_to_axes(poses[..., 3], poses[..., 2])
+        poses = _seen_from(poses, center, (poses[..., 3] - center).mean(axis=0), np.array([0.1, 0.2, 0.3]))
+        radius = np.sqrt(np.square(poses[..., 3]).sum(axis=1).mean())
+        poses[..., 3], scale = poses[..., 3] / radius, scale / radius
+    bounds, views = rows[:, 15:] * scale, []
+    for image, camera, pose, (near, far) in zip(images, cameras, poses, bounds.tolist(), strict=True):
+        with describing(file, image.name):
+            depths = (near, 1 / (0.25 / near + 0.75 / far), far)
+            views.append(View(image.name, replace(camera, camera_to_world=pose), image, depths=depths))
+    return Capture(views, bounds=(0.9 * float(bounds.min()), float(bounds.max())))
+
+
+def nearest_to_axes(positions: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """The point with the least sum of squared distances to lines through [V, 3] positions along [V, 3] directions."""
+    units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    across = np.eye(3) - units[:, :, None] * units[:, None]  # [V, 3, 3]
+    return np.linalg.lstsq(across.sum(axis=0), np.einsum("vij,vj->i", across, positions), rcond=None)[0]
+
+
+def _seen_from(poses: np.ndarray, origin: np.ndarray, z: np.ndarray, towards_y: np.ndarray) -> np.ndarray:
+    """[V, 3, 4] poses in the frame with this origin and z axis."""
+    x = np.cross(towards_y, z)
+    axes = np.stack([x, np.cross(z, x), z])
+    return (axes / np.linalg.norm(axes, axis=1, keepdims=True)) @ (poses - np.outer(origin, [0, 0, 0, 1]))

@@ -1,0 +1,77 @@
+"""The pixels of many views, held in 8 bits. Their rays are made when they are asked for."""
+
+# Axes: V views, R rays.
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import draws
+from common.errors import UserError
+from recipes.data.photos.cameras import Cameras
+from recipes.data.photos.captures import PhotoSpec
+from recipes.data.photos.images import Fitted
+from recipes.data.photos.views import View
+from recipes.models.radiance.rendering import Rays
+
+
+class Pixels:
+    """Pixels are numbered view after view, row by row. Making it reads and checks every image."""
+
+    def __init__(self, views: list[View], spec: PhotoSpec, device: torch.device | str) -> None:
+        fitted = [Fitted.of(view, spec.downscale, spec.max_image_side) for view in views]
+        self.views, self.cameras = views, [x.camera for x in fitted]
+        self._cameras = Cameras(self.cameras, spec.pixel_center, device)
+        self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
+        self._ends = torch.tensor(self._starts[1:], device=device)
+        self._rgba = torch.empty(len(self), 4, dtype=torch.uint8, device=device)
+        has_masks = any(view.mask for view in views)
+        self._counted = torch.empty(len(self), dtype=torch.bool, device=device) if has_masks else None
+
+        def load(index: int) -> None:
+            self._rgba[self._span(index)] = torch.from_numpy(fitted[index].pixels()).flatten(0, 1)
+            if self._counted is not None:
+                self._counted[self._span(index)] = torch.from_numpy(fitted[index].counted()).flatten()
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(load, range(len(views))))
+        if self._counted is not None and not self._counted.any():
+            raise UserError(f"{views[0].mask} and the other masks are black all over. Black marks what to ignore.")
+        if spec.alpha == "drop":
+            self._rgba[:, 3] = 255
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, ids: Tensor) -> tuple[Rays, Tensor, Tensor]:
+        """Rays, [R, 4] RGBA in [0, 1], and [R] ones, or zeros where a mask says to ignore the pixel."""
+        views = torch.searchsorted(self._ends, ids, right=True)
+        within = ids - self._ends[views] + self._cameras.widths[views] * self._cameras.heights[views]
+        counted = torch.ones_like(ids) if self._counted is None else self._counted[ids]
+        return self._cameras.rays(views, within), self._rgba[ids] / 255, counted.float()
+
+    def image(self, index: int) -> tuple[Tensor, Tensor]:
+        """A view's [H, W, 4] RGBA in [0, 1], and [H, W] flags of the pixels that count."""
+        shape, span = (self.cameras[index].height, self.cameras[index].width), self._span(index)
+        rgba = self._rgba[span].view(*shape, 4) / 255
+        counted = rgba.new_ones(shape, dtype=torch.bool) if self._counted is None else self._counted[span].view(shape)
+        return rgba, counted
+
+    def from_one_view(self, count: int, share: float, *labels: int | str) -> Tensor:
+        """Random pixels of a random view, within the middle `share` of each side. None repeats if there are enough."""
+        index = int(draws.generator(*labels).integers(len(self.cameras)))
+        sides = np.array([self.cameras[index].height, self.cameras[index].width])
+        crop = sides if share == 1 else (2 * (sides // 2 * share).astype(int)).clip(min=1)
+        rows, columns = np.divmod(draws.shuffled(np.arange(count) % crop.prod(), int(crop.prod()), *labels), crop[1])
+        top, left = sides // 2 - crop // 2
+        return torch.from_numpy(self._starts[index] + (top + rows) * sides[1] + left + columns)
+
+    def _span(self, index: int) -> slice:
+        return slice(self._starts[index], self._starts[index + 1])
+
+
+def blend(rgba: Tensor, background: Tensor | float) -> Tensor:
+    """[…, 4] pixels with straight alpha, as […, 3] colours in front of a background."""
+    return rgba[..., :3] * rgba[..., 3:] + (1 - rgba[..., 3:]) * background

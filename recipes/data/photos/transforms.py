@@ -1,0 +1,151 @@
+"""Camera files of Blender, instant-ngp and nerfstudio: `frames`, each with a file and a matrix."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from common.errors import reading, some
+from common.files import write_json
+from recipes.data.photos.cameras import Camera
+from recipes.data.photos.images import image_size
+from recipes.data.photos.views import Capture, Finder, View, describing, report_missing, without_suffix
+
+SPLITS = ("train", "val", "test")
+PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "PERSPECTIVE")
+FOCAL_KEYS = ("x_fov", "y_fov", "fl_x", "fl_y", "camera_angle_x", "camera_angle_y")
+BLENDER_BOUNDS = (2.0, 6.0)
+
+Frame = dict[str, Any]
+
+
+def read_blender(files: dict[str, Path], test_every: int) -> Capture:
+    """From a file for each split. Of `val` and `test`, every `test_every`-th view is kept."""
+    splits = {}
+    for split, file in files.items():
+        frames = _read(file)[1][:: 1 if split == "train" else test_every]
+        splits[split] = _views(file, frames, file.parent, 1, tolerated="sharpness" in frames[0])
+    radii = np.array([np.linalg.norm(view.camera.position) for view in splits["train"]])
+    # Blender's near and far hold for its own rig, not for every capture that is saved in its layout.
+    on_its_rig = bool(((radii > 3) & (radii < 5)).all())
+    return Capture(**splits, bounds=BLENDER_BOUNDS if on_its_rig else None)  # type: ignore[arg-type]
+
+
+def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Capture:
+    """From one file, whose paths start at `root` or else at its own folder."""
+    (top, frames), root = _read(file), root or file.parent
+    views = sorted(_views(file, frames, root, downscale, tolerated=True), key=lambda view: view.name)
+    splits, known = {}, {_name(frame["file_path"]) for frame in frames}
+    with reading(file, "a camera file"):
+        bounds = (float(top["near"]), float(top["far"])) if {"near", "far"} <= top.keys() else None
+        for split in SPLITS:
+            names = {_name(listed) for listed in top.get(f"{split}_filenames") or []}
+            if names - known:
+                raise ValueError(f"{split}_filenames names {some(sorted(names - known))}, which no frame has")
+            splits[split] = [view for view in views if view.name in names]
+    held_out = {view.name for view in splits["val"] + splits["test"]}
+    train = splits["train"] or [view for view in views if view.name not in held_out]
+    return Capture(train, splits["val"], splits["test"], bounds)
+
+
+def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
+    """Each frame's name and camera, which need no image. `size` is for frames that state none."""
+    cameras = []
+    for number, frame in enumerate(_read(file)[1]):
+        name = _name(frame.get("file_path", f"{number:04}"))
+        with describing(file, name):
+            camera = _camera(frame, lambda: size)
+        parts = [part for part in without_suffix(name).split("/") if part.strip(".")]
+        cameras.append(("/".join(parts) or f"{number:04}", camera))
+    return cameras
+
+
+def write_transforms(file: Path, capture: Capture, root: Path) -> None:
+    """Write any capture as one such file, with paths that start at `root`."""
+    frames, content = {}, {}
+    for split in SPLITS:
+        names = []
+        for view in getattr(capture, split):
+            camera, (name, mask) = (
+                view.camera,
+                (x and Path(os.path.relpath(x, root)).as_posix() for x in (view.image, view.mask)),
+            )
+            lens = dict(
+                zip(("fl_x", "fl_y", "cx", "cy", "k1", "k2", "k3", "k4", "p1", "p2"), camera.lens, strict=False)
+            )
+            frames[name] = {"file_path": name, "w": camera.width, "h": camera.height, **lens}
+            frames[name] |= {"camera_model": "OPENCV_FISHEYE" if camera.fisheye else "OPENCV"}
+            frames[name] |= {"transform_matrix": [*camera.camera_to_world.tolist(), [0, 0, 0, 1]]}
+            frames[name] |= {key: value for key, value in (("mask_path", mask), ("depths", view.depths)) if value}
+            names.append(name)
+        if names and (capture.val or capture.test):
+            content[f"{split}_filenames"] = names
+    bounds = dict(zip(("near", "far"), capture.bounds or (), strict=False))
+    write_json(file, {**bounds, **content, "frames": list(frames.values())})
+
+
+def _read(file: Path) -> tuple[dict[str, Any], list[Frame]]:
+    """What stands at the top, and the frames with that filled in. A frame's own value wins."""
+    with reading(file, "a camera file with `frames`"):
+        top = json.loads(file.read_bytes())
+        frames = top.pop("frames", None)
+        if not frames:
+            raise ValueError("it has no frames")
+        shared = {key: value for key, value in top.items() if key not in FOCAL_KEYS}
+        return top, [(shared if frame.keys() & FOCAL_KEYS else top) | frame for frame in frames]
+
+
+def _name(listed: object) -> str:
+    return str(PurePosixPath(str(listed).replace("\\", "/")))
+
+
+def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerated: bool) -> list[View]:
+    finder, views, missing = Finder(root), {}, []
+    for number, frame in enumerate(frames):
+        with describing(file, frame.get("file_path", f"at place {number}")):
+            name = _name(frame["file_path"])
+            if name in views:
+                raise ValueError("it is listed twice")
+            has_size = downscale > 1 and "w" in frame and name.startswith("images/")
+            reduced = finder.find(name.replace("images/", f"images_{downscale}/", 1)) if has_size else None
+            if not (image := reduced or finder.find(name)):
+                missing.append(name)
+                continue
+            mask = frame.get("mask_path") and (finder.find(frame["mask_path"]) or root / frame["mask_path"])
+            depths = tuple(map(float, frame["depths"])) if "depths" in frame else None
+            views[name] = View(name, _camera(frame, lambda: image_size(image)), image, mask or None, depths)  # noqa: B023
+    report_missing(file, missing, len(frames), tolerated)
+    return list(views.values())
+
+
+def _camera(frame: Frame, size: Callable[[], tuple[int, int]]) -> Camera:
+    model = str(frame.get("camera_model", "OPENCV")).upper()
+    if model not in (*PINHOLES, "OPENCV_FISHEYE"):
+        raise ValueError(f"its camera_model is {model}, and those known are {', '.join(PINHOLES)} and OPENCV_FISHEYE")
+    if other := [key for key in ("equirectangular", "latlong", "ftheta_p0") if frame.get(key)]:
+        raise ValueError(f"its camera model, {other[0]}, is not known")
+    matrix = np.array(frame["transform_matrix"], dtype=float)
+    if matrix.shape not in ((3, 4), (4, 4)):
+        raise ValueError(f"its transform_matrix has shape {list(matrix.shape)}, not [4, 4]")
+    width, height = (round(float(frame[key])) for key in "wh") if {"w", "h"} <= frame.keys() else size()
+    fx, fy = _focal(frame, "x", width), _focal(frame, "y", height)
+    if fx is None and fy is None:
+        raise KeyError("fl_x or camera_angle_x")
+    cx, cy = float(frame.get("cx", width / 2)), float(frame.get("cy", height / 2))
+    keys = ("k1", "k2", "k3", "k4", "p1", "p2")
+    k1, k2, k3, k4, p1, p2 = map(float, frame.get("distortion_params") or [frame.get(key, 0) for key in keys])
+    fisheye = model == "OPENCV_FISHEYE" or bool(frame.get("is_fisheye"))
+    focals = [focal for focal in (fx, fy) if focal is not None]
+    return Camera(matrix[:3], width, height, focals[0], focals[-1], cx, cy, (k1, k2, k3, k4), (p1, p2), fisheye)
+
+
+def _focal(frame: Frame, axis: str, side: int) -> float | None:
+    if f"{axis}_fov" in frame:
+        return side / 2 / math.tan(math.radians(float(frame[f"{axis}_fov"])) / 2)
+    if f"fl_{axis}" in frame:
+        return float(frame[f"fl_{axis}"])
+    return side / 2 / math.tan(float(frame[f"camera_angle_{axis}"]) / 2) if f"camera_angle_{axis}" in frame else None

@@ -1,0 +1,86 @@
+"""A capture as its files describe it: views, each a camera and an image file."""
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common.console import log
+from common.errors import UserError, some
+from recipes.data.photos.cameras import Camera
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    camera: Camera
+    image: Path
+    mask: Path | None = None
+    """An image that is black where this one is to be ignored."""
+    depths: tuple[float, ...] | None = None
+    """Of the nearest, the typical and the farthest thing in view, where the data tells."""
+    stretch: bool = False
+    """Fit an image of any size to the camera, as FoV-NeRF does, rather than the camera to the image."""
+
+
+@dataclass
+class Capture:
+    train: list[View]
+    val: list[View] = field(default_factory=list)
+    test: list[View] = field(default_factory=list)
+    bounds: tuple[float, float] | None = None
+    """Near and far, where the format fixes them."""
+
+
+@contextmanager
+def describing(source: Path, name: object) -> Iterator[None]:
+    """Say which view of which file it is that has a missing or unusable entry."""
+    try:
+        yield
+    except (KeyError, ValueError, TypeError, ArithmeticError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{source}: the view {name} cannot be used: {cause}. Mend it or take it out.") from None
+
+
+class Finder:
+    """Finds files as they were listed on another system: with backslashes, in another case, without a suffix."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: dict[Path, dict[str, Path]] = {}
+
+    def find(self, listed: str) -> Path | None:
+        path = self.root / listed.replace("\\", "/")
+        return next(
+            (x for suffix in ("", *IMAGE_SUFFIXES) if (x := self._real(Path(f"{path}{suffix}"))) and x.is_file()), None
+        )
+
+    def _real(self, path: Path) -> Path | None:
+        if path.exists():
+            return path
+        folder = self._real(path.parent) if path.parent != path else None
+        if folder is None or not folder.is_dir():
+            return None
+        if folder not in self._listings:
+            self._listings[folder] = {_plain(entry.name): entry for entry in sorted(folder.iterdir())}
+        return self._listings[folder].get(_plain(path.name))
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def report_missing(source: Path, missing: list[str], num_listed: int, tolerated: bool) -> None:
+    """Makers of some formats delete blurred photos and leave them listed. Elsewhere a gap would change a benchmark."""
+    message = f"{source}: there is no image for {len(missing)} of {num_listed} views ({some(missing)})."
+    if len(missing) == num_listed or (missing and not tolerated):
+        raise UserError(f"{message} Put the images there, or take those views out.")
+    if missing:
+        log.warning(f"{message} They are left out.")

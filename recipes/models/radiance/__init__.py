@@ -1,0 +1,1 @@
+"""Radiance fields. Each is called with rays and gives a `Rendering`."""

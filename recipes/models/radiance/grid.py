@@ -1,0 +1,243 @@
+"""The fast field: a grid factorised into planes and lines (Chen et al. 2022), grown from coarse to fine.
+
+A ray is sifted three times, so that gradients and colours are worked out for few of its samples:
+
+1. A coarse map of where there is any density picks stretches of `STRETCH` samples.
+2. Their densities, found without gradients, drop the samples that are hidden.
+3. Faint samples are thinned at random, and those that stay are made denser to stand for the rest.
+
+The grid's box is [-1, 1]³. Unless the scene is a lone object, all of space beyond it is squeezed into a shell.
+"""
+
+# Axes: R rays, K stretches along a ray, M stretches picked, P points, S samples kept on a ray, N nodes, C channels.
+
+import math
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from common.spec import Settings
+from recipes.models.lookup import WeightedRows
+from recipes.models.radiance.rendering import Draw, Rays, Rendering, Scene, compositing_weights
+
+SHELL = 0.35
+"""Thickness of the shell, where the box's half side is 1."""
+STRETCH = 4
+FIRST_SIDE = 32
+GROWTHS = 5
+MAP_EVERY = 32
+"""Steps between updates of the map."""
+EMPTY = 0.05
+"""Space is empty where a half side of the box at its density has less than this optical thickness."""
+HIDDEN = 7.0
+"""A sample is hidden behind this optical thickness."""
+DENSITY_SCALE, DENSITY_SHIFT = 60.0, -5.0
+
+
+class GridSpec(Settings):
+    architecture: ClassVar[tuple[str, ...]] = ("density_channels", "color_channels", "width")
+
+    resolution: int = Field(default=192, ge=8, le=1024)
+    """Nodes along each axis when the grid is fully grown."""
+    growth_steps: NonNegativeInt = 1000
+    """Steps in which it grows to that."""
+    density_channels: PositiveInt = 8
+    """Pairs of a plane and a line, for each axis, whose products add up to the density."""
+    color_channels: PositiveInt = 16
+    """The same for the features from which a small network makes colours."""
+    width: PositiveInt = 64
+    """That network's hidden layer."""
+    samples_per_cell: float = Field(default=1.0, ge=0.25, le=8)
+    """How closely a ray is sampled."""
+    faint: PositiveFloat = 0.02
+    """In training, a sample of less optical thickness than this is kept only by chance. Rendering uses a quarter."""
+    lr_scale: PositiveFloat = 10.0
+    """The planes and lines learn at this many times `lr`."""
+
+
+class GridField(nn.Module):
+    rays_on_a_cpu = 4096
+    occupied: Tensor
+
+    def __init__(self, spec: GridSpec, scene: Scene, side: int | None = None) -> None:
+        """`side` is the number of nodes along an axis, if the grid has grown already."""
+        super().__init__()
+        self.spec, self.scene = spec, scene
+        self.shell = 0.0 if scene.is_object else SHELL
+        side, channels = side or self.side_at(0), spec.density_channels + spec.color_channels
+        # Plane a lies across axis a, and is indexed by axes a + 1 and a + 2. Line a runs along it.
+        self.planes = nn.Parameter(0.1 * torch.randn(3, side, side, channels))
+        self.lines = nn.Parameter(0.1 * torch.randn(3, side, channels))
+        self.feature = nn.Linear(3 * spec.color_channels, spec.width)
+        self.view = nn.Linear(3, spec.width, bias=False)
+        self.color = nn.Linear(spec.width, 3)
+        nn.init.zeros_(self.view.weight)
+        self.register_buffer("occupied", torch.ones((math.ceil(side / STRETCH),) * 3, dtype=torch.bool))
+
+    @property
+    def side(self) -> int:
+        return self.lines.shape[1]
+
+    def side_at(self, step: int) -> int:
+        spec = self.spec
+        growths = min(GROWTHS, GROWTHS * step // spec.growth_steps) if spec.growth_steps else GROWTHS
+        first = min(FIRST_SIDE, spec.resolution)
+        return round(first + (spec.resolution - first) * growths / GROWTHS)
+
+    @torch.no_grad()
+    def keep_up(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        """Grow the grid and update the map, if either is due after `step` steps."""
+        side = self.side_at(step)
+        grows = side > self.side
+        if grows:
+            for table, mode in ((self.planes, "bilinear"), (self.lines, "linear")):
+                finer = F.interpolate(table.movedim(-1, 1), side, mode=mode, align_corners=True)
+                table.data, table.grad = finer.movedim(1, -1).contiguous(), None
+                optimizer.state.pop(table, None)
+        if grows or step % MAP_EVERY == 0:
+            self.occupied = self._map()
+
+    def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
+        spec, num_rays = self.spec, len(rays)
+        jitter, lot = (draw(2, "march") if draw else rays.origins.new_full((num_rays, 2), 0.5)).unbind(1)
+        path = _Paths(rays, self.scene, self.shell)
+        step = 2 * (1 + self.shell) / (self.side - 1) / spec.samples_per_cell
+
+        with torch.no_grad():
+            picked = self._pick_stretches(path, step)  # [R, K]
+            ray, stretch = picked.nonzero().T  # [M]
+            within = torch.arange(STRETCH, device=ray.device)
+            marks = ((stretch * STRETCH + jitter[ray])[:, None] + within) * step  # [M, STRETCH]
+            points, depths, lengths = path.at(marks, ray)
+            points, lengths = points.flatten(1), lengths * step
+            density_tables = (x[..., : spec.density_channels].contiguous() for x in (self.planes, self.lines))
+            thickness = _density(_products(*density_tables, points)).view_as(marks) * lengths
+            visible = _sums_before(thickness, picked) < HIDDEN
+            chance = (thickness / (spec.faint if draw else spec.faint / 4)).clamp(max=1) * visible
+            # One lot per ray, so that the kept samples are evenly spread over its optical thickness.
+            kept = ((_sums_before(chance, picked) + lot[ray, None]).frac() + chance >= 1).flatten().nonzero()[:, 0]
+            ray = ray[kept // STRETCH]  # [P]
+            counts = torch.bincount(ray, minlength=num_rays)
+            slot = torch.arange(len(ray), device=ray.device) - (counts.cumsum(0) - counts)[ray]
+            shape = (num_rays, max(1, int(counts.max())))
+            places = ray * shape[1] + slot
+
+        def by_ray(values: Tensor) -> Tensor:
+            return values.new_zeros(math.prod(shape)).index_copy(0, places, values).view(shape)  # [P] to [R, S]
+
+        features = _products(self.planes, self.lines, points[:, kept])  # [P, 3, C]
+        of_density, of_color = features.split([spec.density_channels, spec.color_channels], dim=-1)
+        weights = compositing_weights(by_ray(_density(of_density) * (lengths.flatten()[kept] / chance.flatten()[kept])))
+        hidden = self.feature(of_color.flatten(1)) + self.view(F.normalize(rays.directions, dim=1)[ray])
+        colors = self.color(hidden.relu_()).float().sigmoid() * weights.flatten().index_select(0, places)[:, None]
+        color = colors.new_zeros(num_rays, 3).index_add(0, ray, colors)
+        spacing = by_ray(marks.flatten()[kept] / (2 * (1 + self.shell)))
+        return Rendering(color, weights, by_ray(depths.flatten()[kept]), spacing)
+
+    def roughness(self, draw: Draw) -> Tensor:
+        """[R] mean squared differences between neighbouring nodes, at a few random places of each plane."""
+        side, places = self.side, draw(6, "roughness").unflatten(1, (-1, 3))
+        nodes = (places * (side * (side - 1) - 1)).int() + side**2 * torch.arange(
+            3, dtype=torch.int32, device=places.device
+        )
+        pairs = torch.stack([nodes, nodes + 1, nodes, nodes + side], dim=-1).view(-1, 2)
+        signs = places.new_tensor([1.0, -1.0]).expand(len(pairs), 2)
+        return WeightedRows.apply(self.planes.flatten(0, 2), pairs, signs).view(len(places), -1).square().mean(dim=1)
+
+    def _pick_stretches(self, path: "_Paths", step: float) -> Tensor:
+        """[R, K] whether there may be density on each stretch of each ray."""
+        count = math.ceil(2 * (math.sqrt(3) + self.shell) / (STRETCH * step))
+        starts = torch.arange(count, device=path.length.device) * (STRETCH * step)
+        points, _, _ = path.at(starts + STRETCH * step / 2)
+        x, y, z = ((points + 1) * ((self.side - 1) / 2 / STRETCH)).int().clamp(0, len(self.occupied) - 1)
+        cells = (x * len(self.occupied) + y) * len(self.occupied) + z
+        return self.occupied.flatten().index_select(0, cells.flatten()).view_as(cells) & (starts < path.length[:, None])
+
+    def _map(self) -> Tensor:
+        """Which blocks of STRETCH³ cells have density in them, or within half a stretch."""
+        planes, lines = (x[..., : self.spec.density_channels] for x in (self.planes, self.lines))
+        threshold = math.log(math.expm1(EMPTY / DENSITY_SCALE)) - DENSITY_SHIFT
+        dense = torch.empty((self.side,) * 3, dtype=torch.bool, device=planes.device)
+        for start in range(0, self.side, 16):
+            xs = slice(start, start + 16)
+            total = torch.einsum("xc,yzc->xyz", lines[0, xs], planes[0])
+            total += torch.einsum("yc,zxc->xyz", lines[1], planes[1, :, xs])
+            total += torch.einsum("xyc,zc->xyz", planes[2, xs], lines[2])
+            dense[xs] = total > threshold
+        reach = math.ceil(STRETCH / 2 / self.spec.samples_per_cell)
+        for _ in range(3):
+            dense = F.pad(dense, (0, 0, 0, 0, reach, reach + 1 + -self.side % STRETCH))
+            dense = dense.unfold(0, STRETCH + 2 * reach + 1, STRETCH).any(dim=-1).permute(1, 2, 0)
+        return dense.contiguous()
+
+
+class _Paths:
+    """Rays through the grid. A mark says how far a point is along one, in about even steps of the grid."""
+
+    def __init__(self, rays: Rays, scene: Scene, shell: float) -> None:
+        center, half_sides = rays.origins.new_tensor([scene.center, scene.half_sides])
+        origins, directions = (rays.origins - center) / half_sides, rays.directions / half_sides
+        speed = directions.norm(dim=1)
+        directions = directions / speed[:, None]
+        middle = -(origins * directions).sum(dim=1)  # Distances count from where a ray is nearest to the centre.
+        nearest = origins + middle[:, None] * directions
+        first = scene.near / 2 * speed - middle
+        reach = directions.abs().sum(dim=1)  # All of the box lies within this distance along the ray.
+        if shell:
+            beyond = (first.abs() - reach).clamp(min=0)
+            first, last = first.sign() * (first.abs() - beyond + shell * beyond / (1 + beyond)), reach + shell
+        else:
+            walls = (torch.stack([-1 - nearest, 1 - nearest]) / directions).nan_to_num(0, 1e9, -1e9)
+            first, last = walls.amin(dim=0).amax(dim=1).maximum(first), walls.amax(dim=0).amin(dim=1)
+        self.shell, self.length = shell, last - first
+        self._rows = torch.stack([*nearest.T, *directions.T, first, reach, middle, speed, self.length])
+
+    def at(self, marks: Tensor, ray: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """For [M, K] marks on rays [M], or [K] on all: [3, M, K] points in [-1, 1], depths, and lengths per mark."""
+        rows = (self._rows if ray is None else self._rows.index_select(1, ray))[..., None]
+        first, reach, middle, speed, length = rows[6:]
+        along, lengths = first + marks, (marks < length).float()
+        if self.shell:
+            into_shell = (along.abs() - reach).clamp(min=0)
+            stretch = 1 / (1 - into_shell / self.shell).clamp(min=1e-3)
+            along = along + along.sign() * (stretch - 1 - into_shell)
+            lengths = lengths * torch.where(into_shell > 0, stretch**2 / self.shell, 1.0)
+        points = torch.addcmul(rows[:3], along, rows[3:6])
+        if self.shell:
+            inverse = 1 / points.abs().amax(dim=0).clamp(min=1)
+            points = points * (inverse * (1 + self.shell - self.shell * inverse) / (1 + self.shell))
+            lengths = lengths * inverse**2  # Density counts per length of the grid, not of the world.
+        return points, (along + middle) / speed, lengths
+
+
+def _products(planes: Tensor, lines: Tensor, points: Tensor) -> Tensor:
+    """[P, 3, C] products of plane and line for each axis, at [3, P] points in [-1, 1]."""
+    side = lines.shape[1]
+    position = ((points + 1) * ((side - 1) / 2)).clamp(0, side - 1.001)
+    node, after = position.int(), position.frac()
+    before = 1 - after
+    axis = torch.arange(3, dtype=torch.int32, device=points.device)[:, None]
+    on_line = axis * side + node
+    on_plane = (axis * side + node.roll(-1, 0)) * side + node.roll(-2, 0)
+    rows, columns = (before.roll(-1, 0), after.roll(-1, 0)), (before.roll(-2, 0), after.roll(-2, 0))
+
+    def bags(*corners: Tensor) -> Tensor:
+        return torch.stack(corners, dim=-1).transpose(0, 1).reshape(-1, len(corners))  # [3·P, corners]
+
+    corners = bags(on_plane, on_plane + 1, on_plane + side, on_plane + (side + 1))
+    of_planes = WeightedRows.apply(planes.flatten(0, 2), corners, bags(*(a * b for a in rows for b in columns)))
+    of_lines = WeightedRows.apply(lines.flatten(0, 1), bags(on_line, on_line + 1), bags(before, after))
+    return (of_planes * of_lines).view(-1, 3, lines.shape[-1])
+
+
+def _density(products: Tensor) -> Tensor:
+    return DENSITY_SCALE * F.softplus(products.sum(dim=(1, 2)) + DENSITY_SHIFT)
+
+
+def _sums_before(values: Tensor, picked: Tensor) -> Tensor:
+    """For [M, STRETCH] values on the stretches that [R, K] marks, the sum of all earlier ones on the same ray."""
+    totals = values.new_zeros(picked.shape).masked_scatter(picked, values.sum(dim=1))
+    return (totals.cumsum(dim=1) - totals).masked_select(picked)[:, None] + values.cumsum(dim=1) - values

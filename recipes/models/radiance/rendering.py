@@ -1,0 +1,88 @@
+"""What all radiance fields share: rays, the scene's extent and volume rendering."""
+
+# Axes: R rays, S samples along a ray. A depth is the z of origin + z · direction.
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Draw = Callable[[int, str], Tensor]
+"""Gives [R, count] uniform numbers for a count and a purpose. A field that has one is training."""
+
+
+@dataclass
+class Rays:
+    """[R, 3] origins and directions. Directions are not of unit length: a step of one is a unit of depth."""
+
+    origins: Tensor
+    directions: Tensor
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def __getitem__(self, index: slice | Tensor) -> "Rays":
+        return Rays(self.origins[index], self.directions[index])
+
+    def at(self, depths: Tensor) -> Tensor:
+        """[R, S, 3] points at [R, S] depths."""
+        return torch.addcmul(self.origins[:, None], depths[..., None], self.directions[:, None])
+
+
+@dataclass
+class Scene:
+    """Where there is something to see, in the cameras' own frame and units."""
+
+    near: float
+    far: float
+    center: list[float]
+    half_sides: list[float]
+    """With `center`, the box that holds the subject."""
+    is_object: bool
+    """Whether there is nothing outside the box."""
+    image_size: list[int]
+    """Width and height of the first training view."""
+    focal: list[float]
+    """Its focal lengths in pixels, which fix the normalised device coordinates."""
+
+
+@dataclass
+class Rendering:
+    color: Tensor
+    """[R, 3] light from the field alone, as if on black."""
+    weights: Tensor
+    """[R, S] share of each sample in that."""
+    depths: Tensor
+    """[R, S] depth of each sample, from near to far."""
+    spacing: Tensor
+    """[R, S] the same in the field's own measure, which grows from 0 to about 1 with evenly spaced samples."""
+    raw_density: Tensor | None = None
+    """[R, S] before noise and ReLU, from the fields that have those."""
+    coarse: "Rendering | None" = None
+
+    @property
+    def opacity(self) -> Tensor:
+        return self.weights.sum(dim=1)
+
+    @property
+    def depth(self) -> Tensor:
+        """[R] depths at which half of the light is stopped; 0 where it never is."""
+        past_half = self.weights.cumsum(dim=1) >= 0.5
+        return torch.where(past_half, self.depths, torch.inf).amin(dim=1).nan_to_num(posinf=0)
+
+    def on(self, background: Tensor | float) -> Tensor:
+        """[R, 3] colours in front of a background."""
+        return self.color + (1 - self.opacity[:, None]) * background
+
+
+def compositing_weights(thickness: Tensor) -> Tensor:
+    """[R, S] shares of a ray's light, from each sample's optical thickness: its density times its length."""
+    before = torch.nn.functional.pad(thickness[:, :-1].cumsum(dim=1), (1, 0))
+    return -torch.expm1(-thickness) * torch.exp(-before)
+
+
+def distortion(weights: Tensor, spacing: Tensor) -> Tensor:
+    """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over all pairs of samples: small when a ray meets one surface (Barron et al. 2022)."""
+    moments = weights * spacing
+    return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)

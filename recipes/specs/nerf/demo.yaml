@@ -1,0 +1,12 @@
+description: The fast grid on a generated scene
+generated_views: 40
+model: grid
+grid: {resolution: 96, growth_steps: 300}
+steps: 800
+batch_size: 2048
+random_background: true
+distortion_weight: 0.01
+roughness_weight: 0.01
+lr: {kind: cosine, initial: 5e-3, final: 2e-4}
+eval_every: 200
+resolution: 96

@@ -1,0 +1,10 @@
+description: The fast grid, for a laptop
+model: grid
+steps: 4000
+batch_size: 2048
+max_image_side: 480
+random_background: true
+distortion_weight: 0.01
+roughness_weight: 0.01
+lr: {kind: cosine, initial: 5e-3, final: 2e-4}
+checkpoint_every: 1000
