@@ -21,7 +21,7 @@ from common.devices import set_threads
 from common.errors import UserError
 from common.files import write_json
 from common.report import write_report
-from common.spec import Spec
+from common.spec import Spec, flatten
 
 Item = TypeVar("Item")
 
@@ -148,7 +148,7 @@ class Run(Generic[Spec]):
         write_json(self.folder / "results.json", results)
         write_report(self.folder, self.args.recipe, self.spec.model_dump(mode="json"), results, pictures)
         if metrics:
-            log.info(f"Scores at step {step}, over {len(items)} held-out items:")
+            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} held-out items:")
         for name, value in metrics.items():
             log.info(f"  {name:<24} {value:.4g}")
         log.info(f"Report: {self.folder / 'report.html'}")
@@ -163,7 +163,7 @@ class Run(Generic[Spec]):
         return changes
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
-        then, now = checkpoint.state["spec"], self.spec.model_dump(mode="json")
+        then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
         same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,8 +15,9 @@ from common.spec import Settings
 class Schedule(Settings):
     """A learning rate over time. A bare number stands for a constant one."""
 
-    kind: Literal["constant", "step", "exponential", "warmup", "plateau", "cosine"] = "constant"
-    """constant, step (cuts at intervals), exponential, warmup (linear), plateau (cuts when the loss stalls), cosine."""
+    kind: Literal["constant", "step", "exponential", "table", "warmup", "plateau", "cosine"] = "constant"
+    """constant, step (cuts at intervals), exponential, table (listed rates), warmup (linear), plateau (cuts when the
+    loss stalls) or cosine."""
     initial: NonNegativeFloat = 1e-3
     """The rate at the start."""
     final: NonNegativeFloat = 0.0
@@ -28,6 +30,10 @@ class Schedule(Settings):
     """step, plateau: what a cut multiplies the rate by. exponential: the same, spread over an interval."""
     length: PositiveInt | None = None
     """warmup, cosine: time to reach `final`; by default the whole run."""
+    stairs: bool = False
+    """exponential: fall at once when each interval is over."""
+    table: tuple[tuple[PositiveInt, NonNegativeFloat], ...] = ()
+    """table: pairs of a time and the rate once that much is over. Before the first, the rate is `initial`."""
     ramp: NonNegativeInt = 0
     """Any kind: in this many first steps, the rate is scaled up from nothing."""
     patience: PositiveInt = 10
@@ -46,24 +52,29 @@ class Schedule(Settings):
     def _complete(self) -> Self:
         if self.kind == "step" and self.interval is None:
             raise ValueError("a step schedule needs an interval")
+        if any(earlier[0] >= later[0] for earlier, later in pairwise(self.table)):
+            raise ValueError("the times of a table must rise")
         return self
 
-    def rate(self, clock: Clock) -> float:
-        """The rate of the clock's next step. Steps and epochs count from 1."""
-        return self._unramped(clock) * min(1.0, (clock.step + 1) / max(1, self.ramp))
+    def rate(self, clock: Clock, since: Sequence[int] = (0, 0)) -> float:
+        """The rate of the clock's next step. Steps and epochs count from 1, after the numbers of both in `since`."""
+        return self._unramped(clock, *since) * min(1.0, (clock.step - since[0] + 1) / max(1, self.ramp))
 
-    def _unramped(self, clock: Clock) -> float:
-        step = clock.step + 1
-        time = clock.epochs_done + 1 if self.unit == "epoch" else step
-        share = min(1.0, time / self.length if self.length else step / clock.last_step)
+    def _unramped(self, clock: Clock, steps_before: int, epochs_before: int) -> float:
+        step = clock.step - steps_before + 1
+        time = clock.epochs_done - epochs_before + 1 if self.unit == "epoch" else step
+        share = min(1.0, time / self.length if self.length else step / (clock.last_step - steps_before))
         match self.kind:
             case "step":
                 assert self.interval
                 return max(self.final, self.initial * self.factor ** (time // self.interval))
             case "exponential":
-                return max(self.final, self.initial * self.factor ** ((time - 1) / (self.interval or 1)))
+                intervals = (time - 1) / (self.interval or 1)
+                return max(self.final, self.initial * self.factor ** (intervals // 1 if self.stairs else intervals))
+            case "table":
+                return next((rate for moment, rate in reversed(self.table) if moment < time), self.initial)
             case "plateau":
-                return max(self.final, self.initial * self.factor ** self._num_cuts(clock.epoch_losses))
+                return max(self.final, self.initial * self.factor ** self._num_cuts(clock.epoch_losses[epochs_before:]))
             case "warmup":
                 return self.initial + (self.final - self.initial) * share
             case "cosine":

@@ -96,6 +96,8 @@ class Spec(PhotoSpec):
     """Squared error of the final colour, and of classic NeRF's coarse one; a Cauchy penalty on raw densities."""
     distortion_weight: NonNegativeFloat = 0.0
     """Weight of a loss that draws each ray's weights together, against floating clouds."""
+    fade_in_steps: NonNegativeInt = 0
+    """The random background and that loss set in over this many steps. At once, they harden the first fog in place."""
     roughness_weight: NonNegativeFloat = 0.0
     """Weight of the squared differences between the grid's neighbouring nodes."""
     lr: Schedule = Schedule(initial=5e-4)
@@ -135,10 +137,11 @@ def new_optimizer(model: Model) -> torch.optim.Optimizer:
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)  # A node's gradient is tiny.
 
 
-def ray_losses(spec: Spec, model: Model, rays: Rays, rgba: Tensor, draw: Draw) -> dict[str, Tensor]:
+def ray_losses(spec: Spec, model: Model, rays: Rays, rgba: Tensor, draw: Draw, step: int) -> dict[str, Tensor]:
     """[R] values of each term of the loss, for rays and the [R, 4] pixels that they came from."""
     rendering, terms = model(rays, draw), {}
-    background = draw(3, "background") if spec.random_background else BACKGROUNDS[spec.background]
+    strength, plain = min(1.0, (step + 1) / max(1, spec.fade_in_steps)) ** 2, BACKGROUNDS[spec.background]
+    background = plain + strength * (draw(3, "background") - plain) if spec.random_background else plain
     truth = blend(rgba, background)
     if "Color_L2" in spec.loss:
         terms["Color_L2"] = (rendering.on(background) - truth).square().mean(dim=1)
@@ -147,7 +150,7 @@ def ray_losses(spec: Spec, model: Model, rays: Rays, rgba: Tensor, draw: Draw) -
     if "Density_Reg" in spec.loss:
         terms["Density_Reg"] = 1e-4 * torch.log1p(0.5e4 * rendering.raw_density.square()).mean(dim=1)
     if spec.distortion_weight:
-        terms["distortion"] = spec.distortion_weight * distortion(rendering.weights, rendering.spacing)
+        terms["distortion"] = strength * spec.distortion_weight * distortion(rendering.weights, rendering.spacing)
     if spec.roughness_weight and isinstance(model, GridField):
         terms["roughness"] = spec.roughness_weight * model.roughness(draw)
     return terms
@@ -179,7 +182,7 @@ def train_step(
 
         with cut.retry_if_out_of_memory():
             with accelerator.autocast():
-                losses = ray_losses(spec, model, rays[places], rgba[places], draw)
+                losses = ray_losses(spec, model, rays[places], rgba[places], draw, clock.step)
             stopwatch.lap("forward")
             terms = {name: (values * shares[places]).sum() for name, values in losses.items()}
             stopwatch.lap("loss")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -142,3 +143,13 @@ class RunsCode:
 
     def __reduce__(self):
         return Path.touch, (Path("ran"),)
+
+
+def reference_flow_state(size):
+    """HPLFlowNet's state dict with the seeded weights behind the reference outputs."""
+    manifest = json.loads((REFERENCE / "sceneflow" / f"{size}.json").read_text())
+    random, state = np.random.RandomState(manifest["seed"]), {}
+    for name, tensor in manifest["tensors"].items():
+        values = tensor["std"] * random.standard_normal(tensor["shape"]) if tensor["std"] else None
+        state[f"module.{name}"] = torch.arange(*tensor["shape"]) if values is None else torch.from_numpy(values).float()
+    return state

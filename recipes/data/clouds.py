@@ -1,4 +1,4 @@
-"""Point clouds from PLY, OBJ, text, NPY and NPZ files."""
+"""Point clouds from PLY, OBJ, text, NPY and NPZ files, and LiDAR sweeps."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.errors import UserError, reading, some
+from common.errors import UserError, needing, reading, some
 from common.metrics import Surface
 from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts")
 GEOMETRY_SUFFIXES = (*MESH_SUFFIXES, *TEXT_SUFFIXES, ".npy", ".npz")
+ROW_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather", *TEXT_SUFFIXES)
 POINT_KEYS = ("points", "point_cloud", "xyz", "vertices")
 NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
@@ -45,6 +46,38 @@ def read_cloud(path: Path) -> Surface:
     return geometry if isinstance(geometry, Surface) else Surface(np.asarray(geometry.vertices))
 
 
+def read_rows(path: Path) -> np.ndarray:
+    """[N, 3] the points of a cloud in the file's order, those that are not finite included. It may be a LiDAR sweep."""
+    suffix = path.suffix.lower()
+    if path.is_file() and suffix not in ROW_SUFFIXES:
+        raise UserError(f"{path}: unknown kind of file. Clouds are read from {' '.join(ROW_SUFFIXES)}.")
+    with reading(path, "a point cloud"):
+        if suffix == ".bin":
+            if path.stat().st_size % 16:
+                raise ValueError("it is not rows of x, y, z and reflectance in float32, as KITTI has them")
+            return points_of(np.fromfile(path, "<f4").reshape(-1, 4))
+        if suffix == ".feather":
+            return points_of(feather_columns(path, ("x", "y", "z")))
+        if suffix in TEXT_SUFFIXES:
+            return points_of(_text_rows(read_content(path).decode(errors="replace")))
+        return points_of(_ply_rows(path) if suffix == ".ply" else _array_rows(path))
+
+
+def feather_columns(path: Path, names: tuple[str, ...]) -> np.ndarray:
+    with needing("feather", f"Reading {path}"):
+        from pyarrow import feather
+    return np.column_stack([column.to_numpy() for column in feather.read_table(path, list(names)).select(names)])
+
+
+def points_of(rows: np.ndarray) -> np.ndarray:
+    """The first three columns. Raises ValueError unless there is a row for each point."""
+    if rows.size == 0:
+        raise ValueError("it has no points")
+    if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
+        raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
+    return rows[:, :3]
+
+
 def require_volume(path: Path, points: np.ndarray) -> None:
     """Refuse points that cannot outline a solid."""
     spread = np.linalg.svd(points - points.mean(axis=0), compute_uv=False)
@@ -54,13 +87,9 @@ def require_volume(path: Path, points: np.ndarray) -> None:
 
 def _checked(rows: np.ndarray) -> Surface:
     """The first three columns are points. The next three are normals if they have unit length, unlike colours."""
-    if rows.size == 0:
-        raise ValueError("it has no points")
-    if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
-        raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
-    rows = rows.astype(np.float64)
-    if len(bad := np.flatnonzero(~np.isfinite(rows[:, :3]).all(axis=1))):
+    if len(bad := np.flatnonzero(~np.isfinite(points_of(rows)).all(axis=1))):
         raise ValueError(f"{len(bad)} of its points are not finite, the first being number {bad[0] + 1}")
+    rows = rows.astype(np.float64)
     has_normals = rows.shape[1] >= 6 and np.allclose(np.linalg.norm(rows[:, 3:6], axis=1), 1, atol=0.02)
     return Surface(rows[:, :3], rows[:, 3:6] if has_normals else None)
 

@@ -17,6 +17,8 @@ from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.views import View
 from recipes.models.radiance.rendering import Scene
 
+OUTSIDE = 6
+"""Per cent of what the views look at that may lie beyond each wall of the box."""
 CARVING_VIEWS = 32
 CARVING_CELLS = 48
 
@@ -53,7 +55,7 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
         y = ((np.linspace(0, camera.height, 9) - camera.cy) / camera.fy).clip(-1.5, 1.5)
         directions = np.stack(np.broadcast_arrays(x, -y[:, None], -1), axis=-1).reshape(-1, 3)
         seen.append(camera.position + depth * directions @ camera.camera_to_world[:, :3].T)
-    low, high = np.percentile(np.concatenate(seen), [2, 98], axis=0)
+    low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
     center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
     hull = _silhouettes_box(pixels, center, 2 * half_sides)
     if hull:

@@ -3,7 +3,7 @@
 A ray is sifted three times, so that gradients and colours are worked out for few of its samples:
 
 1. A coarse map of where there is any density picks stretches of `STRETCH` samples.
-2. Their densities, found without gradients, drop the samples that are hidden.
+2. A fine map, the density of a few steps ago multiplied out, drops the samples that are hidden.
 3. Faint samples are thinned at random, and those that stay are made denser to stand for the rest.
 
 The grid's box is [-1, 1]³. Unless the scene is a lone object, all of space beyond it is squeezed into a shell.
@@ -28,19 +28,18 @@ SHELL = 0.35
 STRETCH = 4
 FIRST_SIDE = 32
 GROWTHS = 5
-MAP_EVERY = 32
-"""Steps between updates of the map."""
-EMPTY = 0.05
+EMPTY = 1.0
 """Space is empty where a half side of the box at its density has less than this optical thickness."""
 HIDDEN = 7.0
 """A sample is hidden behind this optical thickness."""
-DENSITY_SCALE, DENSITY_SHIFT = 60.0, -5.0
+DENSITY_SCALE, DENSITY_SHIFT = 60.0, -3.8
+"""A new grid is a fog that is just too thick to be empty."""
 
 
 class GridSpec(Settings):
     architecture: ClassVar[tuple[str, ...]] = ("density_channels", "color_channels", "width")
 
-    resolution: int = Field(default=192, ge=8, le=1024)
+    resolution: int = Field(default=192, ge=8, le=512)
     """Nodes along each axis when the grid is fully grown."""
     growth_steps: NonNegativeInt = 1000
     """Steps in which it grows to that."""
@@ -52,15 +51,18 @@ class GridSpec(Settings):
     """That network's hidden layer."""
     samples_per_cell: float = Field(default=1.0, ge=0.25, le=8)
     """How closely a ray is sampled."""
-    faint: PositiveFloat = 0.02
+    faint: PositiveFloat = 0.04
     """In training, a sample of less optical thickness than this is kept only by chance. Rendering uses a quarter."""
-    lr_scale: PositiveFloat = 10.0
+    lr_scale: PositiveFloat = 4.0
     """The planes and lines learn at this many times `lr`."""
 
 
 class GridField(nn.Module):
     rays_on_a_cpu = 4096
-    occupied: Tensor
+    mapped_planes: Tensor
+    mapped_lines: Tensor
+    fine_map: Tensor
+    coarse_map: Tensor
 
     def __init__(self, spec: GridSpec, scene: Scene, side: int | None = None) -> None:
         """`side` is the number of nodes along an axis, if the grid has grown already."""
@@ -75,7 +77,11 @@ class GridField(nn.Module):
         self.view = nn.Linear(3, spec.width, bias=False)
         self.color = nn.Linear(spec.width, 3)
         nn.init.zeros_(self.view.weight)
-        self.register_buffer("occupied", torch.ones((math.ceil(side / STRETCH),) * 3, dtype=torch.bool))
+        # A checkpoint has the small factors that the maps were drawn from, and not the maps.
+        for name in ("mapped_planes", "mapped_lines", "fine_map", "coarse_map"):
+            self.register_buffer(name, None, persistent=name.startswith("mapped"))
+        self.register_load_state_dict_post_hook(lambda field, _: field._draw_maps())
+        self._update_maps()
 
     @property
     def side(self) -> int:
@@ -89,7 +95,7 @@ class GridField(nn.Module):
 
     @torch.no_grad()
     def keep_up(self, step: int, optimizer: torch.optim.Optimizer) -> None:
-        """Grow the grid and update the map, if either is due after `step` steps."""
+        """Grow the grid and update the maps, if either is due after `step` steps."""
         side = self.side_at(step)
         grows = side > self.side
         if grows:
@@ -97,8 +103,8 @@ class GridField(nn.Module):
                 finer = F.interpolate(table.movedim(-1, 1), side, mode=mode, align_corners=True)
                 table.data, table.grad = finer.movedim(1, -1).contiguous(), None
                 optimizer.state.pop(table, None)
-        if grows or step % MAP_EVERY == 0:
-            self.occupied = self._map()
+        if grows or step % min(32, 2 + self.side**3 // 300_000) == 0:  # The larger, the more an update costs.
+            self._update_maps()
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
         spec, num_rays = self.spec, len(rays)
@@ -113,8 +119,7 @@ class GridField(nn.Module):
             marks = ((stretch * STRETCH + jitter[ray])[:, None] + within) * step  # [M, STRETCH]
             points, depths, lengths = path.at(marks, ray)
             points, lengths = points.flatten(1), lengths * step
-            density_tables = (x[..., : spec.density_channels].contiguous() for x in (self.planes, self.lines))
-            thickness = _density(_products(*density_tables, points)).view_as(marks) * lengths
+            thickness = _density(self._look_up(points)).view_as(marks) * lengths
             visible = _sums_before(thickness, picked) < HIDDEN
             chance = (thickness / (spec.faint if draw else spec.faint / 4)).clamp(max=1) * visible
             # One lot per ray, so that the kept samples are evenly spread over its optical thickness.
@@ -129,13 +134,20 @@ class GridField(nn.Module):
             return values.new_zeros(math.prod(shape)).index_copy(0, places, values).view(shape)  # [P] to [R, S]
 
         features = _products(self.planes, self.lines, points[:, kept])  # [P, 3, C]
+        depths = depths.flatten()[kept]
+        if features.requires_grad:
+            # Space near a camera is sampled most, and would learn to paint its photo (Philip and Deschaintre 2023).
+            damping = (depths / max(self.scene.half_sides)).square().clamp(max=1)[:, None, None]
+            features.register_hook(lambda gradient: gradient * damping)
         of_density, of_color = features.split([spec.density_channels, spec.color_channels], dim=-1)
-        weights = compositing_weights(by_ray(_density(of_density) * (lengths.flatten()[kept] / chance.flatten()[kept])))
+        weights = compositing_weights(
+            by_ray(_density(of_density.sum(dim=(1, 2))) * (lengths.flatten()[kept] / chance.flatten()[kept]))
+        )
         hidden = self.feature(of_color.flatten(1)) + self.view(F.normalize(rays.directions, dim=1)[ray])
         colors = self.color(hidden.relu_()).float().sigmoid() * weights.flatten().index_select(0, places)[:, None]
         color = colors.new_zeros(num_rays, 3).index_add(0, ray, colors)
         spacing = by_ray(marks.flatten()[kept] / (2 * (1 + self.shell)))
-        return Rendering(color, weights, by_ray(depths.flatten()[kept]), spacing)
+        return Rendering(color, weights, by_ray(depths), spacing)
 
     def roughness(self, draw: Draw) -> Tensor:
         """[R] mean squared differences between neighbouring nodes, at a few random places of each plane."""
@@ -152,26 +164,36 @@ class GridField(nn.Module):
         count = math.ceil(2 * (math.sqrt(3) + self.shell) / (STRETCH * step))
         starts = torch.arange(count, device=path.length.device) * (STRETCH * step)
         points, _, _ = path.at(starts + STRETCH * step / 2)
-        x, y, z = ((points + 1) * ((self.side - 1) / 2 / STRETCH)).int().clamp(0, len(self.occupied) - 1)
-        cells = (x * len(self.occupied) + y) * len(self.occupied) + z
-        return self.occupied.flatten().index_select(0, cells.flatten()).view_as(cells) & (starts < path.length[:, None])
+        x, y, z = ((points + 1) * ((self.side - 1) / 2 / STRETCH)).int().clamp(0, len(self.coarse_map) - 1)
+        cells = (z * len(self.coarse_map) + y) * len(self.coarse_map) + x
+        return self.coarse_map.flatten().index_select(0, cells.flatten()).view_as(cells) & (
+            starts < path.length[:, None]
+        )
 
-    def _map(self) -> Tensor:
-        """Which blocks of STRETCH³ cells have density in them, or within half a stretch."""
-        planes, lines = (x[..., : self.spec.density_channels] for x in (self.planes, self.lines))
-        threshold = math.log(math.expm1(EMPTY / DENSITY_SCALE)) - DENSITY_SHIFT
-        dense = torch.empty((self.side,) * 3, dtype=torch.bool, device=planes.device)
-        for start in range(0, self.side, 16):
-            xs = slice(start, start + 16)
-            total = torch.einsum("xc,yzc->xyz", lines[0, xs], planes[0])
-            total += torch.einsum("yc,zxc->xyz", lines[1], planes[1, :, xs])
-            total += torch.einsum("xyc,zc->xyz", planes[2, xs], lines[2])
-            dense[xs] = total > threshold
+    def _look_up(self, points: Tensor) -> Tensor:
+        """[P] raw densities of the fine map at [3, P] points."""
+        shares = torch.get_num_threads() if points.is_cpu else 1  # Each thread takes one member of a batch.
+        places = F.pad(points, (0, shares - points.shape[1] % shares)).T.view(shares, 1, 1, -1, 3)
+        volumes = self.fine_map.expand(shares, 1, -1, -1, -1)
+        return F.grid_sample(volumes, places, padding_mode="border", align_corners=True).flatten()[: points.shape[1]]
+
+    def _update_maps(self) -> None:
+        channels = self.spec.density_channels
+        self.mapped_planes, self.mapped_lines = (x.detach()[..., :channels].clone() for x in (self.planes, self.lines))
+        self._draw_maps()
+
+    def _draw_maps(self) -> None:
+        """The raw density at every node, and which blocks of STRETCH³ cells have some within half a stretch."""
+        (yz, zx, xy), (x, y, z) = self.mapped_planes, self.mapped_lines
+        raw = z @ xy.permute(2, 1, 0).flatten(1)  # Indexed by z, y, x, as `grid_sample` wants it.
+        raw.view(-1, self.side).addmm_(yz.transpose(0, 1).flatten(0, 1), x.T)
+        self.fine_map = raw.view(self.side, self.side, -1).baddbmm_(y.expand(self.side, -1, -1), zx.mT)
+        dense = (self.fine_map > math.log(math.expm1(EMPTY / DENSITY_SCALE)) - DENSITY_SHIFT).view(torch.uint8)
         reach = math.ceil(STRETCH / 2 / self.spec.samples_per_cell)
         for _ in range(3):
             dense = F.pad(dense, (0, 0, 0, 0, reach, reach + 1 + -self.side % STRETCH))
-            dense = dense.unfold(0, STRETCH + 2 * reach + 1, STRETCH).any(dim=-1).permute(1, 2, 0)
-        return dense.contiguous()
+            dense = dense.unfold(0, STRETCH + 2 * reach + 1, STRETCH).amax(dim=-1).permute(1, 2, 0)
+        self.coarse_map = dense.bool().contiguous()
 
 
 class _Paths:
@@ -233,8 +255,8 @@ def _products(planes: Tensor, lines: Tensor, points: Tensor) -> Tensor:
     return (of_planes * of_lines).view(-1, 3, lines.shape[-1])
 
 
-def _density(products: Tensor) -> Tensor:
-    return DENSITY_SCALE * F.softplus(products.sum(dim=(1, 2)) + DENSITY_SHIFT)
+def _density(raw: Tensor) -> Tensor:
+    return DENSITY_SCALE * F.softplus(raw + DENSITY_SHIFT)
 
 
 def _sums_before(values: Tensor, picked: Tensor) -> Tensor:

@@ -68,8 +68,8 @@ class Rendering:
     @property
     def depth(self) -> Tensor:
         """[R] depths at which half of the light is stopped; 0 where it never is."""
-        past_half = self.weights.cumsum(dim=1) >= 0.5
-        return torch.where(past_half, self.depths, torch.inf).amin(dim=1).nan_to_num(posinf=0)
+        before_half = (self.weights.cumsum(dim=1) < 0.5).sum(dim=1, keepdim=True)
+        return torch.nn.functional.pad(self.depths, (0, 1)).gather(1, before_half)[:, 0]
 
     def on(self, background: Tensor | float) -> Tensor:
         """[R, 3] colours in front of a background."""

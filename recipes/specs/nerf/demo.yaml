@@ -5,8 +5,9 @@ grid: {resolution: 96, growth_steps: 300}
 steps: 800
 batch_size: 2048
 random_background: true
-distortion_weight: 0.01
+distortion_weight: 0.005
+fade_in_steps: 300
 roughness_weight: 0.01
-lr: {kind: cosine, initial: 5e-3, final: 2e-4}
+lr: {kind: cosine, initial: 1e-2, final: 2e-4}
 eval_every: 200
 resolution: 96

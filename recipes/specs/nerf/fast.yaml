@@ -4,7 +4,8 @@ steps: 4000
 batch_size: 2048
 max_image_side: 480
 random_background: true
-distortion_weight: 0.01
+distortion_weight: 0.005
+fade_in_steps: 1000
 roughness_weight: 0.01
-lr: {kind: cosine, initial: 5e-3, final: 2e-4}
+lr: {kind: cosine, initial: 1e-2, final: 2e-4}
 checkpoint_every: 1000

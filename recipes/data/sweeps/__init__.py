@@ -1,0 +1,1 @@
+"""Pairs of point clouds and the flow between them."""

@@ -1,0 +1,132 @@
+"""A pair of clouds, its axes, and the plain files that hold one."""
+
+# Axes: N source points, M target points.
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, reading, some
+from recipes.data.clouds import feather_columns, points_of, read_rows
+
+MAX_POINTS = 5_000_000
+TO_MODEL_AXES = {
+    "y": np.eye(3),
+    "z": np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]]),
+    "x": np.array([[0, 0, 1], [1, 0, 0], [0, 1, 0]]),
+    "-y": np.diag([-1, -1, 1]),
+    "-z": np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]]),
+    "-x": np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]]),
+}
+"""By the axis that is up in a file, the rotation into ours: x left, y up, z ahead."""
+ARRAY_NAMES = (("pc1", "pc2", "flow"), ("pos1", "pos2", "gt"))
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: np.ndarray
+    """[N, 3] metres."""
+    target: np.ndarray
+    """[M, 3] a moment later, in the sensor's frame of that moment."""
+    flow: np.ndarray | None = None
+    """[N, 3] what takes each source point to its later place."""
+    moving: np.ndarray | None = None
+    """[N] flags of the points that move in the world, if the data has them."""
+    aligned: bool = False
+    """Whether the target is the source plus the flow, row by row."""
+    camera: tuple[float, ...] | None = None
+    """f, cx, cy, tx, ty and tz, if the points come from a camera."""
+
+    def rows(self, of_source: np.ndarray, of_target: np.ndarray) -> "Pair":
+        """Some of the points, by flags or indices."""
+        flow, moving = (None if x is None else x[of_source] for x in (self.flow, self.moving))
+        aligned = self.aligned and of_source is of_target
+        return Pair(self.source[of_source], self.target[of_target], flow, moving, aligned, self.camera)
+
+    def turned(self, matrix: np.ndarray) -> "Pair":
+        source, target, flow = (None if x is None else turn(x, matrix) for x in (self.source, self.target, self.flow))
+        return replace(self, source=source, target=target, flow=flow)  # type: ignore[arg-type]
+
+    @property
+    def finite(self) -> tuple[np.ndarray, np.ndarray]:
+        """Flags of the source's and the target's rows that are numbers. Sensors write NaN for a beam with no return."""
+        of_source, of_target = (np.isfinite(x).all(axis=1) for x in (self.source, self.target))
+        of_source = of_source if self.flow is None else of_source & np.isfinite(self.flow).all(axis=1)
+        return of_source, of_source if self.aligned else of_target
+
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.source) and len(self.target))
+
+
+def turn(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """[N, 3] float32 rows with their axes exchanged and scaled by a matrix that has one entry in each row."""
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(rows[:, np.abs(matrix).argmax(axis=1)] * matrix.sum(axis=1), np.float32)
+
+
+def guess_up(path: Path, points: np.ndarray) -> str:
+    """LiDAR's own formats have z up. Elsewhere, so has a cloud that is clearly flat along z."""
+    if path.suffix.lower() in (".bin", ".feather") or not len(points := points[np.isfinite(points).all(axis=1)]):
+        return "z"
+    x, y, z = np.subtract(*np.percentile(points.astype(float), [90, 10], axis=0))
+    return "z" if 2 * z < min(x, y) else "y"
+
+
+def read_pair(files: tuple[Path, ...]) -> Pair:
+    """In the files' own axes: from an archive of both clouds, or from a file for each."""
+    pair = _read_archive(files[0]) if len(files) == 1 else _with_labels(Pair(*map(read_rows, files)), *files)  # type: ignore[arg-type]
+    if max(len(pair.source), len(pair.target)) > MAX_POINTS:
+        raise UserError(f"{some(files)}: a cloud has more than the limit of {MAX_POINTS:,} points. Thin it.")
+    if pair.flow is not None and pair.flow.shape != pair.source.shape:
+        raise UserError(f"{files[0]} has {len(pair.source)} points and flow for {len(pair.flow)}. They must match.")
+    return pair
+
+
+def is_archive_of_a_pair(path: Path) -> bool:
+    if path.suffix.lower() != ".npz":
+        return False
+    with reading(path, "an archive of arrays"), np.load(path) as arrays:
+        return any({first, second} <= set(map(str.lower, arrays)) for first, second, _ in ARRAY_NAMES)
+
+
+def _read_archive(path: Path) -> Pair:
+    with reading(path, "a pair of clouds"), np.load(path) as arrays:
+        names = {name.lower(): name for name in arrays}
+        keys = next((keys for keys in ARRAY_NAMES if {*keys[:2]} <= names.keys()), None)
+        if keys is None:
+            raise ValueError(f"it has {some(arrays)}, not pc1, pc2 and flow, or pos1, pos2 and gt")
+        source, target, *flow = (points_of(arrays[names[key]]) for key in keys if key in names)
+        moving = arrays[names["dynamic"]].astype(bool).reshape(len(source)) if "dynamic" in names else None
+    return Pair(source, target, flow[0] if flow else None, moving)
+
+
+def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
+    """Labels that lie beside the clouds, or that the order of their rows gives."""
+    if (first.stem.lower(), second.stem.lower()) == ("pc1", "pc2"):
+        if (file := first.with_name("flow.npy")).is_file():
+            return replace(pair, flow=read_rows(file))
+        if len(pair.source) == len(pair.target) and _rows_correspond(pair):
+            return replace(pair, flow=pair.target.astype(np.float32) - pair.source, aligned=True)
+    if first.suffix.lower() == ".feather" and len((sweeps := first.resolve().parent).parents) > 1:
+        # Argoverse 2's test data has labels for the first sweep of a log.
+        file, names = sweeps.parents[1] / "flow_labels.feather", ("flow_tx_m", "flow_ty_m", "flow_tz_m", "dynamic")
+        if file.is_file() and [first.name, second.name] == sorted(x.name for x in sweeps.glob("[!.]*.feather"))[:2]:
+            with reading(file, "Argoverse 2's flow labels"):
+                labels = feather_columns(file, names)
+            return replace(pair, flow=labels[:, :3], moving=labels[:, 3] > 0)
+    return pair
+
+
+def _rows_correspond(pair: Pair) -> bool:
+    """Two sweeps may merely have been thinned to one size. True flow is about the same at neighbouring points."""
+    from scipy.spatial import cKDTree
+
+    finite = np.isfinite(pair.source).all(axis=1) & np.isfinite(pair.target).all(axis=1)
+    source, target = (x[finite][:: max(1, len(x) // 4096)].astype(float) for x in (pair.source, pair.target))
+    if len(source) < 2:
+        return True
+    distances, nearest = (x[:, 0] for x in cKDTree(source).query(source, [2]))
+    flow = target - source
+    return bool(np.median(np.linalg.norm(flow - flow[nearest], axis=1)) <= np.median(distances) / 2)

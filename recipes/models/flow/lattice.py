@@ -1,0 +1,110 @@
+"""The permutohedral lattice (Adams et al. 2010) of a batch of clouds, by sorting and searching.
+
+A vertex has four integer coordinates that sum to 0. The first three and the number of its cloud are packed into one
+int64 key, so that a step on the lattice is an addition, and a sorted tensor of keys serves as a hash table.
+"""
+
+# Axes: N inputs of a level, H its vertices, F offsets in a kernel.
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BITS = 17
+CLOUD = 1 << 3 * BITS
+"""Added to a key, it gives the same vertex of the next cloud."""
+MAX_CLOUDS = 1 << (63 - 3 * BITS)
+MAX_KEY = (1 << BITS - 1) - 1024
+"""The rest of the range is room for neighbours."""
+
+SPREAD = 4 * math.sqrt(2 / 3)
+_A, _B, _C = 0.7071067690849304, 0.40824827551841736, 0.28867512941360474
+ELEVATION = ((_A, _B, _C), (-_A, _B, _C), (0, -2 * _B, _C), (0, 0, -0.8660253882408142))
+"""Lays space into the lattice's plane. These are HPLFlowNet's float32 values, to the last bit."""
+
+Links = list[tuple[Tensor, Tensor]]
+"""For each offset of a kernel: the places that have a vertex there, and those vertices."""
+
+
+@dataclass
+class Level:
+    keys: Tensor
+    """[H] in rising order, so cloud after cloud."""
+    corners: Tensor
+    """[N, 4] vertices of the cell that each input is in."""
+    weights: Tensor
+    """[N, 4] its barycentric weights."""
+    residuals: Tensor
+    """[N, 4] from the cell's first corner to the input, in the lattice's coordinates."""
+
+    def head(self, num_inputs: int, num_vertices: int) -> "Level":
+        """The level of the first clouds alone."""
+        return Level(self.keys[:num_vertices], *(x[:num_inputs] for x in (self.corners, self.weights, self.residuals)))
+
+
+def farthest(scales: list[float]) -> float:
+    """How far from the origin a point may be. Each level's vertices lie up to a cell farther out than its inputs."""
+    return MAX_KEY / (SPREAD * max(scales)) - sum(2 / scale for scale in scales)
+
+
+@torch.no_grad()
+def build_levels(points: Tensor, clouds: Tensor, scales: list[float]) -> list[Level]:
+    """A level for each scale, from [N, 3] points and the [N] numbers of their clouds.
+
+    A level's inputs are the vertices of the one before, and so lie on the faces of its cells, where the last bit
+    decides. The arithmetic is therefore spelt out term by term, and is the same on every device.
+    """
+    levels, positions, elevation = [], points.float(), points.new_tensor(ELEVATION, dtype=torch.float32)
+    for scale in scales:
+        scaled, elevated = (positions * scale).double(), positions.new_zeros(len(positions), 4)
+        for axis in range(3):  # A fused multiply-add.
+            elevated = (elevated.double() + elevation[:, axis].double() * scaled[:, axis, None]).float()
+        levels.append(_level(elevated * SPREAD, clouds))
+        keys = levels[-1].keys
+        coordinates = [(keys >> shift * BITS) % (1 << BITS) - (1 << BITS - 1) for shift in (2, 1, 0)]
+        divisor = elevation.new_tensor([SPREAD * scale])  # Dividing by a Python number may multiply by its inverse.
+        positions, clouds = elevation.new_zeros(len(keys), 3), keys // CLOUD
+        for row, coordinate in zip(elevation, [*coordinates, -sum(coordinates)], strict=True):
+            positions = positions + (coordinate / divisor)[:, None] * row
+    return levels
+
+
+def _level(elevated: Tensor, clouds: Tensor) -> Level:
+    nearest = 4 * (elevated / 4).round()
+    rank = (elevated - nearest).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    rank += (nearest.sum(dim=1, keepdim=True) / 4).long()
+    wrap = 4 * rank.div(4, rounding_mode="floor")
+    rank, nearest = rank - wrap, nearest - wrap
+    residuals = elevated - nearest
+    ranked = torch.empty_like(residuals).scatter_(1, rank, residuals) / 4
+    weights = torch.cat([ranked[:, 3:] + (1 - ranked[:, :1]), ranked.flip(1).diff(dim=1)], dim=1)
+    corner = torch.arange(4, device=rank.device)[:, None]
+    coordinates = nearest.long()[:, None] + corner - 4 * (rank[:, None] + corner > 3)  # [N, 4 corners, 4]
+    keys, corners = (clouds[:, None] * CLOUD + _pack(coordinates + (1 << BITS - 1))).unique(return_inverse=True)
+    return Level(keys, corners, weights, residuals)
+
+
+def _pack(coordinates: Tensor) -> Tensor:
+    return (coordinates[..., 0] * (1 << BITS) + coordinates[..., 1]) * (1 << BITS) + coordinates[..., 2]
+
+
+def kernel_size(radius: int) -> int:
+    return (radius + 1) ** 4 - radius**4
+
+
+def offsets(radius: int, device: torch.device) -> Tensor:
+    """[F] steps from a key to its neighbours, in the order of a kernel's weights. The first is no step."""
+    counts = torch.tensor([n for n in itertools.product(range(radius + 1), repeat=4) if 0 in n], device=device)
+    return _pack(4 * counts - counts.sum(dim=1, keepdim=True))
+
+
+def link(places: Tensor, keys: Tensor, radius: int) -> Links:
+    """Which of the vertices `keys` are around each of `places`, which need not be vertices themselves."""
+    wanted = offsets(radius, keys.device)[:, None] + places  # [F, places]
+    found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+    exists = keys[found] == wanted
+    counts = exists.sum(dim=1).tolist()
+    return list(zip(exists.nonzero()[:, 1].contiguous().split(counts), found[exists].split(counts), strict=True))

@@ -1,0 +1,3 @@
+description: Flow without labels or a checkpoint
+method: label_free
+points: null
