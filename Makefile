@@ -11,11 +11,13 @@ test: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.deepsdf
 	$(BIN)/python -m benchmarks.metasdf
+	$(BIN)/python -m benchmarks.nerf
+	$(BIN)/python -m benchmarks.sceneflow
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -29,6 +29,8 @@ from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.transforms import read_blender
 from recipes.models.radiance.classic import ClassicField
 
+CHANGES = {"paper": ["precrop_steps=40", "rays_from=all"], "fast": []}
+"""On a CPU, `paper` would spend all of its time on the centre crop, and score far worse on whole views."""
 SCORED_PIXELS = 8192
 """Of the held-out views. Classic NeRF would take minutes to render them all at each point of its curve."""
 
@@ -38,7 +40,7 @@ class Trainer:
 
     def __init__(self, name: str, data: Path, accelerator: Accelerator) -> None:
         file = Path(nerf.__file__).with_name("specs") / "nerf" / f"{name}.yaml"
-        self.spec = spec = make_spec(nerf.Spec, read_settings(file), [], file)
+        self.spec = spec = make_spec(nerf.Spec, read_settings(file), CHANGES[name], file)
         capture = read_blender({split: data / f"transforms_{split}.json" for split in ("train", "test")}, 1)
         self.pixels, self.held_out = (
             Pixels(views, spec, accelerator.device) for views in (capture.train, capture.test)

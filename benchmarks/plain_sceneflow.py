@@ -3,9 +3,11 @@
 The lattice is a dictionary. Every convolution gathers all of its neighbours, and the correlation all 225.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from torch import Tensor
 
 from recipes.models.flow.hplflownet import HPLFlowNet
 from recipes.models.flow.lattice import ELEVATION
-from recipes.models.flow.layers import Stack
 
 Key = tuple[int, ...]
 
@@ -55,7 +56,7 @@ def plain_levels(points: np.ndarray, scales: list[float]) -> list[PlainLevel]:
             level.residuals.append(residual.tolist())
         levels.append(level)
         shrunk = level.keys.astype(np.float32) / np.float32(spread * scale)
-        points = sum((shrunk[:, row, None] * elevation[row] for row in range(4)), np.float32(0))
+        points = functools.reduce(np.add, (shrunk[:, row, None] * elevation[row] for row in range(4)))
     return levels
 
 
@@ -64,14 +65,18 @@ def plain_offsets(radius: int) -> np.ndarray:
 
 
 class PlainFlow:
-    """One pair's lattices, made once, as the original's loader does. Calling it uses no more of `model` than its layers."""
+    """One pair's lattices, made ahead as the original's loader does. A call uses only the layers of `model`."""
 
     def __init__(self, model: HPLFlowNet, source: Tensor, target: Tensor) -> None:
         self.model, self.clouds, device = model, (source, target), source.device
         self.tables: list[list[dict[str, Tensor]]] = []
         lattices = (plain_levels(cloud.cpu().numpy(), model.spec.scales) for cloud in self.clouds)
-        for index, ((_, radius, displacement, patch), *levels) in enumerate(zip(model.spec.rows, *lattices, strict=True)):
-            tables = [{name: torch.tensor(getattr(x, name)) for name in ("corners", "weights", "residuals")} for x in levels]
+        for index, ((_, radius, displacement, patch), *levels) in enumerate(
+            zip(model.spec.rows, *lattices, strict=True)
+        ):
+            tables = [
+                {name: torch.tensor(getattr(x, name)) for name in ("corners", "weights", "residuals")} for x in levels
+            ]
             for table, level in zip(tables, levels, strict=True):
                 table["around"] = level.around(level.keys[:, None] + plain_offsets(radius))
             if index >= 2:
@@ -83,10 +88,13 @@ class PlainFlow:
     def __call__(self) -> Tensor:
         model, compared, skips = self.model, None, []
         features = [self._layers(model.embed, cloud) for cloud in self.clouds]
+        stages: list[Any] = list(model.stages)
         onward = [[tables[0]["residuals"]] for tables in self.tables[1:]] + [[]]
-        for stage, tables, residuals in zip(model.stages, self.tables, onward, strict=True):
+        for stage, tables, residuals in zip(stages, self.tables, onward, strict=True):
             features = [
-                self._layers(stage.down, _gather(self._splat(torch.cat([table["residuals"], x], 1), table), table["around"]))
+                self._layers(
+                    stage.down, _gather(self._splat(torch.cat([table["residuals"], x], 1), table), table["around"])
+                )
                 for x, table in zip(features, tables, strict=True)
             ]
             if stage.correlation:
@@ -94,10 +102,12 @@ class PlainFlow:
                 here, there = _gather(own, tables[0]["patch"]), _gather(features[1], tables[1]["patch"])
                 both = torch.cat([here[:, None].expand(-1, there.shape[1], -1, -1), there], -1)  # [H, F, J, C]
                 compared = self._layers(stage.correlation.blur, self._layers(stage.correlation.match, both))
-                compared = self._layers(stage.refine, torch.cat([*residuals, compared], 1)) if stage.refine else compared
+                compared = (
+                    self._layers(stage.refine, torch.cat([*residuals, compared], 1)) if stage.refine else compared
+                )
             skips.append([features[0]] if compared is None else [compared, features[0]])
         coarser: list[Tensor] = []
-        for stage, (table, _), residuals, skip in reversed(list(zip(model.stages, self.tables, onward, skips, strict=True))):
+        for stage, (table, _), residuals, skip in reversed(list(zip(stages, self.tables, onward, skips, strict=True))):
             blurred = self._layers(stage.up, _gather(torch.cat([*residuals, *coarser, *skip], 1), table["around"]))
             sliced = (table["weights"][..., None] * _gather(blurred, table["corners"])).sum(1)
             coarser = [sliced if stage.bias is None else sliced + stage.bias]
@@ -110,7 +120,7 @@ class PlainFlow:
         totals = weights.new_zeros(count).index_add(0, corners, weights.flatten())
         return sums / (totals[:, None] + 1e-5) if self.model.spec.normalize else sums
 
-    def _layers(self, stack: Stack, features: Tensor) -> Tensor:
+    def _layers(self, stack: Any, features: Tensor) -> Tensor:
         for index, layer in enumerate(stack):
             if layer.weight.ndim == 3:
                 features = F.linear(features.flatten(-2), layer.weight.transpose(0, 1).flatten(1), layer.bias)

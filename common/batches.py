@@ -26,6 +26,10 @@ def split_evenly(items: range, num_parts: int) -> list[range]:
     return [items[len(items) * k // num_parts : len(items) * (k + 1) // num_parts] for k in range(num_parts)]
 
 
+def ran_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or should_reduce_batch_size(error) or "std::bad_alloc" in str(error)
+
+
 class Cut:
     """Hands out this process's parts of a batch, and sums losses and gradients over all parts and processes.
 
@@ -78,7 +82,7 @@ class Cut:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not (isinstance(error, MemoryError) or should_reduce_batch_size(error)):
+            if not ran_out_of_memory(error):
                 raise
             if self._part_size == 1:
                 raise UserError(f"Out of memory on a single item. Lower {self.item_size_key}.") from None
@@ -119,8 +123,9 @@ class Cut:
         loss = sum(term for (_, in_loss), term in terms.items() if in_loss)
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss}")
-        # Under fp16 an overflow is routine: the scaler skips that update.
-        if self.accelerator.scaler is None and not torch.stack([x.sum() for x in gradients]).sum().isfinite():
+        if scaler := self.accelerator.scaler:  # Under fp16 an overflow is routine: the scaler skips that update.
+            scaler.scale(gradients[0].new_zeros(()))  # Its first use sets it up, and this process may have had no part.
+        elif not torch.stack([x.sum() for x in gradients]).sum().isfinite():
             raise Diverged("a gradient is not finite")
         return {"loss": loss} | {name: term for (name, _), term in terms.items()}
 

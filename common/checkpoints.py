@@ -55,10 +55,14 @@ class Checkpoint:
         folder = self.path.parent if aside else self.path.parent.parent
         return self.history or [row for row in read_rows(folder) if row["step"] <= self.step]
 
+    def changes(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each key in which a spec differs from this checkpoint's."""
+        old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
+        return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
+
     def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
         """Refuse a spec that gives the weights another meaning. Returns the other changes as (old, new)."""
-        old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
-        changes = {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
+        changes = self.changes(spec)
         if misfits := [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if key in spec.model_keys]:
             raise UserError(
                 f"{self.path} was trained with {some(misfits)}. Set that back, or start another --run, "

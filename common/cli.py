@@ -5,16 +5,18 @@ import json
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from common import checkpoints
+from common.batches import ran_out_of_memory
 from common.console import logging_to_terminal
 from common.errors import UserError
 from common.spec import Spec, describe, make_spec, read_settings
-from common.stopping import Interrupted
+from common.stopping import Interrupted, Stop, lost_a_process
 
 COMMANDS = ("train", "prepare", "evaluate", "predict", "export")
 
@@ -34,8 +36,12 @@ class Legacy(Protocol):
 @contextmanager
 def command_line() -> Iterator[None]:
     """Show messages on the terminal, and end on a foreseeable failure with one message and no traceback."""
+    stop, report = Stop(), threading.excepthook
+    # TensorBoard's thread passes a full disk on to this one, and would print a traceback as well.
+    threading.excepthook = lambda failure: None if issubclass(failure.exc_type, OSError) else report(failure)
     try:
-        with logging_to_terminal(is_main=os.environ.get("RANK", "0") == "0"):
+        # Outside the training loop there is nothing to save, so a signal ends the command at once.
+        with logging_to_terminal(is_main=os.environ.get("RANK", "0") == "0"), stop.listening(), stop.at_once():
             yield
     except (UserError, OSError) as error:
         if isinstance(error, OSError):
@@ -46,6 +52,14 @@ def command_line() -> Iterator[None]:
         sys.exit(128 + stop.signum if stop.signum else 0)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except (RuntimeError, MemoryError) as error:
+        if lost_a_process(error):
+            sys.exit("error: another process has ended. Its own message, if any, says why. The same command continues.")
+        if ran_out_of_memory(error):
+            sys.exit("error: out of memory outside a training step. Use a smaller model, resolution or data.")
+        raise
+    finally:
+        threading.excepthook = report
 
 
 def parse(

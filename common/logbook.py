@@ -22,7 +22,7 @@ from common.profiling import WARM_UP_STEPS, Stopwatch
 from common.report import write_report
 from common.run import Run
 from common.spec import Interval
-from common.stopping import Interrupted, Stop
+from common.stopping import Interrupted, Stop, lost_a_process
 from common.tracking import Tracker, read_rows
 
 
@@ -77,6 +77,10 @@ class Logbook:
             opened.callback(self.tracker.close)
             processes = f"{run.accelerator.num_processes} process{'es' * (run.accelerator.num_processes > 1)}"
             log.info(f"Training to step {clock.last_step} on {run.accelerator.device.type}, {processes}.")
+            if clock.batch_size < run.accelerator.num_processes:
+                log.warning(
+                    f"batch_size is the whole batch, so with {clock.batch_size} some of the {processes} are idle."
+                )
             self._advance = opened.enter_context(progress("Training", clock.last_step, clock.step, run.is_main))
             self._open = opened.pop_all()
         self._step_began = time.perf_counter()
@@ -90,8 +94,11 @@ class Logbook:
                 if not error.signum and self.run.is_main:
                     write_report(self.run.folder, self.run.args.recipe, self.spec.model_dump(mode="json"))
                 self.tracker.flush()
-                if not self.due:  # Or a launcher, seeing another process end, may kill the one that is saving.
+                # Or a launcher, seeing another process end, may kill the one that is saving.
+                if not (self.due and error.signum):
                     self.run.accelerator.wait_for_everyone()
+            elif lost_a_process(error) or isinstance(error, UserError):  # Neither happens in the middle of an update.
+                self._save()
             elif isinstance(error, Diverged):
                 kept = f"step-{self._saved_step} is the last checkpoint" if self._saved_step else "no checkpoint yet"
                 raise UserError(
@@ -152,7 +159,11 @@ class Logbook:
         start, scaler = self.start, self.run.accelerator.scaler
         if start is None:
             if self.spec.init_from:
-                self.run.read(self.spec.init_from).load_weights_that_fit(self.model)
+                source = self.run.read(self.spec.init_from)
+                source.load_weights_that_fit(self.model)
+                for key, (was, now) in source.changes(self.spec).items():
+                    if key in self.spec.model_keys + self.spec.input_keys:
+                        log.warning(f"{key} is {now}, and the weights of init_from learnt with {was}.")
             return
         start.load_weights(self.model)
         already_reset = start.state.get("spec", {}).get("reset_optimizer") and not self.run.went_back

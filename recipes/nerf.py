@@ -38,7 +38,7 @@ from common.run import Run
 from common.schedules import Schedule
 from recipes.data.meshes import write_ply
 from recipes.data.outputs import short_names
-from recipes.data.photos.bounds import scene_for, view_depths
+from recipes.data.photos.bounds import is_of_another_capture, scene_for, view_depths
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, find_capture, prepare
 from recipes.data.photos.flight import fly_through, write_video
@@ -51,14 +51,14 @@ from recipes.data.photos.views import without_suffix
 from recipes.legacy import nerf as legacy
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
 from recipes.models.radiance.grid import GridField, GridSpec
-from recipes.models.radiance.rendering import Draw, Rays, Scene, distortion
+from recipes.models.radiance.rendering import Draw, Rendering, Scene, distortion
 from recipes.models.radiance.spheres import SpheresField, SpheresSpec
 
 Model = GridField | ClassicField | SpheresField
 
 BACKGROUNDS = {"black": 0.0, "white": 1.0}
-ACCELERATOR_RAYS = 16384
-"""Rays that are rendered at once on anything but a CPU."""
+ACCELERATOR_FACTOR = 16
+"""Anything but a CPU renders this many times as many rays at once."""
 NUM_PICTURES = 8
 MESH_VIEWS = 48
 
@@ -106,7 +106,7 @@ class Spec(PhotoSpec):
     """At most this many views are scored at eval_every."""
     video_frames: int = Field(default=120, ge=0, le=100_000)
     """predict: frames of the fly-through; 0 for no video."""
-    resolution: int = Field(default=160, ge=0, le=1024)
+    resolution: int = Field(default=160, ge=0, le=512)
     """predict: nodes along the longest side of the mesh's grid; 0 for no mesh."""
 
     @model_validator(mode="after")
@@ -115,6 +115,8 @@ class Spec(PhotoSpec):
             raise ValueError("loss has CoarseColor_L2, which needs model: nerf with fine samples")
         if "Density_Reg" in self.loss and self.model == "grid":
             raise ValueError("loss has Density_Reg, which needs model: nerf or spheres")
+        if 0 < self.resolution < 8:
+            raise ValueError("resolution must be 8 or more, or 0 for no mesh")
         if self.roughness_weight and self.model != "grid":
             raise ValueError("roughness_weight needs model: grid")
         return self
@@ -137,17 +139,19 @@ def new_optimizer(model: Model) -> torch.optim.Optimizer:
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)  # A node's gradient is tiny.
 
 
-def ray_losses(spec: Spec, model: Model, rays: Rays, rgba: Tensor, draw: Draw, step: int) -> dict[str, Tensor]:
-    """[R] values of each term of the loss, for rays and the [R, 4] pixels that they came from."""
-    rendering, terms = model(rays, draw), {}
+def ray_losses(
+    spec: Spec, model: Model, rendering: Rendering, rgba: Tensor, draw: Draw, step: int
+) -> dict[str, Tensor]:
+    """[R] values of each term of the loss, for rendered rays and the [R, 4] pixels that they came from."""
+    terms = {}
     strength, plain = min(1.0, (step + 1) / max(1, spec.fade_in_steps)) ** 2, BACKGROUNDS[spec.background]
     background = plain + strength * (draw(3, "background") - plain) if spec.random_background else plain
     truth = blend(rgba, background)
     if "Color_L2" in spec.loss:
         terms["Color_L2"] = (rendering.on(background) - truth).square().mean(dim=1)
-    if "CoarseColor_L2" in spec.loss:
+    if "CoarseColor_L2" in spec.loss and rendering.coarse:
         terms["CoarseColor_L2"] = (rendering.coarse.on(background) - truth).square().mean(dim=1)
-    if "Density_Reg" in spec.loss:
+    if "Density_Reg" in spec.loss and rendering.raw_density is not None:
         terms["Density_Reg"] = 1e-4 * torch.log1p(0.5e4 * rendering.raw_density.square()).mean(dim=1)
     if spec.distortion_weight:
         terms["distortion"] = strength * spec.distortion_weight * distortion(rendering.weights, rendering.spacing)
@@ -182,8 +186,9 @@ def train_step(
 
         with cut.retry_if_out_of_memory():
             with accelerator.autocast():
-                losses = ray_losses(spec, model, rays[places], rgba[places], draw, clock.step)
+                rendering = model(rays[places], draw)
             stopwatch.lap("forward")
+            losses = ray_losses(spec, model, rendering, rgba[places], draw, clock.step)
             terms = {name: (values * shares[places]).sum() for name, values in losses.items()}
             stopwatch.lap("loss")
             accelerator.backward(sum(terms.values()))
@@ -209,11 +214,14 @@ def train(run: Run[Spec]) -> None:
     watched = Pixels(capture.val, spec, "cpu") if capture.val and capture.test and spec.eval_every else held_out
     # Weights mean something only in the scene that they were learnt in, so it comes along with them.
     source = start or (run.read(spec.init_from) if spec.init_from else None)
-    scene = scene_for(run, source, pixels, capture.bounds)
+    strange = source and is_of_another_capture(source, capture, must_share_views=True)
+    if start and strange:
+        raise UserError(f"{start.path} learnt from other cameras than those of `data`. Name another --run.")
+    scene = scene_for(run, None if strange else source, capture, pixels)
     model = new_model(spec, scene, source).to(accelerator.device)
     optimizer = accelerator.prepare(new_optimizer(model))
     clock, split = Clock(spec, len(pixels)), "val" if capture.val else "test"
-    log.info(f"{len(capture.train)} training views, with {len(pixels):,} pixels.")
+    log.info(f"{len(capture.train)} training views, with {len(pixels):,} pixels, of {scene}.")
 
     evaluations = {split: spec.eval_every if watched else None}
     with Logbook(run, model, optimizer, clock, start, evaluations, {"scene": asdict(scene)}) as book:
@@ -235,10 +243,8 @@ def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None 
     """What a camera sees: colours in front of the background, and depths. Both are on the CPU."""
     device, count = next(model.parameters()).device, camera.width * camera.height
     cameras = Cameras([camera], spec.pixel_center if pixel_center is None else pixel_center, device)
-    parts = []
-    for ids in torch.arange(count, device=device).split(
-        model.rays_on_a_cpu if device.type == "cpu" else ACCELERATOR_RAYS
-    ):
+    parts, chunk = [], model.rays_on_a_cpu * (1 if device.type == "cpu" else ACCELERATOR_FACTOR)
+    for ids in torch.arange(count, device=device).split(chunk):
         rendering = model(cameras.rays(torch.zeros_like(ids), ids))
         parts.append(torch.cat([rendering.on(BACKGROUNDS[spec.background]), rendering.depth[:, None]], dim=1))
     image = torch.cat(parts).view(camera.height, camera.width, 4).cpu()
@@ -291,7 +297,7 @@ def predict_views(run: Run[Spec], model: Model, folder: Path) -> None:
     width, height = model.scene.image_size
     frames = [frame for file in run.args.input for frame in read_cameras(file, (width, height))]
     stems = short_names([name for name, _ in frames])
-    refuse_to_replace([folder / f"{stem}.png" for stem in stems])
+    refuse_to_replace(folder, stems)
     with progress("Rendering", len(run.share(frames)), show=run.is_main) as advance:
         for index in run.share(range(len(frames))):
             render(run.spec, model, frames[index][1]).write(folder, stems[index])
@@ -303,13 +309,17 @@ def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
     """A video along a path through the capture, and a coloured mesh."""
     spec, views = run.spec, find_capture(run).train
     cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
-    video = output if output.suffix.lower() == ".mp4" else output / "fly-through.mp4"
-    if spec.video_frames:
+    both = output / "fly-through.mp4", output / "nerf-mesh.ply"
+    asked = {".mp4": (output, None), ".ply": (None, output)}.get(output.suffix.lower(), both)
+    video_file, mesh_file = asked[0] if spec.video_frames else None, asked[1] if spec.resolution else None
+    if not (video_file or mesh_file):
+        raise UserError(f"There is nothing to write to {output}: video_frames or resolution is 0.")
+    if video_file:
         path = fly_through(cameras, view_depths(views)[:, 1], spec.video_frames)
         frames = (shot.image for shot in shoot(run, model, path, "Filming"))
-        write_video(video if run.is_main else None, frames, path[0].width, path[0].height)
-        log.info(f"Video: {video}")
-    if spec.resolution and video != output:
+        write_video(video_file if run.is_main else None, frames, path[0].width, path[0].height)
+        log.info(f"Video: {video_file}")
+    if mesh_file:
         chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
         chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
         shots = list(shoot(run, model, chosen, "Measuring depths", center=0.5))
@@ -317,8 +327,8 @@ def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
             vertices, faces, colors = fuse(shots, model.scene, spec.resolution)
             if not len(faces):
                 raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
-            write_ply(output / "mesh.ply", vertices, faces, colors=colors)
-            log.info(f"Mesh: {output / 'mesh.ply'}")
+            write_ply(mesh_file, vertices, faces, colors=colors)
+            log.info(f"Mesh: {mesh_file}")
 
 
 def spread(count: int, most: int | None) -> list[int]:
@@ -345,6 +355,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             model, checkpoint = load(run)
             if args.command == "evaluate":
                 capture = find_capture(run)
+                if is_of_another_capture(checkpoint, capture, must_share_views=False):
+                    log.warning(f"{checkpoint.path} learnt from other cameras of the same names. Check `data`.")
                 if not (capture.test or capture.val):
                     log.warning("No view is held out, so these are scores of all views in `data`.")
                 evaluate(run, model, checkpoint.step, Pixels(capture.test or capture.val or capture.train, spec, "cpu"))

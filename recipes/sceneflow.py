@@ -12,8 +12,9 @@ sensor's own motion. Inside, lengths are metres, and x is left, y up and z ahead
 # Axes: B pairs, N source points, M target points.
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
+from itertools import cycle
 from pathlib import Path
 from typing import Literal
 
@@ -37,7 +38,8 @@ from common.report import write_report
 from common.run import Run
 from common.schedules import Schedule
 from recipes.data.splits import seeded_share
-from recipes.data.sweeps.collection import Entry, Pairs, PairSpec, find_pairs
+from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
+from recipes.data.sweeps.finding import find_pairs, note_of, pairs_to_score
 from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.scores import beside_baselines, flow_scores, picture_from_above
 from recipes.data.sweeps.sequences import Inputs
@@ -73,8 +75,6 @@ class Spec(PairSpec):
     """Adam's rate: a number or a schedule."""
     reset_lr: bool = False
     """Start the schedule again when resuming. Acts once, not again when the same command continues."""
-    max_points: PositiveInt = 150_000
-    """The most points of a cloud that the network predicts on at once. The others follow their nearest."""
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Task:
         everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
         rigid, standing = np.zeros_like(pair.source), everything
         if spec.rigid_first or spec.loss == "label_free":
-            aligned = Aligned.of(pair.source, pair.target)
+            aligned = Aligned.of(pair.source, pair.target, pair.has_ground)
             rigid = aligned.rigid if spec.rigid_first else rigid
             standing = list(map(np.flatnonzero, aligned.standing)) if all(map(np.any, aligned.standing)) else everything
         arrays = pair.source + rigid, pair.target, rigid, *standing, *(standing if spec.rigid_first else everything)
@@ -192,7 +192,7 @@ def train(run: Run[Spec]) -> None:
     log.info(f"{len(pairs)} pairs to train on, and {len(held_out)} held out.")
 
     evaluations = {"val": spec.eval_every if held_out else None}
-    notes = {"schedule_start": since, "pairs": fingerprint(entries)}
+    notes = {"schedule_start": since, "pairs": note_of(*entries)}
     with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
         cut = Cut(
             accelerator, spec.gradient_accumulation_steps, part_size(spec, accelerator.device), "points", book.stop
@@ -225,15 +225,16 @@ def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, float
 @torch.no_grad()
 def estimate(spec: Spec, model: HPLFlowNet | None, pair: Pair) -> np.ndarray:
     """[N, 3] flow of every source point: by the network, or else by the label-free solver."""
-    from scipy.spatial import cKDTree
-
     if model is None:
-        return label_free.solve(pair.source, pair.target, spec.label_free)
-    random = draws.generator("max_points")
-    few = pair.rows(*(np.sort(random.permutation(len(x))[: spec.max_points]) for x in (pair.source, pair.target)))
-    task = Task.of(spec, few, next(model.parameters()).device)
-    flow = (task.rigid + residual_flows(model, [task])[0]).cpu().numpy()
-    return flow if len(flow) == len(pair.source) else flow[cKDTree(few.source).query(pair.source)[1]]
+        return label_free.solve(pair.source, pair.target, spec.label_free, pair.has_ground)
+    task, random = Task.of(spec, pair, next(model.parameters()).device), draws.generator("shares")
+    # The clouds are dealt into random shares, each as dense as the clouds that the network learnt from.
+    counts = [max(1, round(len(cloud) / (spec.points or len(cloud)))) for cloud in (pair.source, pair.target)]
+    sources, targets = (
+        rows[random.permutation(len(rows))].chunk(n) for rows, n in zip(task.shown, counts, strict=True)
+    )
+    shares = (replace(task, shown=shown) for shown in zip(sources, cycle(targets)))
+    return sum((residual_flows(model, [share])[0] for share in shares), task.rigid).cpu().numpy()
 
 
 def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs) -> None:
@@ -242,11 +243,12 @@ def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs) 
     pictured = seeded_share(names, NUM_PICTURES, 0)
     with progress("Evaluating", len(run.share(names)), show=run.is_main) as advance:
         for index in run.share(range(len(names))):
-            name, pair = names[index], pairs.draw(index, False, "val", names[index])
-            items[name] = {}
+            name, pair = names[index], pairs.draw(index, run.spec.loss == "epe", "val", names[index])
             if not pair.is_empty:
                 items[name], rigid = beside_baselines(pair, flow := estimate(run.spec, model, pair))
-                shown |= {name: picture_from_above(pair, flow, rigid)} if name in pictured else {}
+                if name in pictured:
+                    shown[name] = picture_from_above(pair, flow, rigid)
+            items.setdefault(name, {})
             advance(name)
     items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("epe3d", np.inf)))
     run.finish(step, means(items.values()), items if any(items.values()) else {}, run.gather(shown))
@@ -263,35 +265,20 @@ def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
             inputs.write(index, flow := estimate(spec, model, pair), finite)
             if index < NUM_PICTURES or pair.flow is not None:
                 scores, rigid = beside_baselines(pair, flow)
-                items |= {stem: scores} if scores else {}
-                shown |= {stem: picture_from_above(pair, flow, rigid)} if index < NUM_PICTURES else {}
+                if scores:
+                    items[stem] = scores
+                if index < NUM_PICTURES:
+                    shown[stem] = picture_from_above(pair, flow, rigid)
             advance(stem)
     items, shown = run.gather(items), run.gather(shown)
     log.info(f"Flow: {inputs.path(0) if len(inputs.stems) == 1 else inputs.folder}")
-    if not run.shelf.steps():
+    if not (run.folder / "spec.json").exists():
         run.finish(0, means(items.values()), items, shown)
-    elif run.is_main:  # The run's own report is that of its training.
+    elif run.is_main:  # The run's own report is that of its training or evaluation.
         results = {"step": 0, "metrics": means(items.values()), "items": items}
         (folder := run.folder / "predictions").mkdir(exist_ok=True)
         write_report(folder, run.args.recipe, spec.model_dump(mode="json"), results, shown)
         log.info(f"Report: {folder / 'report.html'}")
-
-
-def fingerprint(entries: Sequence[list[Entry]]) -> int:
-    """Tells whether some data is what a checkpoint was trained on, wherever it now lies."""
-    return draws.key(*sorted(entry.name for part in entries for entry in part))
-
-
-def entries_to_score(run: Run[Spec], checkpoint: Checkpoint | None) -> list[Entry]:
-    """Of the data that a checkpoint was trained on, the held-out pairs. Of other data without a split, all."""
-    if checkpoint and "pairs" in checkpoint.state and not (run.spec.val_data or run.spec.val_dataset):
-        entries, trained_on = find_pairs(run), checkpoint.state["spec"]["data"]
-        if fingerprint(entries) == checkpoint.state["pairs"] and entries[1]:
-            if trained_on in (None, str(run.spec.data)) or not Path(trained_on).exists():
-                return entries[1]
-        if trained_on == str(run.spec.data):
-            log.warning("The checkpoint may have been trained on pairs that are scored here.")
-    return find_pairs(run, hold_out=False)[1]
 
 
 def load(run: Run[Spec]) -> tuple[HPLFlowNet, Checkpoint]:
@@ -314,7 +301,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")
             model, checkpoint = load(run) if spec.method == "network" else (None, None)
             if args.command == "evaluate":
-                pairs = open_pairs(spec, entries_to_score(run, checkpoint), labelled=spec.loss == "epe")
+                trained = checkpoint or run.shelf.latest()  # The solver is scored on what a network is scored on.
+                entries = pairs_to_score(run, trained.state.get("pairs") if trained else None)
+                pairs = open_pairs(spec, entries, labelled=spec.loss == "epe")
                 evaluate(run, model, checkpoint.step if checkpoint else 0, pairs)
             elif args.command == "predict":
                 predict(run, model)

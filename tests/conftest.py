@@ -2,13 +2,24 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from recipes import deepsdf
-from tests.helpers import TINY, call
+from recipes.data.photos.toy_scene import write_toy_scene
+from recipes.data.sweeps.toy_streets import write_toy_streets
+from tests.helpers import DATA, TINY, call
 
+# Two workers and their launches share the cores, and threads that wait for a core are very slow.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--recipe", help="run tests/promises on this script, in place of the bundled recipes")
+    parser.addoption("--like", default="deepsdf", help="the bundled recipe whose tiny spec and data it can use")
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +44,28 @@ def prepared(tmp_path_factory):
     return folder / "prepared"
 
 
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A generated scene in Blender's layout, of 16 views and 2 more to test. Tests only read it."""
+    write_toy_scene(folder := tmp_path_factory.mktemp("photos") / "scene", 16, side=16)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def streets(tmp_path_factory):
+    """Twelve generated pairs of clouds. Tests only read them."""
+    write_toy_streets(folder := tmp_path_factory.mktemp("streets") / "pairs", 12)
+    return folder
+
+
 @pytest.fixture
-def tiny_spec(prepared, tmp_path):
+def tiny_spec(request, tmp_path):
     """Gives the arguments for a tiny run of a recipe."""
 
     def arguments(recipe):
-        (tmp_path / "tiny.yaml").write_text(f"data: {prepared}\n{TINY[recipe.__name__.split('.')[-1]]}")
+        name = recipe.__name__.split(".")[-1]
+        data = request.getfixturevalue(DATA[name])
+        (tmp_path / "tiny.yaml").write_text(f"data: {data}\n{TINY[name]}")
         return "--spec", tmp_path / "tiny.yaml"
 
     return arguments

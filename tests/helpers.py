@@ -18,6 +18,8 @@ from scipy.spatial import cKDTree
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 
+DATA = {"deepsdf": "prepared", "metasdf": "prepared", "nerf": "photos", "sceneflow": "streets"}
+"""The fixture that has each recipe's data."""
 TINY = {}
 """Each recipe's spec for a run of a second or two, with every source of randomness on."""
 TINY["deepsdf"] = """
@@ -52,6 +54,30 @@ inner: {steps: 2, lr: 1e-3, divisor: 40}
 lr: 1e-4
 checkpoint_every: 4
 resolution: 12
+"""
+TINY["nerf"] = """
+steps: 12
+batch_size: 37
+grid: {resolution: 40, growth_steps: 8, density_channels: 2, color_channels: 3, width: 8}
+nerf: {depth: 3, width: 8, skips: [0], fine_depth: 2, fine_width: 8, frequencies: 2, samples: 8, fine_samples: 5,
+       density_noise: 0.5}
+spheres: {depth: 2, width: 8, frequencies: 2, samples: 6, shells: 2, jitter: true, density_noise: 0.5}
+random_background: true
+distortion_weight: 0.01
+precrop_steps: 3
+lr: 2e-3
+checkpoint_every: 4
+"""
+TINY["sceneflow"] = """
+steps: 12
+batch_size: 5
+points: 24
+val_share: 0
+network: {size: shallow, width: 0.0625, init: kaiming}
+augment:
+  together: {angle: 0.2, shift: 1, scale: [0.9, 1.1], jitter: 0.01}
+  target: {angle: 0.02, shift: 0.3}
+checkpoint_every: 4
 """
 
 

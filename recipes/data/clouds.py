@@ -10,7 +10,7 @@ import numpy as np
 
 from common.errors import UserError, needing, reading, some
 from common.metrics import Surface
-from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene
+from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene, read_whole
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -53,9 +53,7 @@ def read_rows(path: Path) -> np.ndarray:
         raise UserError(f"{path}: unknown kind of file. Clouds are read from {' '.join(ROW_SUFFIXES)}.")
     with reading(path, "a point cloud"):
         if suffix == ".bin":
-            if path.stat().st_size % 16:
-                raise ValueError("it is not rows of x, y, z and reflectance in float32, as KITTI has them")
-            return points_of(np.fromfile(path, "<f4").reshape(-1, 4))
+            return points_of(_binary_rows(path))
         if suffix == ".feather":
             return points_of(feather_columns(path, ("x", "y", "z")))
         if suffix in TEXT_SUFFIXES:
@@ -97,10 +95,19 @@ def _checked(rows: np.ndarray) -> Surface:
 def _ply_rows(path: Path) -> np.ndarray:
     from trimesh.exchange.ply import load_ply
 
-    columns = load_ply(io.BytesIO(read_content(path)), skip_materials=True)
+    columns = load_ply(io.BytesIO(read_whole(path)), skip_materials=True)
     return np.hstack(
         [columns.get("vertices", []), *([columns["vertex_normals"]] if "vertex_normals" in columns else [])]
     )
+
+
+def _binary_rows(path: Path) -> np.ndarray:
+    """KITTI's x, y, z and reflectance in float32. nuScenes's `.pcd.bin` has the ring as well."""
+    columns = 5 if path.name.lower().endswith(".pcd.bin") else 4
+    rows = None if path.stat().st_size % (4 * columns) else np.fromfile(path, "<f4").reshape(-1, columns)
+    if rows is None or (rows[:, 3] < 0).mean() > 0.01:  # With other columns, coordinates turn up as reflectance.
+        raise ValueError("it is not rows of x, y, z and reflectance in float32, as KITTI has them")
+    return rows
 
 
 def _array_rows(path: Path) -> np.ndarray:

@@ -54,14 +54,20 @@ def read_content(path: Path) -> bytes:
     return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
+def read_whole(path: Path) -> bytes:
+    """The content of a file that is not cut short. trimesh would return what is left of one."""
+    content = read_content(path)
+    promised = _promised_lines(path.suffix.lower()[1:], content[: 1 << 16])
+    if promised and len(content.strip().splitlines()) < promised:
+        raise ValueError("it is cut short: it has fewer lines than its header promises")
+    return content
+
+
 def read_scene(path: Path) -> Any:
     """The file's geometry as a trimesh scene, without materials. Call it inside `reading`."""
     import trimesh
 
-    kind, content = path.suffix.lower()[1:], read_content(path)
-    promised = _promised_lines(kind, content[: 1 << 16])
-    if promised and len(content.strip().splitlines()) < promised:  # trimesh would return what is left.
-        raise ValueError("it is cut short: it has fewer lines than its header promises")
+    kind, content = path.suffix.lower()[1:], read_whole(path)
     file = io.StringIO(content.decode(errors="replace"), None) if kind in ("obj", "off") else io.BytesIO(content)
     return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
 

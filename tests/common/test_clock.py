@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.clock import Clock
+from common.clock import MAX_STORED_ORDER, Clock
 from common.spec import RunSpec
 
 
@@ -16,3 +16,13 @@ def test_an_epoch_shows_each_item_once_and_the_length_is_foreseen(num_items, bat
     assert [(len(items), len(set(items))) for items in epochs] == [(num_items - dropped,) * 2] * 3
     assert clock.step == foreseen
     assert num_items < 10 or epochs[0] != epochs[1]
+
+
+def test_an_epoch_too_long_to_store_still_shows_each_item_once():
+    clock, seen = Clock(RunSpec(epochs=2, batch_size=400_000), MAX_STORED_ORDER + 5), []
+    while not clock.finished:
+        seen += clock.next_batch().tolist()
+        clock.advance(0.0)
+    first, second = seen[: clock.num_items], seen[clock.num_items :]
+    assert sorted(first) == sorted(second) == list(range(clock.num_items))
+    assert first != second

@@ -44,3 +44,22 @@ def test_plateau_matches_a_stateful_version(losses, patience, cooldown, threshol
         kind="plateau", initial=1, final=0.01, patience=patience, cooldown=cooldown, threshold=threshold
     )
     assert rates(schedule, losses) == expected
+
+
+def test_exponential_starts_at_the_first_rate_and_falls_smoothly_or_in_stairs():
+    settings = {"kind": "exponential", "unit": "step", "initial": 16, "factor": 0.25, "interval": 2, "final": 1.5}
+    assert rates(Schedule(**settings), [0] * 5) == [16, 8, 4, 2, 1.5]
+    assert rates(Schedule(**settings, stairs=True), [0] * 5) == [16, 16, 4, 4, 1.5]
+
+
+def test_a_table_switches_when_each_time_is_over():
+    assert rates(Schedule(kind="table", initial=9, table=[(1, 5), (3, 2)]), [0] * 8, items=2) == [
+        9,
+        9,
+        5,
+        5,
+        5,
+        5,
+        2,
+        2,
+    ]

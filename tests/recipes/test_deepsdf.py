@@ -19,7 +19,7 @@ from recipes.data.meshes import write_ply
 from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
 from recipes.data.splits import read_split
-from tests.helpers import call, gap, losses, refusal, results, rows
+from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, steps, weights
 
 SHIFT, SCALE = np.array([1000.0, -50, 7]), 40
 
@@ -172,3 +172,46 @@ def test_a_bad_input_stops_predict_before_any_work(trained, unseen):
     for name, told in (("absent.ply", "no such file"), ("flat.xyz", "one plane")):
         assert told in refusal(deepsdf, "predict", "--run", trained, "--input", "good.stl", name, "--output", "out")
     assert not Path("out").exists()
+
+
+def test_chunks_within_a_shape_do_not_change_the_losses(tiny, monkeypatch):
+    call(deepsdf, *tiny, "--run", "whole")
+    monkeypatch.setattr(deepsdf, "chunk_size", lambda *_: 10)
+    call(deepsdf, *tiny, "--run", "cut")
+    np.testing.assert_allclose(losses("cut"), losses("whole"), rtol=1e-5)
+
+
+def test_snapshots_and_the_best_outlive_pruning(tiny):
+    settings = {
+        "keep_checkpoints": 1,
+        "snapshots": "[1 epochs]",
+        "snapshot_every": 5,
+        "test_share": 0.1,
+        "eval_every": 3,
+    }
+    call(deepsdf, *tiny, "--run", "run", **settings)
+    best = min((row["test/chamfer_x1000"], row["step"]) for row in rows("run") if "loss" not in row)[1]
+    assert set(steps("run")) == {2, 5, 10, 12, best}
+    call(deepsdf, "evaluate", "--run", "run", "--resume", "best")
+    assert results("run")["step"] == best
+
+
+def test_a_spec_that_does_not_fit_is_refused_by_key_and_changes_nothing(tiny):
+    call(deepsdf, *tiny, "--run", "run")
+    spec = Path("run/spec.json").read_bytes()
+    assert "decoder.use_tanh=False" in refusal(deepsdf, "--run", "run", decoder__use_tanh=True)
+    assert "other training shapes" in refusal(deepsdf, "--run", "run", test_share=0.3)
+    assert Path("run/spec.json").read_bytes() == spec
+
+
+def test_init_from_takes_what_fits_and_lists_the_rest(tiny):
+    call(deepsdf, *tiny, "--run", "old")
+    printed = call(deepsdf, *tiny, "--run", "new", init_from="old", test_share=0.1, steps=1, decoder_lr=0)
+    assert "left out: latents has shape [12, 6], not [11, 6]" in printed
+    assert_identical(weights("new")["decoder.layers.1.weight"], weights("old")["decoder.layers.1.weight"])
+
+
+def test_samples_on_disk_give_the_losses_of_those_in_memory(tiny):
+    call(deepsdf, *tiny, "--run", "memory")
+    call(deepsdf, *tiny, "--run", "disk", memory_gb=0)
+    np.testing.assert_allclose(losses("disk"), losses("memory"), rtol=1e-5)

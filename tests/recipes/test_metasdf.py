@@ -222,3 +222,9 @@ def test_supervised_training_undoes_meta_training_and_respects_a_frozen_encoder(
     call(metasdf, *tiny, "--run", "new", steps=2, init_from="old", encoder_from="old", freeze_encoder=True)
     assert (weights("old")["meta_trained"], weights("new")["meta_trained"]) == (True, False)
     assert_identical(part("new", "encoder"), part("old", "encoder"))
+
+
+def test_samples_on_disk_give_the_losses_of_those_in_memory(tiny_spec):
+    call(metasdf, *tiny_spec(metasdf), "--run", "memory")
+    call(metasdf, *tiny_spec(metasdf), "--run", "disk", memory_gb=0)
+    np.testing.assert_allclose(losses("disk"), losses("memory"), rtol=1e-5)

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from common import draws
 from common.checkpoints import Checkpoint
-from common.errors import UserError
+from common.console import log
+from common.errors import UserError, some
 from common.run import Run
 from recipes.data.photos.captures import find_capture
 from recipes.data.photos.llff import nearest_to_axes
 from recipes.data.photos.pixels import Pixels
-from recipes.data.photos.views import View
+from recipes.data.photos.views import Capture, View
 from recipes.models.radiance.rendering import Scene
 
 OUTSIDE = 6
@@ -24,26 +26,41 @@ CARVING_CELLS = 48
 
 
 def scene_for(
-    run: Run, checkpoint: Checkpoint | None, pixels: Pixels | None = None, bounds: tuple[float, float] | None = None
+    run: Run, checkpoint: Checkpoint | None, capture: Capture | None = None, pixels: Pixels | None = None
 ) -> Scene:
-    """The checkpoint's scene, or else that of the training `pixels` and `bounds`, which are read if need be."""
+    """The checkpoint's scene, or else that of the capture and its training `pixels`, which are read if need be."""
     spec, state = run.spec, checkpoint.state if checkpoint else {}
+    learnt = (state["scene"]["near"], state["scene"]["far"]) if "scene" in state else state.get("bounds")
     if "scene" in state:
         scene = Scene(**state["scene"])
-    elif (
-        (known := state.get("bounds") or (spec.near, spec.far)) and all(known) and run.args.input and not spec.nerf.ndc
-    ):
+    elif run.args.input and not spec.nerf.ndc and all(known := learnt or (spec.near, spec.far)):
         # An original's checkpoint renders given cameras without its data.
-        scene = Scene(*known, [0.0] * 3, [known[1]] * 3, False, [800, 800], [])
+        scene = Scene(known[0], known[1], [0.0] * 3, [known[1]] * 3, False, [800, 800], [])
     else:
-        if pixels is None:
-            capture = find_capture(run)
-            pixels, bounds = Pixels(capture.train, spec, "cpu"), capture.bounds
-        scene = find_scene(pixels, state.get("bounds") or bounds)
+        capture = capture or find_capture(run)
+        scene = find_scene(pixels or Pixels(capture.train, spec, "cpu"), learnt or capture.bounds)
     scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
     if not 0 < scene.near < scene.far:
         raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")
+    if learnt and (scene.near, scene.far) != tuple(learnt):
+        now = f"near and far are {scene.near:g} and {scene.far:g}"
+        message = f"{now}, and the checkpoint learnt with {learnt[0]:g} and {learnt[1]:g}."
+        if spec.model == "spheres":
+            raise UserError(f"{message} They are the radii of its spheres, so set them back.")
+        log.warning(message)
+    turned = [view.name for view in capture.train if view.camera.forward[2] >= 0] if capture else []
+    if turned and spec.model == "nerf" and spec.nerf.ndc:
+        raise UserError(f"nerf.ndc is for cameras that look along −z, and {some(turned, 3)} do not. Switch it off.")
     return scene
+
+
+def is_of_another_capture(checkpoint: Checkpoint, capture: Capture, must_share_views: bool) -> bool:
+    """Whether views that the checkpoint learnt from are elsewhere in this capture, or, if asked, not in it at all."""
+    if not (scene := checkpoint.state.get("scene")):
+        return False
+    views, landmarks = capture.train + capture.val + capture.test, scene["landmarks"]
+    gaps = [np.abs(view.camera.position - landmarks[view.name]).max() for view in views if view.name in landmarks]
+    return bool(min(gaps) > 1e-3 * max(scene["half_sides"])) if gaps else must_share_views
 
 
 def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
@@ -58,11 +75,13 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
     low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
     center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
     hull = _silhouettes_box(pixels, center, 2 * half_sides)
-    if hull:
-        center, half_sides = _silhouettes_box(pixels, hull[0], 1.3 * hull[1]) or hull
+    hull = hull and (_silhouettes_box(pixels, hull[0], 1.3 * hull[1]) or hull)
+    if is_object := bool(hull and _holds_all_that_is_seen(pixels, *hull)):
+        center, half_sides = hull or (center, half_sides)
     near, far = bounds or (0.8 * float(depths[:, 0].min()), 1.2 * float(depths[:, 2].max()))
     size, focal = [first.width, first.height], [first.fx, first.fy]
-    return Scene(near, far, center.tolist(), half_sides.tolist(), hull is not None, size, focal)
+    landmarks = {view.name: view.camera.position.tolist() for view in pixels.views[:: -(-len(pixels.views) // 8)]}
+    return Scene(near, far, center.tolist(), half_sides.tolist(), is_object, size, focal, landmarks)
 
 
 def view_depths(views: list[View]) -> np.ndarray:
@@ -106,3 +125,12 @@ def _silhouettes_box(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> tu
         return None
     low, high = left.min(axis=0), left.max(axis=0)
     return center + half * (low + high) / 2, half * ((high - low) / 2 + 1 / (CARVING_CELLS - 1))
+
+
+def _holds_all_that_is_seen(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> bool:
+    """A room may have clear pixels too, such as the corners of undistorted photos or a sky that was cut out."""
+    ids = draws.shuffled(np.arange(min(len(pixels), 20_000)), len(pixels), "box")
+    rays, rgba, counted = pixels[torch.from_numpy(ids).to(pixels.device)]
+    walls = (rgba.new_tensor(np.stack([center - half, center + half]))[:, None] - rays.origins) / rays.directions
+    hits = walls.amin(dim=0).amax(dim=1).clamp(min=0) < walls.amax(dim=0).amin(dim=1)
+    return bool(hits[rgba[:, 3] * counted > 0.5].float().mean() > 0.995)

@@ -73,7 +73,10 @@ class Camera:
         return replace(
             self,
             camera_to_world=np.stack([-up, right, back, position], axis=1),
-            **{"width": self.height, "height": self.width, "fx": self.fy, "fy": self.fx},
+            width=self.height,
+            height=self.width,
+            fx=self.fy,
+            fy=self.fx,
             cx=self.cy,
             cy=self.width - self.cx,
             tangential=(-self.tangential[1], self.tangential[0]),

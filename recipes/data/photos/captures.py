@@ -20,7 +20,7 @@ from recipes.data.photos import colmap, transforms
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, View
+from recipes.data.photos.views import IMAGE_SUFFIXES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 
@@ -61,7 +61,9 @@ class PhotoSpec(RunSpec):
 def find_capture(run: Run) -> Capture:
     """Call it on all processes. Poses are found, or the scene is generated, if that has not been done."""
     spec: PhotoSpec = run.spec
-    capture = _read(run, _data(run))
+    capture = _read(run, data := _data(run))
+    if capture.val and not data.is_dir() and "val" in data.stem.lower():  # The file of that split was named.
+        capture = replace(capture, test=[])
     if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
         views = sorted(capture.train, key=lambda view: view.name)
         positions = np.stack([view.camera.position for view in views])
@@ -98,9 +100,10 @@ def _data(run: Run) -> Path:
             write_toy_scene(folder, spec.generated_views)
         run.accelerator.wait_for_everyone()
         return folder
-    for path in (spec.data, Path(f"{spec.data}.json")):
-        if path.exists():
-            return path
+    if _lists_cameras(file := Path(f"{spec.data}.json")):  # FoV-NeRF leaves the suffix off; that folder has the images.
+        return file
+    if spec.data.exists():
+        return spec.data
     raise UserError(f"data: there is no {spec.data}. Check the path.")
 
 
@@ -125,7 +128,7 @@ def _read(run: Run, data: Path) -> Capture:
     images = files.get("images", folder)
     for model in (folder / name / f"cameras.{kind}" for name in COLMAP_FOLDERS for kind in ("bin", "txt")):
         if model.is_file():
-            return colmap.read_colmap(model, images)
+            return colmap.read_colmap(model, files.get(f"images_{spec.downscale}", images))
     described = [path for name, path in files.items() if name.endswith(".json") and _lists_cameras(path)]
     training = [path for path in described if "train" in path.name.lower()] or described
     if len(training) > 1:
@@ -142,10 +145,11 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
     splits = {split: siblings.get(re.sub("train|val|test", split, file.name.lower())) for split in transforms.SPLITS}
     if splits["train"] is None or splits["train"] == splits["test"]:
         return read_fovnerf(file)
-    held_out: dict[str, list[View]] = {
-        x: read_fovnerf(path).train if (path := splits[x]) else [] for x in ("val", "test")
-    }
-    return replace(read_fovnerf(splits["train"]), val=held_out["val"], test=held_out["test"])
+    # A file without `color_file` is a path for a camera to follow, and has no images.
+    val, test = (x if x and b'"color_file"' in x.read_bytes() else None for x in (splits["val"], splits["test"]))
+    log.info(f"Training views are those of {splits['train'].name}.")
+    capture = read_fovnerf(splits["train"])
+    return replace(capture, val=read_fovnerf(val).train if val else [], test=read_fovnerf(test).train if test else [])
 
 
 def _bare_photos(run: Run, folder: Path) -> Capture:

@@ -10,9 +10,10 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, needing, reading, some
+from common.files import visible_files
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.images import image_size, read_image
-from recipes.data.photos.views import Capture, Finder, View, describing, report_missing
+from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, Finder, View, describing, report_missing
 
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
@@ -27,7 +28,10 @@ def read_colmap(listing: Path, images: Path) -> Capture:
     pycolmap = _pycolmap(f"Reading {listing.parent}")
     with reading(listing, "a COLMAP model, with `images` and `points3D` beside it"):
         model = pycolmap.Reconstruction(listing.parent)
-    return _capture(model, listing.parent, images)
+    capture = _capture(model, listing.parent, images)
+    if unplaced := sorted(set(visible_files(images, IMAGE_SUFFIXES)) - {view.image for view in capture.train}):
+        log.warning(f"{listing.parent} has no pose for {some(path.name for path in unplaced)}, which are left out.")
+    return capture
 
 
 def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) -> Capture:
@@ -91,7 +95,7 @@ def _capture(model: Any, source: Path, images: Path) -> Capture:
 
 def _camera(camera: Any, camera_to_world: np.ndarray) -> Camera:
     name = camera.model.name
-    values = dict(zip(camera.params_info.split(", "), camera.params.tolist(), strict=False))
+    values: Any = dict(zip(camera.params_info.split(", "), camera.params.tolist(), strict=False))
     if name not in PINHOLES + FISHEYES or (name == "FULL_OPENCV" and any(values[k] for k in ("k4", "k5", "k6"))):
         raise ValueError(f"its camera model, {name}, is not supported (`colmap image_undistorter` makes it PINHOLE)")
     fx, fy = (values.get(key, values.get("f", 0.0)) for key in ("fx", "fy"))

@@ -62,7 +62,9 @@ class Fitted:
         if not _same_shape(mask.size, replace(self.camera, width=size[0], height=size[1])):
             raise UserError(f"{self.view.mask} has another shape than {self.view.image}. Make the mask again.")
         pixels = self._fit(mask.resize(size, Image.Resampling.NEAREST))
-        return np.minimum(pixels[..., :3].max(axis=-1), pixels[..., 3]) > (0 if mask.getextrema()[0] == (0, 1) else 127)
+        return np.minimum(pixels[..., :3].max(axis=-1), pixels[..., 3]) > (
+            0 if np.asarray(mask)[..., :3].max() <= 1 else 127
+        )
 
     def _fit(self, image: Image.Image) -> np.ndarray:
         if self.view.stretch:  # The pixel before, not the nearest, as in the original.

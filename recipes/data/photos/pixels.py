@@ -22,7 +22,7 @@ class Pixels:
 
     def __init__(self, views: list[View], spec: PhotoSpec, device: torch.device | str) -> None:
         fitted = [Fitted.of(view, spec.downscale, spec.max_image_side) for view in views]
-        self.views, self.cameras = views, [x.camera for x in fitted]
+        self.views, self.cameras, self.device = views, [x.camera for x in fitted], device
         self._cameras = Cameras(self.cameras, spec.pixel_center, device)
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
         self._ends = torch.tensor(self._starts[1:], device=device)

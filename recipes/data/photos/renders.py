@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from common.errors import UserError, some
@@ -13,6 +14,7 @@ from common.files import atomic, write_bytes
 from recipes.data.photos.cameras import Camera
 
 PICTURE_SIDE = 320
+SIGNATURE = "Neural 3D Recipes"
 
 
 @dataclass
@@ -29,10 +31,10 @@ class Shot:
 
     def write(self, folder: Path, stem: str) -> None:
         """The image, and in `depth` the depths as numbers and as a picture."""
+        write_png(folder / f"{stem}.png", self.image)
+        write_png(folder / "depth" / f"{stem}.png", self._depth_picture())
         with atomic(folder / "depth" / f"{stem}.npy") as file:
             np.save(file, self.depth.numpy())
-        write_png(folder / "depth" / f"{stem}.png", self._depth_picture())
-        write_png(folder / f"{stem}.png", self.image)
 
     def beside(self, truth: Tensor) -> np.ndarray:
         """For the report: the [H, W, 3] truth, the render and its depths in a row."""
@@ -56,14 +58,19 @@ def to_bytes(colors: np.ndarray) -> np.ndarray:
     return (255 * colors.clip(0, 1)).round().astype(np.uint8)
 
 
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    Image.fromarray(pixels).save(content := io.BytesIO(), "png")
+def write_png(path: Path, pixels: np.ndarray, signed: bool = True) -> None:
+    notes = PngInfo()
+    notes.add_text("Software", SIGNATURE * signed)
+    Image.fromarray(pixels).save(content := io.BytesIO(), "png", pnginfo=notes)
     write_bytes(path, content.getvalue())
 
 
-def refuse_to_replace(outputs: list[Path]) -> None:
+def refuse_to_replace(folder: Path, stems: list[str]) -> None:
     """Renders are named like the photos that their cameras took, so a careless `--output` would destroy those."""
-    if photos := [
-        path for path in outputs if path.exists() and not (path.parent / "depth" / f"{path.stem}.npy").exists()
-    ]:
-        raise UserError(f"A render would replace {some(photos, 3)}, which is not one. Choose another --output.")
+
+    def ours(picture: Path) -> bool:
+        return picture.is_file() and SIGNATURE.encode() in picture.read_bytes()[:100]
+
+    files = [folder / name for stem in stems for name in (f"{stem}.png", f"depth/{stem}.png", f"depth/{stem}.npy")]
+    if others := [path for path in files if path.exists() and not ours(path.with_suffix(".png"))]:
+        raise UserError(f"A render would replace {some(others, 3)}, which is not one. Choose another --output.")

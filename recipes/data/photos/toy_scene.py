@@ -22,7 +22,7 @@ def write_toy_scene(folder: Path, num_views: int, side: int = 96) -> None:
             frames = []
             for index in range(count):
                 pose = _pose(phase + 2.39996 * index, 0.2 + 0.8 * (index + 0.5) / count)
-                write_png(partial / split / f"r_{index}.png", _photograph(pose, side))
+                write_png(partial / split / f"r_{index}.png", _photograph(pose, side), signed=False)
                 frames.append({"file_path": f"./{split}/r_{index}", "transform_matrix": pose.tolist()})
             write_json(partial / f"transforms_{split}.json", {"camera_angle_x": ANGLE, "frames": frames})
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -31,8 +32,10 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
         splits[split] = _views(file, frames, file.parent, 1, tolerated="sharpness" in frames[0])
     radii = np.array([np.linalg.norm(view.camera.position) for view in splits["train"]])
     # Blender's near and far hold for its own rig, not for every capture that is saved in its layout.
-    on_its_rig = bool(((radii > 3) & (radii < 5)).all())
-    return Capture(**splits, bounds=BLENDER_BOUNDS if on_its_rig else None)  # type: ignore[arg-type]
+    on_its_rig = bool(((radii > 3) & (radii < 5)).all()) and not frames[0].keys() & {"fl_x", "aabb_scale"}
+    return Capture(
+        splits["train"], splits.get("val", []), splits.get("test", []), BLENDER_BOUNDS if on_its_rig else None
+    )
 
 
 def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Capture:
@@ -53,12 +56,20 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Cap
 
 
 def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
-    """Each frame's name and camera, which need no image. `size` is for frames that state none."""
-    cameras = []
+    """Each frame's name and camera, which need no image. `size` is for frames that give only angles."""
+    cameras, finder = [], Finder(file.parent)
+
+    def size_of(frame: Frame, name: str) -> tuple[int, int]:
+        if not frame.keys() & {"fl_x", "fl_y", "cx", "cy"}:
+            return size
+        if image := finder.find(name):
+            return image_size(image)
+        raise KeyError("w and h, which intrinsics in pixels need")
+
     for number, frame in enumerate(_read(file)[1]):
         name = _name(frame.get("file_path", f"{number:04}"))
         with describing(file, name):
-            camera = _camera(frame, lambda: size)
+            camera = _camera(frame, partial(size_of, frame, name))
         parts = [part for part in without_suffix(name).split("/") if part.strip(".")]
         cameras.append(("/".join(parts) or f"{number:04}", camera))
     return cameras
@@ -117,7 +128,7 @@ def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerate
                 continue
             mask = frame.get("mask_path") and (finder.find(frame["mask_path"]) or root / frame["mask_path"])
             depths = tuple(map(float, frame["depths"])) if "depths" in frame else None
-            views[name] = View(name, _camera(frame, lambda: image_size(image)), image, mask or None, depths)  # noqa: B023
+            views[name] = View(name, _camera(frame, partial(image_size, image)), image, mask or None, depths)
     report_missing(file, missing, len(frames), tolerated)
     return list(views.values())
 

@@ -45,7 +45,10 @@ class AugmentSpec(Settings):
     """For the second cloud, which changes the flow. Its jitter does not, and acts only with same_rows."""
 
     def apply(self, pair: Pair, random: np.random.Generator, jitter_target: bool) -> Pair:
-        stretch, (turn, shift) = random.uniform(*sorted(self.together.scale), 3), self.together.motion(random)
+        stretch, (turn, shift) = (
+            random.uniform(min(self.together.scale), max(self.together.scale), 3),
+            self.together.motion(random),
+        )
         matrix, noise = stretch[:, None] * turn, self.together.noise(len(pair.source), random)
         later_turn, later_shift = self.target.motion(random)
 

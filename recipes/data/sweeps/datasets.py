@@ -92,7 +92,7 @@ def read(dataset: Dataset, path: Path, spec: DatasetSpec) -> Pair:
         return Pair(source, target, target - source, None, True, FLYINGTHINGS_CAMERA).turned(np.diag([-1, 1, -1]))
     camera = next(camera for first, camera in KITTI_CAMERAS.items() if _scene(path) >= first)
     kept = spec.kitti_ground | (source[:, 1] >= KITTI_GROUND) | (target[:, 1] >= KITTI_GROUND)
-    return Pair(source, target, target - source, None, True, camera).rows(kept, kept)
+    return Pair(source, target, target - source, None, True, camera, spec.kitti_ground).rows(kept, kept)
 
 
 def _read_lidar(dataset: Dataset, arrays: np.lib.npyio.NpzFile) -> Pair:

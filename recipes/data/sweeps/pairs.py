@@ -37,12 +37,13 @@ class Pair:
     """Whether the target is the source plus the flow, row by row."""
     camera: tuple[float, ...] | None = None
     """f, cx, cy, tx, ty and tz, if the points come from a camera."""
+    has_ground: bool = False
 
     def rows(self, of_source: np.ndarray, of_target: np.ndarray) -> "Pair":
         """Some of the points, by flags or indices."""
         flow, moving = (None if x is None else x[of_source] for x in (self.flow, self.moving))
         aligned = self.aligned and of_source is of_target
-        return Pair(self.source[of_source], self.target[of_target], flow, moving, aligned, self.camera)
+        return Pair(self.source[of_source], self.target[of_target], flow, moving, aligned, self.camera, self.has_ground)
 
     def turned(self, matrix: np.ndarray) -> "Pair":
         source, target, flow = (None if x is None else turn(x, matrix) for x in (self.source, self.target, self.flow))
@@ -120,7 +121,7 @@ def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
 
 
 def _rows_correspond(pair: Pair) -> bool:
-    """Two sweeps may merely have been thinned to one size. True flow is about the same at neighbouring points."""
+    """Two sweeps may merely be of one size. True flow is alike at neighbouring points, and not all along the beams."""
     from scipy.spatial import cKDTree
 
     finite = np.isfinite(pair.source).all(axis=1) & np.isfinite(pair.target).all(axis=1)
@@ -129,4 +130,10 @@ def _rows_correspond(pair: Pair) -> bool:
         return True
     distances, nearest = (x[:, 0] for x in cKDTree(source).query(source, [2]))
     flow = target - source
+    lengths = np.linalg.norm(flow, axis=1) * np.linalg.norm(source, axis=1)
+    if (
+        lengths.any()
+        and np.median(np.linalg.norm(np.cross(flow, source), axis=1)[lengths > 0] / lengths[lengths > 0]) < 0.03
+    ):
+        return False
     return bool(np.median(np.linalg.norm(flow - flow[nearest], axis=1)) <= np.median(distances) / 2)

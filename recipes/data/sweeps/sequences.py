@@ -1,5 +1,6 @@
 """The clouds that `predict` is given, and the files of their flow."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from common.errors import UserError, some
 from common.files import atomic
 from recipes.data.outputs import short_names
 from recipes.data.sweeps.collection import PairSpec, require_near
+from recipes.data.sweeps.finding import natural_order
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
 
 
@@ -30,7 +32,11 @@ class Inputs:
             raise UserError(f"The flow would replace the input {some(sorted(lost))}. Choose another --output.")
         up = guess_up(paths[0], read_pair(self.files[0]).source) if spec.up == "auto" else spec.up
         log.info(f"Taking {up} to be up.")
-        self._axes = TO_MODEL_AXES[up] * spec.metres_per_unit
+        if not archives and paths == sorted(paths) != sorted(paths, key=lambda x: (x.parent, natural_order(x))):
+            log.warning(
+                "The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?"
+            )
+        self._has_ground, self._axes = spec.has_ground, TO_MODEL_AXES[up] * spec.metres_per_unit
 
     def check(self, farthest: float) -> None:
         for index, files in enumerate(self.files):
@@ -45,9 +51,9 @@ class Inputs:
         """The finite points in the model's axes, and flags of the source's rows that those are."""
         pair = read_pair(self.files[index]).turned(self._axes)
         finite = [np.isfinite(cloud).all(axis=1) for cloud in (pair.source, pair.target)]
-        pair = pair.rows(*finite)
+        pair = replace(pair.rows(*finite), has_ground=self._has_ground)
         labelled = pair.flow is None or np.isfinite(pair.flow).all()
-        return pair if labelled else Pair(pair.source, pair.target), finite[0]
+        return pair if labelled else replace(pair, flow=None), finite[0]
 
     def path(self, index: int) -> Path:
         return self.folder / f"{self.stems[index]}.npy"

@@ -26,7 +26,7 @@ def write_toy_streets(folder: Path, num_pairs: int) -> None:
 def toy_street(seed: int, beams: int = 12, columns: int = 360, length: float = 16.0, ground: bool = False) -> Pair:
     """Two sweeps a tenth of a second apart, of a street that reaches `length` metres each way."""
     random = draws.generator("street", seed)
-    boxes = []  # x, z, heading, half sides, and metres moved along the heading
+    boxes: list[tuple[float, ...]] = []  # x, z, heading, half sides, and metres moved along the heading
     for side in (-1, 1):
         for z in np.arange(-length, length, 8.0) + random.uniform(0, 8):
             depth, height = random.uniform(1, 2), random.uniform(1.5, 3)
@@ -43,8 +43,8 @@ def toy_street(seed: int, beams: int = 12, columns: int = 360, length: float = 1
                 heading = np.pi * (side > 0) + random.normal(0, 0.04)
                 car = (side * lane, z + random.uniform(-1, 1), heading, *np.multiply(CAR, random.uniform(0.9, 1.15)))
                 boxes += [(*car, random.uniform(*speeds))] * (random.random() < 0.4)
-    x, z, headings, *halves, speeds = np.array(boxes).T
-    halves = np.stack(halves, axis=1)
+    x, z, headings, *sides, speeds = np.array(boxes).T
+    halves = np.stack(sides, axis=1)
     centers, turns = (
         np.stack([x, halves[:, 1] - SENSOR_HEIGHT, z], axis=1),
         np.stack([_turn(angle) for angle in headings]),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.console import log
-from common.errors import UserError, reading, some
+from common.errors import reading, some
 from common.spec import read_settings
 
 REQUIRED = ("NetworkArch", "NetworkSpecs", "CodeLength")
@@ -138,8 +138,6 @@ def to_specs(settings: dict[str, Any], epoch: int, steps_per_epoch: int, rates: 
         return max(1, round(interval / steps_per_epoch)) if isinstance(interval, int) else int(interval.split()[0])
 
     decoder = settings["decoder"]
-    if decoder["family"] not in FAMILIES.values():
-        raise UserError(f"decoder.family is {decoder['family']}, which the original does not have.")
     num_epochs = max(epoch, settings["epochs"] or in_epochs(settings["steps"] or 1))
     specs = {"Description": settings["description"]}
     specs |= {theirs: settings[ours] for theirs, ours in SAME.items() if settings[ours] is not None}

@@ -122,7 +122,7 @@ def _join_output(tensors: Tensors, num_outputs: int) -> Tensors:
 
 
 def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene) -> Path:
-    """Write a checkpoint that fits `settings`, our spec as JSON, to a `.tar` file or into a folder. Returns the file."""
+    """Write a checkpoint that fits `settings`, our spec as JSON, to a `.tar` or into a folder. Returns the file."""
     if settings["model"] == "grid":
         raise UserError("Neither original has the grid, so it cannot be exported. `predict` gives its mesh.")
     if settings["pixel_center"]:
@@ -138,7 +138,10 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     if to_fovnerf:
         pickles.save(output, _to_fovnerf(checkpoint, settings, scene, decay))
     else:
-        content, config = _to_nerf_pytorch(checkpoint, settings, lr.initial * decay**step), _config(settings, output)
+        content, config = (
+            _to_nerf_pytorch(checkpoint, settings, lr.initial * decay**step),
+            _config(settings, scene, output),
+        )
         pickles.save(output, content)
         if not output.with_name("config.txt").exists():
             write_bytes(output.with_name("config.txt"), config.encode())
@@ -162,9 +165,11 @@ def _to_fovnerf(checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene, 
     ours, kind = settings[settings["model"]], "NeRF" if settings["model"] == "nerf" else "FovNeRF"
     if ours.get("ndc") or ours.get("sampling") == "lindisp":
         raise UserError("FoV-NeRF has neither nerf.ndc nor lindisp. Export with nerf.variant=nerf-pytorch.")
+    if settings["background"] == "white" and not ours.get("fine_samples"):
+        log.warning("This model learnt on a white background, and FoV-NeRF will render it on black.")
     if ours.get("sampling", "").startswith("xyz") and scene.near != 0.1:
         log.warning(f"FoV-NeRF will sample from 0.1, and this model learnt with near={scene.near:g}.")
-    model_args = {theirs: ours[key] for theirs, key in FOVNERF_KEYS[kind].items()} | {
+    model_args: dict[str, Any] = {theirs: ours[key] for theirs, key in FOVNERF_KEYS[kind].items()} | {
         "near": scene.near,
         "far": scene.far,
     }
@@ -222,11 +227,17 @@ def _to_nerf_pytorch(checkpoint: Checkpoint, settings: dict[str, Any], rate: flo
     return {"global_step": checkpoint.step - 1, **states, "optimizer_state_dict": adam}
 
 
-def _config(settings: dict[str, Any], file: Path) -> str:
+def _config(settings: dict[str, Any], scene: Scene, file: Path) -> str:
     """A config with which nerf-pytorch finds and continues `file`, which holds no settings itself."""
     nerf, lr, folder = settings["nerf"], settings["lr"], file.resolve().parent
-    blender = not (settings["data"] and Path(settings["data"], "poses_bounds.npy").exists())
-    options = {"expname": folder.name, "basedir": folder.parent, "datadir": settings["data"]}
+    data = Path(settings["data"] or "data")
+    data = data.parent if data.is_file() else data
+    blender = not (data / "poses_bounds.npy").exists()
+    if blender and not ((data / "transforms_train.json").exists() and (scene.near, scene.far) == (2, 6)):
+        log.warning(
+            f"nerf-pytorch needs Blender's layout, and near and far edited to {scene.near:g} and {scene.far:g}."
+        )
+    options = {"expname": folder.name, "basedir": folder.parent, "datadir": data}
     options |= {"dataset_type": "blender" if blender else "llff", "testskip": settings["test_every"]}
     options |= {"half_res": settings["downscale"] == 2} if blender else {"factor": settings["downscale"]}
     options |= {

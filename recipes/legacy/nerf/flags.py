@@ -46,7 +46,7 @@ def translate_flags(args: argparse.Namespace) -> None:
     has_a_spec = args.spec or (args.run and (args.run / "spec.json").exists())
     if args.resume and not has_a_spec and (resumed.suffix.lower() == ".tar" or checkpoints_in(resumed)):
         args.spec = str(checkpoint_file(resumed))
-        args.run = args.run or Path("runs", args.recipe, Path(args.spec).resolve().parent.name)
+        args.run = args.run or Path("runs", args.recipe, _name_after(Path(args.spec).resolve().parent))
     if not (given or args.config):
         return
 
@@ -54,7 +54,9 @@ def translate_flags(args: argparse.Namespace) -> None:
     if config and config.suffix.lower() in SUFFIXES:
         kind, entries = read_entries(config)
     elif has_a_spec:
-        raise UserError(f"--{next(iter(given))} is a flag for the originals' configs. With our specs, use --set.")
+        raise UserError(
+            f"--{next(iter(given), 'config')} is for the originals' configs. With ours, use --spec and --set."
+        )
     else:
         kind, entries, args.spec = FovNerf if {"model", "trainset"} & given.keys() else NerfPytorch, {}, "paper"
     if unused := [f"--{name}" for name in given if name not in kind.model_fields]:
@@ -64,10 +66,22 @@ def translate_flags(args: argparse.Namespace) -> None:
     changed = {key: x for key, x in flatten(options.settings(beside)).items() if key not in before or before[key] != x}
     args.set[:0] = [f"{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in changed.items()]
     args.run = args.run or (Path("runs", args.recipe, Path(options.expname).name) if options.expname else None)
+    if isinstance(options, FovNerf) and options.trainset and not args.run:
+        data = Path(options.trainset).resolve()
+        args.run = Path("runs", args.recipe, _name_after(data.parent / "_nets" / data.stem / Path(args.spec).stem))
     if isinstance(options, NerfPytorch) and options.render_only and args.command == "train":
         args.command = "evaluate" if options.render_test else "predict"
     if isinstance(options, NerfPytorch) and not (args.resume or options.no_reload):
         _take_up(args, Path(locate(options.ft_path or f"{options.basedir}/{options.expname}", beside)), options)
+
+
+def _name_after(folder: Path) -> str:
+    """FoV-NeRF's run is <scene>/_nets/<data set>/<config>, and the last two are often the same for every scene."""
+    return (
+        "-".join([folder.parts[-4], *folder.parts[-2:]]).lstrip("/")
+        if folder.parts[-3:-2] == ("_nets",)
+        else folder.name
+    )
 
 
 def _take_up(args: argparse.Namespace, theirs: Path, options: NerfPytorch) -> None:

@@ -88,7 +88,7 @@ class NerfPytorch(Options):
         nerf |= {"jitter": self.perturb > 0, "ndc": ndc, "sampling": "lindisp" if self.lindisp and not ndc else "xyz"}
         nerf |= {"frequencies": 0, "direction_frequencies": 0} if self.i_embed == -1 else {}
         return {
-            "data": locate(self.datadir, beside),
+            "data": locate(self.datadir if blender else f"{self.datadir}/poses_bounds.npy", beside),
             "model": "nerf",
             "nerf": nerf,
             "steps": 200_000,

@@ -69,7 +69,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         theirs = {name: x for name, x in theirs.items() if not name.endswith("_indices")}
         size = "shallow" if any("_refine" in name for name in theirs) else "full"
         closed = f"bcn1.blur_conv.{int(size == 'full')}.weight" not in theirs
-        network = {"size": size, "last_activation": closed, "slice_bias": "bcn1_.bias" in theirs}
+        network = {"size": size, "width": 1.0, "last_activation": closed, "slice_bias": "bcn1_.bias" in theirs}
         names = {name: ours for name, ours, _ in layout(NetworkSpec.model_validate(network)) if isinstance(ours, str)}
         if odd := names.keys() ^ theirs.keys():
             raise ValueError(f"these tensors are missing or unknown: {some(sorted(odd))}")
@@ -77,7 +77,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         moments = pickles.moments_by_name(content["optimizer"], weights) if content.get("optimizer") else {}
         epoch = int(content.get("epoch", 0))
     step = pickles.num_updates(moments) or epoch
-    state = {"step": step, "clock": {"step": step, "epochs_done": epoch, "items_done": 0}, "spec": {"network": network}}
+    state = {
+        "step": step,
+        "clock": {"step": step, "epochs_done": epoch, "items_done": 0},
+        "spec": {"network": network, "rigid_first": False},
+    }
     weights, moments = ({name: _to_ours(name, x) for name, x in tensors.items()} for tensors in (weights, moments))
     return Checkpoint(weights, moments, state, path)
 
@@ -94,6 +98,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, network: NetworkSpec,
     output = output if output.suffix.lower() in (".tar", ".pth") else output / LATEST
     if output.exists():
         raise UserError(f"{output} exists. Name another --output, or delete it.")
+    if network.width != 1:
+        raise UserError(f"network.width is {network.width:g}, and the originals have only 1, so it cannot be exported.")
     if checkpoint.state["spec"].get("rigid_first"):
         log.warning("This network learnt with rigid_first. In the originals, give it aligned clouds without ground.")
     slots = layout(network)

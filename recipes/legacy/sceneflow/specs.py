@@ -7,7 +7,7 @@ from typing import Any
 from common.checkpoints import Shelf
 from common.cli import run_folder
 from common.console import log
-from common.errors import reading, some
+from common.errors import UserError, reading, some
 from common.spec import read_settings
 from recipes.legacy.sceneflow.checkpoints import LATEST, SIZES, checkpoint_file, read_checkpoint
 
@@ -51,11 +51,16 @@ def translate_flags(args: argparse.Namespace) -> None:
     has_a_spec = args.spec or (args.run and (args.run / "spec.json").exists())
     if args.resume and not has_a_spec and (resumed.suffix.lower() in (".tar", ".pth") or (resumed / LATEST).exists()):
         args.spec = str(checkpoint_file(resumed))
-        args.run = args.run or Path("runs", args.recipe, Path(args.spec).resolve().parent.name)
+        args.run = args.run or Path(
+            "runs", args.recipe, "-".join(Path(args.spec).resolve().parts[-2:]).split(".pth")[0].lstrip("/")
+        )
     elif args.spec and (config := _config(Path(args.spec).expanduser())):
         args.command = "evaluate" if config.get("evaluate") and args.command == "train" else args.command
         if config.get("resume") and not (args.resume or Shelf(run_folder(args) / "checkpoints").steps()):
             args.resume = str(config["resume"])
+            if not Path(args.resume).exists():
+                advice = "Name it with --resume, or give --resume latest to start a new run."
+                raise UserError(f"{args.spec} resumes from {args.resume}: no such checkpoint. {advice}")
 
 
 def read_spec(path: Path) -> dict[str, Any] | None:
@@ -82,14 +87,14 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     dataset, val_dataset = (_dataset(config.get(key)) for key in ("dataset", "val_dataset"))
     process, points = config.get("data_process") or {}, config.get("num_points", 8192)
     is_dca = "val_dataset" in config
-    settings = {
+    settings: dict[str, Any] = {
         "data": config.get("data_root"),
         "dataset": (val_dataset or dataset) if config.get("evaluate") else dataset,
         "val_dataset": None if config.get("evaluate") or val_dataset == dataset else val_dataset,
         "datasets": {
             "flyingthings_stride": 1 if config.get("full") else 4,
             "kitti_reversed": is_dca,
-            "kitti_ground": not config.get("remove_ground"),
+            "kitti_ground": not config.get("remove_ground", True),
             "waymo_share": 0.5,
         },
         "network": {

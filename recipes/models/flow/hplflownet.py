@@ -6,7 +6,7 @@ import math
 from typing import ClassVar, Literal, Self
 
 import torch
-from pydantic import PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from common.spec import Settings
@@ -20,10 +20,20 @@ MAX_RADIUS = 4
 
 
 class NetworkSpec(Settings):
-    architecture: ClassVar[tuple[str, ...]] = ("size", "levels", "leaky", "last_activation", "slice_bias", "normalize")
+    architecture: ClassVar[tuple[str, ...]] = (
+        "size",
+        "width",
+        "levels",
+        "leaky",
+        "last_activation",
+        "slice_bias",
+        "normalize",
+    )
 
     size: Literal["full", "shallow"] = "full"
     """full has 7 levels and 19.3 million weights; shallow has 5 and 2.2 million."""
+    width: float = Field(default=1.0, ge=1 / 32, le=8)
+    """Multiplies the channels of every layer. The originals have 1."""
     levels: tuple[tuple[PositiveFloat, int, int, int], ...] = ()
     """A row for each level: its scale in cells per metre, and the radii of convolution, displacement and patch.
     The first two levels ignore the last two. By default, the published scales with radii of 1."""
@@ -53,6 +63,9 @@ class NetworkSpec(Settings):
             self.levels = ()  # One spelling, so that a checkpoint fits however its spec put it.
         return self
 
+    def channels(self, published: int) -> int:
+        return round(self.width * published)
+
     @property
     def rows(self) -> tuple[tuple[float, int, int, int], ...]:
         return self.levels or self._usual
@@ -72,28 +85,28 @@ class Stage(nn.Module):
     def __init__(self, spec: NetworkSpec, index: int) -> None:
         super().__init__()
         full, slope, closed = spec.size == "full", 0.1 * spec.leaky, spec.last_activation
-        (_, radius, displacement, patch), widths, depth = spec.rows[index], UP_WIDTHS[spec.size], 1 + full
-        correlated, last = index >= FIRST_CORRELATED, index == len(widths) - 1
-        self.radius = radius
-        self.down = Stack([4 + 64] + [64] * depth, slope, closed, radius)
-        inputs = (0 if last else 4 + widths[index + 1]) + 64 * correlated + 64
-        self.up = Stack([inputs] + [widths[index]] * depth, slope, closed, radius)
+        _, self.radius, displacement, patch = spec.rows[index]
+        widths, wide, narrow = [spec.channels(x) for x in UP_WIDTHS[spec.size]], spec.channels(64), spec.channels(32)
+        correlated, last, depth = index >= FIRST_CORRELATED, index == len(widths) - 1, 1 + full
+        self.down = Stack([4 + wide] + [wide] * depth, slope, closed, self.radius)
+        inputs = (0 if last else 4 + widths[index + 1]) + wide * correlated + wide
+        self.up = Stack([inputs] + [widths[index]] * depth, slope, closed, self.radius)
         self.bias = nn.Parameter(torch.zeros(widths[index])) if spec.slice_bias else None
         self.correlation = self.refine = None
         if correlated:
-            match = Stack([128 + 64 * (index > FIRST_CORRELATED)] + [32] * depth, slope, True, patch)
-            blur = Stack([32, 64, 64] if full else [32, 32], slope, closed, displacement)
+            match = Stack([wide * (2 + (index > FIRST_CORRELATED))] + [narrow] * depth, slope, True, patch)
+            blur = Stack([narrow, wide, wide] if full else [narrow, narrow], slope, closed, displacement)
             self.correlation = Correlation(match, blur, displacement, patch)
-            self.refine = None if full else Stack([32 + 4 * (not last), 64, 64, 64], slope, True)
+            self.refine = None if full else Stack([narrow + 4 * (not last), wide, wide, wide], slope, True)
 
 
 class HPLFlowNet(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.embed = Stack([3, 32, 32, 64], 0.1 * spec.leaky, True)
+        self.embed = Stack([3, *map(spec.channels, (32, 32, 64))], 0.1 * spec.leaky, True)
         self.stages = nn.ModuleList(Stage(spec, index) for index in range(len(spec.rows)))
-        self.head = Stack([UP_WIDTHS[spec.size][0], 1024, 512, 3], 0.1 * spec.leaky, False)
+        self.head = Stack([*map(spec.channels, (UP_WIDTHS[spec.size][0], 1024, 512)), 3], 0.1 * spec.leaky, False)
         for layer in self.modules():
             if isinstance(layer, Kernel | nn.Linear):
                 _initialize(layer, spec)
@@ -110,7 +123,8 @@ class HPLFlowNet(nn.Module):
         levels = [level.head(*counts[index : index + 2]) for index, level in enumerate(both)]
         onward = [[level.residuals] for level in levels[1:]] + [[]]  # Of a level's vertices, in the next level.
 
-        features, compared, skips = self.embed(points), None, []
+        with torch.autocast(points.device.type, enabled=False):  # bfloat16 would round a point 30 m away by 6 cm.
+            features, compared, skips = self.embed(points), None, []
         stages: list[Stage] = list(self.stages)  # type: ignore[arg-type]
         for stage, level, source, residuals in zip(stages, both, levels, onward, strict=True):
             features = splat(torch.cat([level.residuals, features], dim=1), level, spec.normalize)

@@ -49,9 +49,10 @@ class Aligned:
     target_heights: np.ndarray
 
     @classmethod
-    def of(cls, source: np.ndarray, target: np.ndarray) -> "Aligned":
+    def of(cls, source: np.ndarray, target: np.ndarray, has_ground: bool) -> "Aligned":
         rigid = icp_flow(source, target)
-        heights = heights_above_ground(np.vstack([source + rigid, target]))
+        both = np.vstack([source + rigid, target])
+        heights = heights_above_ground(both) if has_ground else np.full(len(both), 2 * GROUND_THICKNESS)
         return cls(rigid, heights[: len(source)], heights[len(source) :])
 
     @property
@@ -69,7 +70,7 @@ def chamfer_costs(moved: Tensor, target: Tensor, reach: float, normals: Tensor |
     """
     from scipy.spatial import cKDTree
 
-    here, there = (cloud.detach().cpu().numpy() * SQUASH for cloud in (moved, target))
+    here, there = (cloud.detach().nan_to_num(0, 0, 0).cpu().numpy() * SQUASH for cloud in (moved, target))
     forward, backward = (
         torch.from_numpy(cKDTree(b).query(a)[1]).to(moved.device) for a, b in ((here, there), (there, here))
     )
@@ -90,7 +91,7 @@ def normals_of(points: Tensor) -> Tensor:
 
 
 def roughness(points: Tensor, flow: Tensor, neighbours: int = 8) -> Tensor:
-    """[N] mean differences between each point's flow and its neighbours'. For a network, it does what clusters do here."""
+    """[N] mean differences between each point's flow and its neighbours'. It holds a network's things together."""
     from scipy.spatial import cKDTree
 
     cloud = points.cpu().numpy()
@@ -102,11 +103,11 @@ def roughness(points: Tensor, flow: Tensor, neighbours: int = 8) -> Tensor:
     )
 
 
-def solve(source: np.ndarray, target: np.ndarray, spec: LabelFreeSpec) -> np.ndarray:
+def solve(source: np.ndarray, target: np.ndarray, spec: LabelFreeSpec, has_ground: bool = True) -> np.ndarray:
     """[N, 3] flow of each source point."""
     from scipy.spatial import cKDTree
 
-    aligned = Aligned.of(source, target)
+    aligned = Aligned.of(source, target, has_ground)
     flow, (upright, other), source = aligned.rigid.copy(), aligned.standing, source + aligned.rigid
     if not (upright.any() and other.any()):
         return flow

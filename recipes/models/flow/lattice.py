@@ -57,6 +57,9 @@ def build_levels(points: Tensor, clouds: Tensor, scales: list[float]) -> list[Le
     A level's inputs are the vertices of the one before, and so lie on the faces of its cells, where the last bit
     decides. The arithmetic is therefore spelt out term by term, and is the same on every device.
     """
+    if points.is_mps:  # It has no float64.
+        levels = build_levels(points.cpu(), clouds.cpu(), scales)
+        return [Level(*(x.to(points.device) for x in vars(level).values())) for level in levels]
     levels, positions, elevation = [], points.float(), points.new_tensor(ELEVATION, dtype=torch.float32)
     for scale in scales:
         scaled, elevated = (positions * scale).double(), positions.new_zeros(len(positions), 4)

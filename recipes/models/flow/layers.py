@@ -90,7 +90,8 @@ class Stack(nn.ModuleList):
 
     @property
     def kernel(self) -> Kernel:
-        assert isinstance(kernel := self[0], Kernel)
+        kernel = self[0]
+        assert isinstance(kernel, Kernel)
         return kernel
 
     def forward(self, features: Tensor, links: Links | None = None, then_slice: Level | None = None) -> Tensor:

@@ -73,7 +73,7 @@ def heights_above_ground(points: np.ndarray) -> np.ndarray:
         cells, np.arange(1, 4 * GROUND_REACH**2), distance_upper_bound=GROUND_REACH * GROUND_CELL
     )
     # A stray return from below the road, as puddles give, must not pull the ground down.
-    others = np.append(lowest, np.inf)[around[:, 1:]]
+    others = np.append(lowest, np.inf)[around[:, 1:9]]
     floor = np.partition(others, 2, axis=1)[:, 2]
     lowest = np.maximum(lowest, np.where(np.isfinite(floor), floor - 0.1, -np.inf))
     ground = np.append(lowest, 0)[around] + GROUND_SLOPE * (distances - GROUND_CELL).clip(min=0)

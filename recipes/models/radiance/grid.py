@@ -188,7 +188,9 @@ class GridField(nn.Module):
         raw = z @ xy.permute(2, 1, 0).flatten(1)  # Indexed by z, y, x, as `grid_sample` wants it.
         raw.view(-1, self.side).addmm_(yz.transpose(0, 1).flatten(0, 1), x.T)
         self.fine_map = raw.view(self.side, self.side, -1).baddbmm_(y.expand(self.side, -1, -1), zx.mT)
-        dense = (self.fine_map > math.log(math.expm1(EMPTY / DENSITY_SCALE)) - DENSITY_SHIFT).view(torch.uint8)
+        # Empty space gets no gradient, so none is given up until the first grid has found the scene.
+        least = math.log(math.expm1(EMPTY / DENSITY_SCALE)) - DENSITY_SHIFT if self.side > FIRST_SIDE else -math.inf
+        dense = (self.fine_map > least).view(torch.uint8)
         reach = math.ceil(STRETCH / 2 / self.spec.samples_per_cell)
         for _ in range(3):
             dense = F.pad(dense, (0, 0, 0, 0, reach, reach + 1 + -self.side % STRETCH))

@@ -3,8 +3,9 @@
 # Axes: R rays, S samples along a ray. A depth is the z of origin + z · direction.
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,14 @@ class Scene:
     """Width and height of the first training view."""
     focal: list[float]
     """Its focal lengths in pixels, which fix the normalised device coordinates."""
+    landmarks: dict[str, list[float]] = field(default_factory=dict)
+    """Where a few training views were taken from, by which to know the capture and its frame again."""
+
+    def __str__(self) -> str:
+        sides, center = (
+            np.array2string(np.array(x), precision=2, suppress_small=True) for x in (self.half_sides, self.center)
+        )
+        return f"{'a lone object' if self.is_object else 'an open scene'} in the box {center} ± {sides}"
 
 
 @dataclass
@@ -83,6 +92,6 @@ def compositing_weights(thickness: Tensor) -> Tensor:
 
 
 def distortion(weights: Tensor, spacing: Tensor) -> Tensor:
-    """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over all pairs of samples: small when a ray meets one surface (Barron et al. 2022)."""
+    """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over pairs of samples: small when a ray meets one surface (Barron et al. 2022)."""
     moments = weights * spacing
     return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)

@@ -1,6 +1,6 @@
 description: The fast grid, for a laptop
 model: grid
-steps: 4000
+steps: 2500
 batch_size: 2048
 max_image_side: 480
 random_background: true

@@ -1,6 +1,10 @@
 description: The shallow network on generated streets
 generated_pairs: 200
-network: {size: shallow, init: kaiming}
-points: 512
-steps: 500
-lr: {kind: cosine, initial: 1e-3, ramp: 20}
+has_ground: false
+network:
+  size: shallow
+  levels: [[1, 1, -1, -1], [0.5, 1, -1, -1], [0.25, 1, 1, 1], [0.125, 1, 1, 1], [0.0625, 1, 1, 1]]
+points: 1024
+steps: 600
+lr: {kind: cosine, initial: 7e-4, ramp: 20}
+eval_every: 200

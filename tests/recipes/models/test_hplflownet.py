@@ -73,7 +73,10 @@ def test_the_layout_is_the_originals_state_dict(size):
 @given(st.integers(0, 99), st.integers(1, 30), st.sampled_from([0.0, 0.3, 5.0, 1000.0]), st.integers(0, 2))
 def test_the_lattice_equals_a_dictionary(seed, count, spread, radius):
     points, scales = spread * clouds(seed, count)[0].clamp(-2, 2), [3, 2, 1, 0.5]
-    levels, inputs = lattice.build_levels(points, torch.full((count,), lattice.MAX_CLOUDS - 1), scales), np.arange(count)
+    levels, inputs = (
+        lattice.build_levels(points, torch.full((count,), lattice.MAX_CLOUDS - 1), scales),
+        np.arange(count),
+    )
     for level, plain in zip(levels, plain_levels(points.numpy(), scales), strict=True):
         order = np.lexsort(plain.keys.T[::-1])  # For each of our vertices, its number in the dictionary.
         np.testing.assert_array_equal(order[level.corners], np.array(plain.corners)[inputs])

@@ -1,0 +1,100 @@
+"""Troubles to set up in a recipe's own process before it starts. The last argument is that process's rank."""
+
+import os
+import resource
+import signal
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+from common.batches import Cut
+from common.logbook import Logbook
+
+
+def _around(kind, name, replacement):
+    original = getattr(kind, name)
+    setattr(kind, name, lambda *args, **keywords: replacement(lambda: original(*args, **keywords), *args))
+
+
+def cap_memory(megabytes, rank=None):
+    limit = psutil.Process().memory_info().vms + (megabytes << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def cap_memory_in_the_loop(megabytes, rank):
+    _around(Cut, "__init__", lambda proceed, *_: cap_memory(megabytes) or proceed())
+
+
+def hungry_items(ranks, room, rank):
+    """On these ranks, memory is capped, and after a backward pass each item needs so much that only `room` fit."""
+
+    def add(proceed, cut, *_):
+        torch.empty(int(cut._part_size * (8 << 30) / (room + 0.5)), dtype=torch.uint8)
+        return proceed()
+
+    if rank in ranks:
+        cap_memory(8 << 10)
+        _around(Cut, "add", add)
+
+
+def cap_files(size, step, rank):
+    """After this step, no file can grow beyond `size`."""
+
+    def record(proceed, book, *_):
+        if book.clock.step == step:
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        return proceed()
+
+    _around(Logbook, "record_step", record)
+
+
+def signal_at(signum, ranks, method, count, rank):
+    """These ranks get a signal as they call a method of `Cut` or `Logbook` for the count-th time."""
+    calls = []
+
+    def signalled(proceed, *_):
+        calls.append(None)
+        if len(calls) == count and rank in ranks:
+            os.kill(os.getpid(), signum)
+        return proceed()
+
+    _around(Cut if hasattr(Cut, method) else Logbook, method, signalled)
+
+
+def spoil(what, step, rank):
+    """On the last rank, the `loss` or a `gradient` of this step is not finite."""
+    calls = []
+
+    def total(proceed, cut):
+        calls.append(None)
+        if len(calls) == step and cut.accelerator.is_last_process:
+            if what == "loss":
+                cut.add({"spoilt": torch.tensor(torch.inf)})
+            else:
+                cut._leaves[0].grad.view(-1)[0] = torch.nan
+        return proceed()
+
+    _around(Cut, "sum", total)
+
+
+def bf16(rank):
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+
+
+def scaled(scale, rank):
+    """fp16's loss scaling, which Accelerate leaves off on a CPU. The arithmetic stays float32, so as to compare it."""
+
+    def build(proceed, accelerator):
+        proceed()
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", scale, growth_interval=5)
+
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "fp16"
+    _around(Accelerator, "__init__", build)
+    _around(Accelerator, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
+
+
+def overflow(rank):
+    scaled(1024.0, rank)
+    spoil("gradient", 2, rank)

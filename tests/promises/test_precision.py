@@ -1,0 +1,37 @@
+"""Mixed precision, through Accelerate's own switch."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.helpers import losses, weights
+from tests.promises import faults
+
+
+def test_bf16_trains_much_as_float32_does(model):
+    model.call(run="exact", steps=8)
+    model.finish(steps=8, before=faults.bf16)
+    assert losses("run") != losses("exact")
+    np.testing.assert_allclose(losses("run"), losses("exact"), rtol=0.05)
+    assert {x.dtype for x in weights("run").values()} == {x.dtype for x in weights("exact").values()}
+
+
+def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scaler_is_saved(model):
+    model.call(run="exact", batch_size=1)
+    for steps, processes in ((7, 2), (12, 1)):  # Of the two processes, one never has an item.
+        model.finish(batch_size=1, steps=steps, processes=processes, before=partial(faults.scaled, 1024.0))
+    np.testing.assert_allclose(losses("run"), losses("exact"), rtol=1e-5)
+    torch.testing.assert_close(weights("run"), weights("exact"))
+    scaler = json.loads(Path("run/checkpoints/step-12/state.json").read_text())["scaler"]
+    assert (scaler["scale"], scaler["_growth_tracker"]) == (4096, 2)
+    assert "Continuing from step 12" in model.call(batch_size=1, steps=13)  # As a GPU's run is opened on a CPU.
+
+
+def test_an_overflow_under_the_scaler_skips_one_update(case):
+    case.finish(steps=2, checkpoint_every=1, before=faults.overflow)
+    learnt = [name for name in weights("run") if name.endswith("weight")]
+    assert learnt and all(torch.equal(weights("run", 1)[name], weights("run", 2)[name]) for name in learnt)
+    assert json.loads(Path("run/checkpoints/step-2/state.json").read_text())["scaler"]["scale"] == 512

@@ -1,0 +1,142 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import feather
+
+from recipes import sceneflow
+from recipes.data.meshes import write_ply
+from recipes.data.sweeps.toy_streets import toy_street
+from tests.helpers import call, contents, losses, refusal, results, rows
+
+FREE = ("predict", "--spec", "label_free", "--run", "run")
+
+
+@pytest.fixture(scope="module")
+def street():
+    """With z up, as LiDAR has it."""
+    return toy_street(3, beams=16, columns=300, ground=True).turned(np.eye(3)[[2, 0, 1]])
+
+
+def save(path, points):
+    suffix = Path(path).suffix.lower()
+    if suffix == ".bin":
+        np.column_stack([points, np.ones(len(points))]).astype("<f4").tofile(path)
+    elif suffix == ".feather":
+        feather.write_feather(
+            pa.table({"intensity": points[:, 0], **dict(zip("zyx", points.T[::-1], strict=True))}), path
+        )
+    elif suffix == ".ply":
+        write_ply(Path(path), points)
+    else:
+        np.savez(path, points=points) if suffix == ".npz" else np.save(path, points)
+    return path
+
+
+def test_the_network_learns(streets):
+    settings = {"network__width": 0.25, "points": 256, "steps": 150, "val_share": 0.25, "lr__initial": 3e-3}
+    call(sceneflow, "--spec", "demo", "--run", "run", data=streets, **settings)
+    scores = results("run")["metrics"]
+    assert scores["epe3d"] < 0.7 * scores["epe3d_zero"]
+    assert len(results("run")["items"]) == 3 and "data:image/png" in Path("run/report.html").read_text()
+
+
+def test_every_format_axis_and_unit_gives_the_same_flow_in_its_own_terms(street):
+    quick = {"label_free__steps": 5}
+    call(sceneflow, *FREE, "--input", save("a.npy", street.source), save("b.npy", street.target), **quick)
+    expected = np.load("run/predictions/a.npy")
+    assert np.median(np.linalg.norm(expected - street.flow, axis=1)) < 0.03
+    for first, second in (("c.BIN", "d.feather"), ("e.ply", "f.npz")):
+        call(sceneflow, *FREE, "--input", save(first, street.source), save(second, street.target), **quick)
+        np.testing.assert_array_equal(np.load(f"run/predictions/{Path(first).stem}.npy"), expected)
+    source, target, flow = (x[:, [1, 2, 0]] * [-1024, -1024, 1024] for x in (street.source, street.target, expected))
+    inputs = save("g.npy", source), save("h.npy", target)
+    call(sceneflow, *FREE, "--input", *inputs, "--output", "flow.npy", up="-y", metres_per_unit=1 / 1024, **quick)
+    np.testing.assert_allclose(np.load("flow.npy"), flow, atol=1e-3)
+
+
+def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, tiny_spec):
+    call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1)
+    report, holed = Path("run/report.html").read_bytes(), np.insert(street.source[::9], 5, np.nan, axis=0)
+    inputs = save("0.npy", holed), save("1.npy", street.target[::8]), save("2.npy", street.source[::9])
+    assert "1 rows are not finite" in call(sceneflow, "predict", "--run", "run", "--input", *inputs)
+    flow = np.load("run/predictions/0.npy")
+    assert np.flatnonzero(np.isnan(flow).any(axis=1)).tolist() == [5] and flow.shape == holed.shape
+    assert sorted(x.name for x in Path("run/predictions").iterdir()) == ["0.npy", "1.npy", "report.html"]
+    assert Path("run/report.html").read_bytes() == report
+    call(sceneflow, "predict", "--run", "run", "--input", *inputs[:0:-1], "--output", "clean")
+    np.testing.assert_array_equal(np.load("clean/2.npy"), np.delete(flow, 5, axis=0))
+    assert len(np.unique(np.load("clean/2.npy"), axis=0)) == len(holed) - 1  # Far more than `points`, each its own.
+
+
+def test_predict_refuses_bad_input_before_writing_anything(street):
+    good = save("a.npy", street.source), save("b.npy", street.target)
+    Path("cut.bin").write_bytes(b"0" * 20)
+    before = contents(".")
+    assert "two or more clouds" in refusal(sceneflow, *FREE, "--input", "a.npy")
+    assert "would replace the input" in refusal(sceneflow, *FREE, "--input", *good, "--output", ".")
+    assert "cut.bin" in refusal(sceneflow, *FREE, "--input", *good, "cut.bin")
+    assert "nan.npy: none of its points" in refusal(
+        sceneflow, *FREE, "--input", *good, save("nan.npy", np.full((3, 3), np.nan))
+    )
+    assert "from the origin" in refusal(sceneflow, *FREE, "--input", *good, save("utm.npy", street.source + 5e6))
+    assert before.items() <= contents(".").items() and not Path("run/predictions").exists()
+    assert "no weights to train" in refusal(sceneflow, "--spec", "label_free")
+
+
+def test_a_pair_that_its_crop_empties_is_named_and_not_swapped(tiny_spec):
+    cloud = np.random.default_rng(0).random((30, 3))
+    for name, depth in (("train/near", 0), ("train/far", 50), ("val/near", 0), ("val/far", 50)):
+        Path("data", name).mkdir(parents=True)
+        for file in ("pc1", "pc2"):
+            np.save(f"data/{name}/{file}.npy", np.add(cloud, [0, 0, depth]))
+    printed = call(sceneflow, *tiny_spec(sceneflow), "--run", "run", data="data", max_depth=35, batch_size=1, steps=2)
+    assert printed.count("far/pc1.npy: no point is left") == 2
+    assert sorted(x > 0 for x in losses("run")) == [False, True]
+    assert results("run")["items"]["val/far"] == {} and results("run")["metrics"] == results("run")["items"]["val/near"]
+
+
+def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_data(tiny_spec, streets):
+    call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1, val_share=0.25)
+    held_out = results("run")
+    shutil.copytree(streets, "other")
+    call(sceneflow, "evaluate", "--run", "run", data="other", val_share=0.5)
+    assert results("run") == held_out and len(held_out["items"]) == 3
+    call(sceneflow, "evaluate", "--run", "run", method="label_free")
+    assert results("run")["items"].keys() == held_out["items"].keys()
+    shutil.copy("other/00001.npz", "other/00000.npz")
+    call(sceneflow, "evaluate", "--run", "run", data="other")
+    assert len(results("run")["items"]) == 12
+
+
+@pytest.mark.parametrize("rigid_first", [False, True])
+def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_spec, rigid_first):
+    Path("sweeps").mkdir(), save("sweeps/0.bin", street.source), save("sweeps/1.bin", street.target)
+    np.savez("labelled.npz", pc1=street.source, pc2=street.target, flow=street.flow)
+    settings = {
+        "network__width": 0.125,
+        "points": 600,
+        "rigid_first": rigid_first,
+        "network__init": "normal",
+        "network__gain": 0.08,
+    }
+    call(sceneflow, *tiny_spec(sceneflow), "--run", "first", steps=1, **settings)
+    call(sceneflow, "evaluate", "--run", "first", data="labelled.npz")
+    tuning = {"data": "sweeps", "init_from": "first", "steps": 50, "lr": 3e-3, "augment": "{}"}
+    assert "set loss=label_free" in refusal(sceneflow, "--spec", "first/spec.json", "--run", "tuned", **tuning)
+    call(sceneflow, "--spec", "first/spec.json", "--run", "tuned", loss="label_free", **tuning)
+    call(sceneflow, "evaluate", "--run", "tuned", data="labelled.npz")
+    assert rows("tuned")[-1]["chamfer"] < rows("tuned")[0]["chamfer"]
+    assert results("tuned")["metrics"]["epe3d"] < 0.9 * results("first")["metrics"]["epe3d"]
+
+
+def test_label_free_meets_its_aims_on_a_real_pair(real_data):
+    call(sceneflow, *FREE, "--input", *sorted((real_data / "sceneflow" / "av2_original").rglob("lidar/*.feather")))
+    labels = feather.read_table(next((real_data / "sceneflow" / "av2_original").rglob("flow_labels.feather")))
+    truth = np.column_stack([labels[f"flow_t{axis}_m"] for axis in "xyz"])
+    errors = np.linalg.norm(np.load(next(Path("run/predictions").glob("*.npy"))) - truth, axis=1)
+    assert errors.mean() <= 0.03 and errors[np.array(labels["dynamic"])].mean() <= 0.15
+    assert results("run")["metrics"]["epe3d"] == pytest.approx(errors.mean(), rel=1e-4)
+    assert results("run")["metrics"]["epe3d_zero"] == pytest.approx(0.159, abs=1e-3)
