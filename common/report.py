@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from common.files import write_bytes
-from common.pictures import new_figure, rasterize
 from common.spec import flatten
 from common.tracking import read_rows
 
 MAX_CURVE_POINTS = 400
+PLOT_X, PLOT_Y = (60, 330), (185, 10)
+"""Where a curve's lowest and highest values lie in the template's drawing."""
 
 
 def write_report(
@@ -42,26 +43,35 @@ def write_report(
             items=items,
             columns=list(dict.fromkeys(name for scores in items.values() for name in scores)),
             pictures={caption: _embed(picture) for caption, picture in (pictures or {}).items()},
-            curves={name: _embed(_curve(np.array(points))) for name, points in series.items()},
+            curves={name: _curve(np.array(points)) for name, points in series.items()},
             settings=flatten(settings),
         )
     )
     write_bytes(folder / "report.html", page.encode(errors="backslashreplace"))
 
 
-def _curve(points: np.ndarray) -> np.ndarray:
-    """Plot [N, 2] steps and values. A long series is drawn as means over equal stretches."""
-    steps, values = np.array(
-        [part.mean(axis=0) for part in np.array_split(points, min(len(points), MAX_CURVE_POINTS))]
-    ).T
-    figure = new_figure(3.4, 2.3)
-    figure.set_layout_engine("none")
-    axes = figure.add_axes((0.2, 0.2, 0.76, 0.76))
-    axes.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=3, linewidth=1.2)
-    axes.set(xlabel="step", yscale="log" if 0 < 20 * values.min() < values.max() else "linear")
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
-    return rasterize(figure)
+def _curve(points: np.ndarray) -> dict[str, Any]:
+    """[N, 2] steps and values, and ticks for both, as places in a plot. A long series becomes means over stretches."""
+    from matplotlib.ticker import LogLocator, MaxNLocator
+
+    parts = np.array_split(points, min(len(points), MAX_CURVE_POINTS))
+    curve, places = {}, []
+    for name, values in zip("xy", np.array([part.mean(axis=0) for part in parts]).T, strict=True):
+        values = np.nan_to_num(values, posinf=0, neginf=0)
+        low, high = values.min(), values.max()
+        logarithmic = name == "y" and 0 < 20 * low < high
+        margin = 0 if logarithmic else 0.03 * (high - low) or 0.1 * abs(high) or 1
+        locator = LogLocator(numticks=6) if logarithmic else MaxNLocator(4, integer=name == "x")
+        ticks = [
+            tick for tick in locator.tick_values(low - margin, high + margin) if low - margin <= tick <= high + margin
+        ]
+        scaled = np.array([low - margin, high + margin, *ticks, *values])
+        scaled = np.log(scaled) if logarithmic else scaled
+        ends = PLOT_X if name == "x" else PLOT_Y
+        placed = np.interp(scaled[2:], scaled[:2], ends).round(1).tolist()
+        curve[name] = [(place, f"{tick:.6g}") for place, tick in zip(placed, ticks, strict=False)]
+        places.append(placed[len(ticks) :])
+    return curve | {"points": list(zip(*places, strict=True))}
 
 
 def _embed(picture: np.ndarray) -> str:

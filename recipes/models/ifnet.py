@@ -65,7 +65,11 @@ class Level(nn.Module):
 
     def forward(self, volume: Tensor, calibrate: bool) -> Tensor:
         for conv in self.convs:
-            volume = F.relu(conv(volume), inplace=True)
+            if volume.is_cpu and volume.shape[-1] == 2:  # There, PyTorch 2.13's bfloat16 weight gradient is garbage.
+                with torch.autocast("cpu", enabled=False):
+                    volume = F.relu(conv(volume.to(conv.weight.dtype)), inplace=True)
+            else:
+                volume = F.relu(conv(volume), inplace=True)
         if calibrate:
             variance, mean = torch.var_mean(volume.detach(), dim=(0, 2, 3, 4), correction=0)
             # A channel that is silent now must not be amplified without bound once it speaks.

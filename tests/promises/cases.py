@@ -9,7 +9,12 @@ from benchmarks.processes import Job
 from tests.helpers import arguments, call, refusal
 
 MODELS = {
-    "deepsdf-siren": {"decoder__family": "siren", "decoder__nonlinearity": "sine", "decoder_lr": 1e-4},
+    "deepsdf-siren": {
+        "decoder__family": "siren",
+        "decoder__nonlinearity": "sine",
+        "decoder__norm_layers": "[]",
+        "decoder_lr": 1e-4,
+    },
     "metasdf-plain": {
         "encoder": "{kind: none}",
         "decoder__kind": "pe",

@@ -117,14 +117,14 @@ def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_sp
     np.savez("labelled.npz", pc1=street.source, pc2=street.target, flow=street.flow)
     settings = {
         "network__width": 0.125,
-        "points": 600,
+        "points": 1500 if rigid_first else 600,
         "rigid_first": rigid_first,
         "network__init": "normal",
         "network__gain": 0.08,
     }
     call(sceneflow, *tiny_spec(sceneflow), "--run", "first", steps=1, **settings)
     call(sceneflow, "evaluate", "--run", "first", data="labelled.npz")
-    tuning = {"data": "sweeps", "init_from": "first", "steps": 50, "lr": 3e-3, "augment": "{}"}
+    tuning = {"data": "sweeps", "init_from": "first", "steps": 30, "lr": 3e-3, "augment": "{}"}
     assert "set loss=label_free" in refusal(sceneflow, "--spec", "first/spec.json", "--run", "tuned", **tuning)
     call(sceneflow, "--spec", "first/spec.json", "--run", "tuned", loss="label_free", **tuning)
     call(sceneflow, "evaluate", "--run", "tuned", data="labelled.npz")

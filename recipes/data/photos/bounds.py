@@ -21,6 +21,8 @@ from recipes.models.radiance.rendering import Scene
 
 OUTSIDE = 6
 """Per cent of what the views look at that may lie beyond each wall of the box."""
+LEAST_CLEAR = 0.3
+"""The share of clear pixels from which on the images may be those of a lone object."""
 CARVING_VIEWS = 32
 CARVING_CELLS = 48
 
@@ -74,7 +76,7 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
         seen.append(camera.position + depth * directions @ camera.camera_to_world[:, :3].T)
     low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
     center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
-    hull = _silhouettes_box(pixels, center, 2 * half_sides)
+    hull = _silhouettes_box(pixels, center, 3 * half_sides)
     hull = hull and (_silhouettes_box(pixels, hull[0], 1.3 * hull[1]) or hull)
     if is_object := bool(hull and _holds_all_that_is_seen(pixels, *hull)):
         center, half_sides = hull or (center, half_sides)
@@ -133,4 +135,6 @@ def _holds_all_that_is_seen(pixels: Pixels, center: np.ndarray, half: np.ndarray
     rays, rgba, counted = pixels[torch.from_numpy(ids).to(pixels.device)]
     walls = (rgba.new_tensor(np.stack([center - half, center + half]))[:, None] - rays.origins) / rays.directions
     hits = walls.amin(dim=0).amax(dim=1).clamp(min=0) < walls.amax(dim=0).amin(dim=1)
+    if (rgba[:, 3] == 0).float().mean() < LEAST_CLEAR:
+        return False
     return bool(hits[rgba[:, 3] * counted > 0.5].float().mean() > 0.995)

@@ -99,10 +99,7 @@ class GridField(nn.Module):
         side = self.side_at(step)
         grows = side > self.side
         if grows:
-            for table, mode in ((self.planes, "bilinear"), (self.lines, "linear")):
-                finer = F.interpolate(table.movedim(-1, 1), side, mode=mode, align_corners=True)
-                table.data, table.grad = finer.movedim(1, -1).contiguous(), None
-                optimizer.state.pop(table, None)
+            self.planes, self.lines = (_grown(table, side, optimizer) for table in (self.planes, self.lines))
         if grows or step % min(32, 2 + self.side**3 // 300_000) == 0:  # The larger, the more an update costs.
             self._update_maps()
 
@@ -235,6 +232,18 @@ class _Paths:
             points = points * (inverse * (1 + self.shell - self.shell * inverse) / (1 + self.shell))
             lengths = lengths * inverse**2  # Density counts per length of the grid, not of the world.
         return points, (along + middle) / speed, lengths
+
+
+def _grown(table: nn.Parameter, side: int, optimizer: torch.optim.Optimizer) -> nn.Parameter:
+    """The planes or lines on more nodes. They take the old ones' place in the optimiser, without its moments."""
+    finer = F.interpolate(
+        table.movedim(-1, 1), side, mode="linear" if table.ndim == 3 else "bilinear", align_corners=True
+    )
+    grown = nn.Parameter(finer.movedim(1, -1).contiguous())
+    optimizer.state.pop(table, None)
+    for group in optimizer.param_groups:
+        group["params"] = [grown if x is table else x for x in group["params"]]
+    return grown
 
 
 def _products(planes: Tensor, lines: Tensor, points: Tensor) -> Tensor:

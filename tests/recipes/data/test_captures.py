@@ -289,7 +289,7 @@ def test_the_box_of_an_object_holds_it_closely_and_a_room_is_left_open():
     scene = find_scene(pixels_of("scene"), None)
     low, high = np.subtract(scene.center, scene.half_sides), np.add(scene.center, scene.half_sides)
     slack = np.concatenate([[-1.1, -1.1, -0.4] - low, high - [1.1, 1.1, 0.6]])
-    assert scene.is_object and slack.min() > 0 and slack.max() < 0.6
+    assert scene.is_object and slack.min() > 0 and np.delete(slack, 2).max() < 0.6  # No camera sees under the board.
     assert scene.near < 2.7 and scene.far > 5.2
     for file in Path("scene").glob("*/*.png"):  # Photos of a room whose corners were lost in undistorting.
         (image := Image.open(file).convert("RGB").convert("RGBA")).putpixel((0, 0), (0, 0, 0, 0))
