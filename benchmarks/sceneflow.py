@@ -31,7 +31,7 @@ def clouds(file: Path | None, count: int) -> list[torch.Tensor]:
     random = np.random.default_rng(0)
     pair = pair.rows(*(random.permutation(len(cloud))[:POINTS] for cloud in (pair.source, pair.target)))
     shifts = np.array([[500 * (k % 4), 0, 500 * (k // 4)] for k in range(-(-count // POINTS))], np.float32)[:, None]
-    arrays = pair.source + shifts, pair.target + shifts, pair.flow + 0 * shifts
+    arrays = pair.source + shifts, pair.target + shifts, np.asarray(pair.flow) + 0 * shifts
     return [torch.from_numpy(x.reshape(-1, 3)[:count]).to(DEVICE) for x in arrays]
 
 

@@ -67,7 +67,7 @@ class Level(nn.Module):
         for conv in self.convs:
             if volume.is_cpu and volume.shape[-1] == 2:  # There, PyTorch 2.13's bfloat16 weight gradient is garbage.
                 with torch.autocast("cpu", enabled=False):
-                    volume = F.relu(conv(volume.to(conv.weight.dtype)), inplace=True)
+                    volume = F.relu(conv(volume.to(torch.promote_types(volume.dtype, torch.float32))), inplace=True)
             else:
                 volume = F.relu(conv(volume), inplace=True)
         if calibrate:
