@@ -8,6 +8,7 @@ on two processes, of which one is killed and the other is left to notice.
 
 import argparse
 import json
+import logging
 import os
 import random
 import shutil
@@ -37,8 +38,8 @@ SMALL = {
 WRITES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree")
 
 
-def arm(victim: int, run: str, writes: int | None, seconds: float, rank: int) -> None:
-    """Have a process killed `seconds` after its start or, given `writes`, after that many changes to `run`."""
+def arm(victim: int, run: str, writes: int, seconds: float, rank: int) -> None:
+    """Have a process killed `seconds` after it has made this many changes to the folder `run`."""
     fuse, left = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)), [writes]
     fuse.daemon = True
 
@@ -50,7 +51,7 @@ def arm(victim: int, run: str, writes: int | None, seconds: float, rank: int) ->
                 fuse.start()
 
     if rank == victim:
-        fuse.start() if writes is None else sys.addaudithook(count)
+        sys.addaudithook(count)
 
 
 def outcome(run: Path) -> dict[str, Any]:
@@ -83,10 +84,8 @@ def kill_and_continue(
         while any(statuses):
             if lots.random() < 0.5:
                 trap = partial(arm, 0, run.name, lots.randint(1, 40), lots.uniform(0, 0.001))
-            else:  # Not before it has joined the other process, which would wait for it.
-                trap = partial(
-                    arm, lots.randrange(size), run.name, None, 0.5 * (size > 1) + lots.uniform(0, duration / 2)
-                )
+            else:  # Its first write comes after it has joined the others, who would wait for it.
+                trap = partial(arm, lots.randrange(size), run.name, 1, lots.uniform(0, duration / 2))
             with Job(script, arguments, size, trap if tally["kills"] < kills else None) as job:
                 statuses = job.wait()
                 if any(statuses) and (-signal.SIGKILL not in statuses or "Traceback" in job.printed):
@@ -114,6 +113,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", default=list(SMALL))
     parser.add_argument("--kills", type=int, default=100)
     args = parser.parse_args()
+    logging.getLogger("tensorboard").disabled = True  # It remarks on every restart.
     for recipe in args.recipes:
         script, tally = Path(__file__).parents[1] / "recipes" / f"{recipe}.py", Counter[str]()
         settings = [f"--set={setting}" for setting in f"{SMALL[recipe]} steps=30 checkpoint_every=3".split()]

@@ -130,6 +130,13 @@ class Run(Generic[Spec]):
             return checkpoints.read(path)
         return checkpoints.Shelf(path / "checkpoints").latest() or self.read_original(path)
 
+    def made_once(self, name: str, make: Callable[[Path], None]) -> Path:
+        """A folder in the run, made by the main process if it is not there. `make` must write it atomically."""
+        if self.is_main and not (self.folder / name).exists():
+            make(self.folder / name)
+        self.accelerator.wait_for_everyone()
+        return self.folder / name
+
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's items. Each goes to one process, and none is repeated to even them out."""
         return items[self.accelerator.process_index :: self.accelerator.num_processes]

@@ -4,6 +4,7 @@ Axes: B shapes, N points, F inputs of the decoder, O its outputs.
 """
 
 import math
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import ClassVar, Literal
 
@@ -70,7 +71,7 @@ class Decoder(nn.Module):
         super().__init__()
         sizes = [num_inputs, *spec.dims, 2 if spec.loss == "composite" else 1]
         layers = [nn.Linear(before, after) for before, after in pairwise(sizes)]
-        self.layers = nn.ModuleList(layers)
+        self.layers, self.on_points = nn.ModuleList(layers), geometric_start
         if geometric_start:  # Roughly the distance from the origin (Atzmon and Lipman 2020).
             for layer in layers:
                 nn.init.normal_(layer.weight, std=math.sqrt(2 / layer.out_features))
@@ -82,7 +83,9 @@ class Decoder(nn.Module):
         x, weights = inputs, weights or list(self.parameters())
         for index, (weight, bias) in enumerate(zip(weights[::2], weights[1::2], strict=True)):
             x = F.relu(x) if index else x
-            x = F.linear(x, weight, bias) if weight.ndim == 2 else torch.baddbmm(bias[:, None], x, weight.mT)
+            # Half precision would blur the coordinates that a decoder without an encoder is given.
+            with torch.autocast(x.device.type, enabled=False) if self.on_points and not index else nullcontext():
+                x = F.linear(x, weight, bias) if weight.ndim == 2 else torch.baddbmm(bias[:, None], x, weight.mT)
         return x.to(inputs.dtype)
 
 

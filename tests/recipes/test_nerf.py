@@ -180,3 +180,11 @@ def test_cameras_that_cannot_be_meant_are_refused(tiny_spec, trained):
     assert "look along −z" in refusal(nerf, *tiny_spec(nerf), model="nerf", nerf__ndc=True, data="upward")
     Path("c.json").write_text(json.dumps({"fl_x": 80, "frames": [{"transform_matrix": np.eye(4).tolist()}]}))
     assert "w and h" in refusal(nerf, "predict", "--run", trained / "run", "--input", "c.json", "--output", "out")
+
+
+def test_two_processes_film_and_mesh_what_one_does(trained):
+    tour = arguments(["predict", "--run", trained / "run"], {"video_frames": 5, "resolution": 16})
+    call(nerf, *tour, "--output", "one")
+    with Job(nerf.__file__, [*tour, "--output", "two"], 2) as job:
+        assert job.wait() == [0, 0], job.printed
+    assert contents("two") == contents("one") and len(contents("one")) == 2

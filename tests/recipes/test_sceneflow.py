@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather
 
+from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.meshes import write_ply
 from recipes.data.sweeps.toy_streets import toy_street
@@ -140,3 +141,11 @@ def test_label_free_meets_its_aims_on_a_real_pair(real_data):
     assert errors.mean() <= 0.03 and errors[np.array(labels["dynamic"])].mean() <= 0.15
     assert results("run")["metrics"]["epe3d"] == pytest.approx(errors.mean(), rel=1e-4)
     assert results("run")["metrics"]["epe3d_zero"] == pytest.approx(0.159, abs=1e-3)
+
+
+def test_two_processes_predict_what_one_does(street):
+    inputs = [save(f"{k}.npy", cloud[k::4]) for k, cloud in enumerate([street.source, street.target] * 2)]
+    call(sceneflow, *FREE, "--input", *inputs, "--output", "one")
+    with Job(sceneflow.__file__, [*FREE, "--input", *inputs, "--output", "two"], 2) as job:
+        assert job.wait() == [0, 0], job.printed
+    assert contents("two") == contents("one") and len(contents("one")) == 3

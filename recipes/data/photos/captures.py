@@ -95,11 +95,9 @@ def _data(run: Run) -> Path:
     if spec.data is None:
         if not spec.generated_views:
             raise UserError("`data` is not set. Name your folder of photos with --set data=DIR.")
-        folder = run.folder / f"generated-{spec.generated_views}"
-        if run.is_main and not folder.exists():
-            write_toy_scene(folder, spec.generated_views)
-        run.accelerator.wait_for_everyone()
-        return folder
+        return run.made_once(
+            f"generated-{spec.generated_views}", lambda folder: write_toy_scene(folder, spec.generated_views)
+        )
     if _lists_cameras(file := Path(f"{spec.data}.json")):  # FoV-NeRF leaves the suffix off; that folder has the images.
         return file
     if spec.data.exists():

@@ -87,11 +87,9 @@ def _data(run: Run) -> Path:
         return spec.data
     if not spec.generated_pairs:
         raise UserError("`data` is not set. Name your folder of pairs with --set data=DIR.")
-    folder = run.folder / f"generated-{spec.generated_pairs}"
-    if run.is_main and not folder.exists():
-        write_toy_streets(folder, spec.generated_pairs)
-    run.accelerator.wait_for_everyone()
-    return folder
+    return run.made_once(
+        f"generated-{spec.generated_pairs}", lambda folder: write_toy_streets(folder, spec.generated_pairs)
+    )
 
 
 def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[Entry], list[Entry]]:

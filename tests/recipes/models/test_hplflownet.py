@@ -137,3 +137,12 @@ def test_first_weights_have_the_spread_of_their_rule(init, std):
     assert rows.std().item() == pytest.approx(std, rel=0.01)
     assert torch.allclose(rows @ rows.T, 0.25 * torch.eye(128), atol=1e-5) == (init == "orthogonal")
     assert not any(x.any() for name, x in model.named_parameters() if name.endswith("bias"))
+
+
+def test_the_lattice_is_the_same_under_bf16():
+    arguments = SOURCE, torch.zeros(len(SOURCE), dtype=torch.long), NetworkSpec().scales
+    with torch.autocast("cpu"):
+        mixed = lattice.build_levels(*arguments)
+    torch.testing.assert_close(
+        *([vars(x) for x in levels] for levels in (mixed, lattice.build_levels(*arguments))), rtol=0, atol=0
+    )

@@ -160,3 +160,12 @@ def test_growing_keeps_the_picture_and_rays_that_miss_are_empty():
     away = model(Rays(rays.origins, -rays.directions), lots(60))
     away.on(1.0).sum().backward()
     assert not away.opacity.any() and not away.depth.any() and not model.planes.grad.any()
+
+
+def test_samples_stay_where_they_are_under_bf16():
+    rays, classic = inward_rays(20), ClassicField(ClassicSpec(width=8, fine_samples=0, ndc=True), scene())
+    for model in (classic, lumpy(is_object=False)):
+        exact = model(rays, lots(20))
+        with torch.autocast("cpu"):
+            mixed = model(rays, lots(20))
+        assert torch.equal(mixed.depths, exact.depths) and mixed.color.dtype == torch.float32
