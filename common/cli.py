@@ -79,7 +79,7 @@ def parse(
     parser.add_argument("--resume", metavar="latest|best|N|PATH", help="the checkpoint to use; default: latest")
     parser.add_argument("--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="to predict")
     parser.add_argument("--output", type=Path, metavar="PATH", help="where prepare, predict or export writes")
-    parser.set_defaults(recipe=Path(script).stem)
+    parser.set_defaults(recipe=Path(script).stem, launch=_launch(script))
     legacy.add_flags(parser)
     args = parser.parse_args(argv)
     if args.input and args.command != "predict":
@@ -114,6 +114,14 @@ def parse(
     return args, make_spec(spec_type, settings or read_settings(source), args.set, source)
 
 
+def _launch(script: str) -> list[str]:
+    """How to start this script again from here."""
+    module, path = getattr(sys.modules["__main__"], "__spec__", None), Path(script).absolute()
+    if module and module.origin == script:
+        return ["python", "-m", module.name]
+    return ["python", str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)]
+
+
 def _own_checkpoint(location: str | Path | None) -> Path | None:
     """The folder of the checkpoint that a path names: itself, one of its files, or its run."""
     if location is None or (isinstance(location, str) and (location.isdecimal() or location in ("latest", "best"))):
@@ -122,6 +130,17 @@ def _own_checkpoint(location: str | Path | None) -> Path | None:
     shelf = checkpoints.Shelf(path / "checkpoints")
     folders = [path.parent if path.is_file() else path, *map(shelf.path, reversed(shelf.steps()))]
     return next((folder for folder in folders if (folder / "state.json").is_file()), None)
+
+
+def open_run(spec_type: type[Spec], location: str | Path) -> tuple[Spec, checkpoints.Checkpoint]:
+    """Outside a command, as in a notebook: the checkpoint that a path names, or a run's latest, and its spec."""
+    path = Path(location).expanduser()
+    checkpoint = checkpoints.Shelf(path / "checkpoints").latest()
+    if checkpoint is None:
+        if (folder := _own_checkpoint(path)) is None:
+            raise UserError(f"{path}: no checkpoint there. Give a run's folder, or one in its `checkpoints`.")
+        checkpoint = checkpoints.read(folder)
+    return make_spec(spec_type, checkpoint.state["spec"], [], checkpoint.path), checkpoint
 
 
 def run_folder(args: argparse.Namespace) -> Path:

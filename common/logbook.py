@@ -19,11 +19,13 @@ from common.clock import Clock
 from common.console import log, progress
 from common.errors import UserError
 from common.profiling import WARM_UP_STEPS, Stopwatch
-from common.report import write_report
+from common.report import Pictures, write_report
 from common.run import Run
 from common.spec import Interval
 from common.stopping import Interrupted, Stop, lost_a_process
 from common.tracking import Tracker, read_rows
+
+SECONDS_BETWEEN_REPORTS = 30
 
 
 class Logbook:
@@ -62,6 +64,8 @@ class Logbook:
         self._seconds = 0.0
         self._recent_losses: deque[float] = deque(maxlen=50)
         self._steps_taken = 0
+        self._next_report = 0.0
+        self._shown: tuple[dict[str, dict[str, float]], Pictures] = {}, {}
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
@@ -91,8 +95,8 @@ class Logbook:
             if isinstance(error, Interrupted):
                 self._save()
                 log.info(f"Stopped after step {self.clock.step}, with a checkpoint. The same command continues.")
-                if not error.signum and self.run.is_main:
-                    write_report(self.run.folder, self.run.args.recipe, self.spec.model_dump(mode="json"))
+                if not error.signum:
+                    self._report()
                 self.tracker.flush()
                 # Or a launcher, seeing another process end, may kill the one that is saving.
                 if not (self.due and error.signum):
@@ -134,6 +138,8 @@ class Logbook:
         ]
         if self.due or clock.finished or self._is_snapshot() or clock.every(spec.checkpoint_every):
             self._save()
+        if time.monotonic() > self._next_report:
+            self._report()
         self._step_began = time.perf_counter()
 
     @contextmanager
@@ -146,14 +152,32 @@ class Logbook:
         self.model.train()
         self._step_began = time.perf_counter()
 
-    def record_scores(self, scores: dict[str, float], error: float | None) -> None:
-        """Book the evaluations that were due. The checkpoint with the lowest `error` is the best."""
+    def record_scores(
+        self,
+        scores: dict[str, float],
+        error: float | None,
+        items: dict[str, dict[str, float]] | None = None,
+        pictures: Pictures | None = None,
+    ) -> None:
+        """Book the evaluations that were due. The checkpoint with the lowest `error` is the best.
+
+        The report shows `items`, worst first, and `pictures` until the next evaluation.
+        """
         self.tracker.write({"step": self.clock.step, "epoch": self.clock.epoch, **scores})
         self.tracker.flush()
         if self.run.is_main:
             self.run.shelf.update_state(self.clock.step, due=[], **({} if error is None else {"error": error}))
             self.run.shelf.prune(self.spec.keep_checkpoints)
-        self.due = []
+        self.due, self._shown = [], (items or {}, pictures or {})
+        self._report()
+
+    def _report(self) -> None:
+        run, began, (items, pictures) = self.run, time.monotonic(), self._shown
+        if run.is_main:
+            settings = self.spec.model_dump(mode="json")
+            write_report(run.folder, run.args.recipe, settings, {"items": items}, pictures, self.clock.last_step)
+        # A long run's log takes a while to read, and that must stay a small share of its time.
+        self._next_report = began + max(SECONDS_BETWEEN_REPORTS, 200 * (time.monotonic() - began))
 
     def _restore(self) -> None:
         start, scaler = self.start, self.run.accelerator.scaler

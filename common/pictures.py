@@ -26,24 +26,6 @@ def rasterize(figure: "Figure") -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
-def violin(values: np.ndarray, label: str) -> "Figure":
-    """The spread of `values`, with marks at the 50th, 75th, 90th and 99th percentile."""
-    figure = new_figure(3.2)
-    axes = figure.subplots()
-    axes.violinplot(np.quantile(values, np.linspace(0, 1, 2001)), quantiles=[0.5, 0.75, 0.9, 0.99])
-    axes.set(ylabel=label, xticks=[])
-    return figure
-
-
-def curves(lines: list[np.ndarray], x_label: str, y_label: str) -> "Figure":
-    figure = new_figure()
-    axes = figure.subplots()
-    for line in lines:
-        axes.semilogy(line, linewidth=1)
-    axes.set(xlabel=x_label, ylabel=y_label)
-    return figure
-
-
 def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int, int], size: int = 256) -> np.ndarray:
     """A mesh in the unit sphere, on white."""
     import igl

@@ -1,20 +1,30 @@
 """`report.html`: one file that needs no network, with the outcome, pictures, curves and settings of a run."""
 
 import base64
+import hashlib
 import io
 from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from common.files import write_bytes
 from common.spec import flatten
 from common.tracking import read_rows
+from common.turntable import Panel
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 MAX_CURVE_POINTS = 400
 PLOT_X, PLOT_Y = (60, 330), (185, 10)
 """Where a curve's lowest and highest values lie in the template's drawing."""
+
+Pictures = Mapping[str, np.ndarray | list[Panel]]
+"""By caption: [H, W, 3] RGB bytes, or shapes to turn with the mouse."""
 
 
 def write_report(
@@ -22,32 +32,58 @@ def write_report(
     recipe: str,
     settings: dict[str, Any],
     results: dict[str, Any] | None = None,
-    pictures: dict[str, np.ndarray] | None = None,
+    pictures: Pictures | None = None,
+    last_step: int | None = None,
 ) -> None:
-    """`results` is the content of `results.json`. Its items are listed in the order given: worst first."""
-    import jinja2
+    """`results` is the content of `results.json`. Its items are listed in the order given: worst first.
 
-    series = defaultdict(list)
+    With `last_step`, the run is still on its way there. The page then reloads itself, and has the latest scores.
+    """
+    series, step, latest = defaultdict(list), 0, {"step": 0, "metrics": {}, "items": {}}
     for row in read_rows(folder):
-        for name in [name for name in row if name not in ("step", "epoch") and not name.endswith("seconds")]:
-            series[name].append((row["step"], row[name]))
-    items = results["items"] if results else {}
-    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    page = (
-        jinja2.Environment(autoescape=True)
-        .from_string(template)
-        .render(
-            title=f"{recipe}: {folder.resolve().name}",
-            description=settings["description"],
-            results=results,
-            items=items,
-            columns=list(dict.fromkeys(name for scores in items.values() for name in scores)),
-            pictures={caption: _embed(picture) for caption, picture in (pictures or {}).items()},
-            curves={name: _curve(np.array(points)) for name, points in series.items()},
-            settings=flatten(settings),
-        )
+        step = row["step"]
+        values = {name: x for name, x in row.items() if name not in ("step", "epoch") and not name.endswith("seconds")}
+        for name, value in values.items():
+            series[name].append((step, value))
+        if "loss" not in row:
+            latest |= {"step": step, "metrics": values}
+    results, pictures = latest | (results or {}), pictures or {}
+    script = Path(__file__).with_name("turntable.js").read_text(encoding="utf-8")
+    page = _template().render(
+        title=f"{recipe}: {folder.resolve().name}",
+        description=settings["description"],
+        step=step,
+        last_step=last_step,
+        results=results,
+        scores=grouped(results["metrics"]),
+        columns=list(dict.fromkeys(name for scores in results["items"].values() for name in scores)),
+        pictures={caption: _embed(x) for caption, x in pictures.items() if isinstance(x, np.ndarray)},
+        turntables={caption: x for caption, x in pictures.items() if isinstance(x, list)},
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        curves={name: _curve(np.array(points)) for name, points in series.items()},
+        settings=flatten(settings),
     )
     write_bytes(folder / "report.html", page.encode(errors="backslashreplace"))
+
+
+def grouped(metrics: dict[str, float]) -> list[tuple[str, float, dict[str, float]]]:
+    """Each main score with its variants by suffix, as `iou` has `iou_unadapted`."""
+    parents = {name: max((x for x in metrics if name.startswith(f"{x}_")), key=len, default=None) for name in metrics}
+    main = [name for name, parent in parents.items() if parent is None or name in parents.values()]
+    variants: dict[str, dict[str, float]] = {name: {} for name in main}
+    for name, parent in parents.items():
+        if parent and name not in main:
+            variants[parent][name.removeprefix(f"{parent}_")] = metrics[name]
+    return [(name, metrics[name], variants[name]) for name in main]
+
+
+@cache
+def _template() -> "Template":
+    import jinja2
+
+    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True).from_string(source)
 
 
 def _curve(points: np.ndarray) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import platform
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.metadata import PackageNotFoundError, version
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import filelock
-import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
@@ -20,7 +20,7 @@ from common.console import log, logging_to_file
 from common.devices import set_threads
 from common.errors import UserError
 from common.files import write_json
-from common.report import write_report
+from common.report import Pictures, grouped, write_report
 from common.spec import Spec, flatten
 
 Item = TypeVar("Item")
@@ -146,9 +146,15 @@ class Run(Generic[Spec]):
         return dict(sorted(gather_object(list(results.items())), key=lambda pair: pair[0]))
 
     def finish(
-        self, step: int, metrics: dict[str, float], items: dict[str, dict[str, float]], pictures: dict[str, np.ndarray]
+        self,
+        step: int,
+        metrics: dict[str, float],
+        items: dict[str, dict[str, float]],
+        pictures: Pictures,
+        written: dict[str, Path] | None = None,
+        then: Sequence[object] = (),
     ) -> None:
-        """Write `results.json` and the report, and show the scores. `pictures` are RGB, by caption."""
+        """Write `results.json` and the report. Show the scores, what else is `written`, and what to try `then`."""
         if not self.is_main:
             return
         results: dict[str, Any] = {"step": step, "metrics": metrics, "items": items}
@@ -156,9 +162,17 @@ class Run(Generic[Spec]):
         write_report(self.folder, self.args.recipe, self.spec.model_dump(mode="json"), results, pictures)
         if metrics:
             log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} held-out items:")
-        for name, value in metrics.items():
-            log.info(f"  {name:<24} {value:.4g}")
-        log.info(f"Report: {self.folder / 'report.html'}")
+        for name, value, variants in grouped(metrics):
+            others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
+            log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())
+        checkpoint = {"Checkpoint": self.shelf.path(step)} if self.args.command == "train" else {}
+        for kind, path in (checkpoint | (written or {}) | {"Report": self.folder / "report.html"}).items():
+            if path.exists():
+                log.info(f"{kind}: {path}")
+        if then:
+            resume = ["--resume", self.resume] if self.resume and self.args.command != "train" else []
+            words = [*self.args.launch, then[0], "--run", self.folder, *resume, *then[1:]]
+            log.info(f"Next: {shlex.join(map(str, words))}")
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
         changes = checkpoint.check_fits(self.spec)

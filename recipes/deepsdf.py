@@ -13,7 +13,6 @@ and the codes of the training shapes are learnt together; a new shape gets its c
 
 import time
 from collections.abc import Sequence
-from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -36,15 +35,15 @@ from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Settings
+from recipes import SPECS
 from recipes.data.meshes import RADIUS, Frame
 from recipes.data.observations import Observations, observe
 from recipes.data.outputs import Outputs
 from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
-from recipes.data.shapes import Shapes, ShapeSpec, warn_of_leaks
+from recipes.data.shapes import Shapes, ShapeSpec, example_input, warn_of_leaks
 from recipes.data.splits import seeded_share
-from recipes.data.truth import picture_beside
-from recipes.data.verdicts import Verdict, figures, sdf_error, summarize, worst_first
+from recipes.data.verdicts import Verdict, figures, pictures_of, sdf_error, summarize, worst_first
 from recipes.legacy import deepsdf as legacy
 from recipes.models.deepsdf import NUM_BENDS, Decoder, DecoderSpec, ShapeSpace, bent, bounded
 
@@ -304,55 +303,55 @@ def mesh_of(spec: Spec, model: ShapeSpace, code: Tensor, resolution: int) -> "Tr
 
 
 def assess(
-    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: Outputs, fit_steps: int, resolution: int
-) -> tuple[Verdict, "Trimesh"]:
+    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: Outputs, pictured: bool
+) -> Verdict:
     """Write and score a shape's mesh. Without a `code` of its own, one is fitted to its samples."""
-    losses: list[float] = []
+    samples, losses = shape.samples(), list[float]()
     if code is None:
-        code, _, losses = fit(spec, model, Observations.of_samples(shape.samples(), None), fit_steps)
-    mesh = mesh_of(spec, model, code, resolution)
+        code, _, losses = fit(spec, model, Observations.of_samples(samples, None), spec.fit.steps)
+    mesh = mesh_of(spec, model, code, spec.resolution)
     outputs.write(shape.name, mesh, shape.frame())
-    verdict = Verdict.on(mesh, shape, spec.f_score_distance, losses)
-    verdict.scores["sdf_error"] = sdf_error(field_of(model, code), shape, spec.clamp_distance, code.device)
+    verdict = Verdict.on(mesh, shape, spec.f_score_distance, losses, pictured)
+    verdict.scores["sdf_error"] = sdf_error(field_of(model, code), samples, spec.clamp_distance, code.device)
     verdict.scores["code_norm"] = code.norm().item()
-    return verdict, mesh
+    return verdict
 
 
 def monitor(run: Run[Spec], book: Logbook, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
     """Score a few shapes during training: training shapes by their own codes, held-out ones by a fit."""
-    spec, step = run.spec, book.clock.step
-    effort = spec.eval_fit_steps or spec.fit.steps, spec.eval_resolution or spec.resolution
-    row: dict[str, float] = {}
+    spec, step, row = run.spec.model_copy(deep=True), book.clock.step, dict[str, float]()
+    spec.fit.steps, spec.resolution = spec.eval_fit_steps or spec.fit.steps, spec.eval_resolution or spec.resolution
     for part in book.due:
         began, names = time.perf_counter(), [shape.name for shape in shapes[part]]
         count = spec.eval_train_shapes if part == "train" else spec.eval_test_shapes
         chosen, verdicts = seeded_share(names, count, spec.split_seed), {}
         outputs = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen)
-        for index in map(names.index, run.share(chosen)):
+        for name in run.share(chosen):
+            index = names.index(name)
             code = bounded(model.latents.detach()[index], spec.code_bound) if part == "train" else None
-            verdicts[names[index]], _ = assess(spec, model, shapes[part][index], code, outputs, *effort)
-        gathered = list(run.gather(verdicts).values())
-        for name, figure in figures(gathered).items():
+            verdicts[name] = assess(spec, model, shapes[part][index], code, outputs, name in chosen[:NUM_PICTURES])
+        verdicts = run.gather(verdicts)
+        for name, figure in figures(list(verdicts.values())).items():
             book.tracker.figure(step, f"{part}/{name}", figure)
-        scores = summarize(gathered) | {"seconds": time.perf_counter() - began}
+        scores = summarize(list(verdicts.values())) | {"seconds": time.perf_counter() - began}
         row |= {f"{part}/{name}": value for name, value in scores.items()}
-    book.record_scores(row, error=row.get("test/chamfer_x1000", row.get("test/sdf_error")))
+    error = row.get("test/chamfer_x1000", row.get("test/sdf_error"))
+    book.record_scores(row, error, worst_first(verdicts), pictures_of(verdicts, outputs.stems))
 
 
 def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape]) -> None:
     """Fit, mesh and score every held-out shape, and write the report."""
-    spec, names, verdicts, pictures = run.spec, [shape.name for shape in shapes], {}, {}
+    spec, names, verdicts = run.spec, [shape.name for shape in shapes], {}
     outputs, pictured = Outputs(run.folder / "meshes", names), seeded_share(names, NUM_PICTURES, spec.split_seed)
     with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
         for shape in run.share(shapes):
-            verdicts[shape.name], mesh = assess(spec, model, shape, None, outputs, spec.fit.steps, spec.resolution)
-            if shape.name in pictured:
-                pictures[outputs.stems[shape.name]] = picture_beside(shape.solid(), mesh)
+            verdicts[shape.name] = assess(spec, model, shape, None, outputs, shape.name in pictured)
             advance(shape.name)
-    verdicts = run.gather(verdicts)
-    run.finish(step, summarize(list(verdicts.values())), worst_first(verdicts), run.gather(pictures))
-    if shapes:
-        log.info(f"Meshes: {outputs.folder}")
+    verdicts, then = run.gather(verdicts), ["predict", "--input", example_input(shapes)]
+    scores, pictures = summarize(list(verdicts.values())), pictures_of(verdicts, outputs.stems)
+    if not all("chamfer_x1000" in verdict.scores for verdict in verdicts.values()):
+        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+    run.finish(step, scores, worst_first(verdicts), pictures, {"Meshes": outputs.folder}, then)
 
 
 def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
@@ -387,17 +386,26 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     outputs.conclude()
 
 
+def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
+    model = ShapeSpace(spec.decoder, spec.code_length, len(checkpoint.model.get("latents", ())))
+    checkpoint.load_weights(model)
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, ShapeSpace]:
+    """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint)
+
+
 def load(run: Run[Spec]) -> tuple[ShapeSpace, Checkpoint]:
     checkpoint = run.checkpoint()
-    model = ShapeSpace(run.spec.decoder, run.spec.code_length, len(checkpoint.model.get("latents", ())))
-    checkpoint.load_weights(model)
-    return model.to(run.accelerator.device).eval(), checkpoint
+    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
-        bundled = Path(str(files("recipes") / "specs" / "deepsdf"))
-        args, spec = cli.parse(Spec, __file__, __doc__, bundled, legacy, argv)
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
         with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
             if args.command == "train":
                 return train(run)

@@ -14,7 +14,6 @@ that those steps start from, and their rates.
 
 from collections.abc import Sequence
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -38,13 +37,14 @@ from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Location
+from recipes import SPECS
 from recipes.data.contexts import read_context
 from recipes.data.outputs import Outputs
 from recipes.data.prepared import Shape
-from recipes.data.shapes import warn_of_leaks
+from recipes.data.shapes import example_input, warn_of_leaks
 from recipes.data.splits import seeded_share
 from recipes.data.tasks import Tasks, TaskSpec, find_shapes, prepare
-from recipes.data.truth import occupancy_scores, picture_beside
+from recipes.data.truth import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights
@@ -297,6 +297,14 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
     return extract_mesh(field, spec.resolution, spec.bound, device=context.device)
 
 
+def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
+    """For a notebook: what `predict` makes of a file."""
+    context, frame = read_context(Path(path), spec, spec.max_points, spec.normalized)
+    mesh = reconstruct(spec, model, context.to(model.meta_trained.device))
+    mesh.vertices = frame.restore(mesh.vertices)
+    return mesh
+
+
 def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape]) -> None:
     """Score every held-out shape from one cloud, before and after adaptation, and write the report."""
     spec, items, shown = run.spec, {}, {}
@@ -321,12 +329,11 @@ def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape]) -> 
             }
             if shape.name in pictured:
                 cloud = frame.restore(context[:, :3].cpu().numpy())
-                shown[outputs.stems[shape.name]] = picture_beside(solid, meshes[""], cloud)
+                shown[outputs.stems[shape.name]] = panels_beside(solid, meshes[""], cloud)
             advance(shape.name)
     items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("chamfer_l1", 0)))
-    run.finish(step, means(items.values()), items, run.gather(shown))
-    if shapes:
-        log.info(f"Meshes: {outputs.folder}")
+    then = ["predict", "--input", example_input(shapes)]
+    run.finish(step, means(items.values()), items, run.gather(shown), {"Meshes": outputs.folder}, then)
 
 
 def predict(run: Run[Spec], model: MetaSDF) -> None:
@@ -343,16 +350,26 @@ def predict(run: Run[Spec], model: MetaSDF) -> None:
     outputs.conclude()
 
 
-def load(run: Run[Spec]) -> tuple[MetaSDF, Checkpoint]:
-    checkpoint, model = run.checkpoint(), MetaSDF(run.spec.encoder, run.spec.decoder, run.spec.inner)
+def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
+    model = MetaSDF(spec.encoder, spec.decoder, spec.inner)
     checkpoint.load_weights(model)
-    return model.to(run.accelerator.device).eval(), checkpoint
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, MetaSDF]:
+    """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint)
+
+
+def load(run: Run[Spec]) -> tuple[MetaSDF, Checkpoint]:
+    checkpoint = run.checkpoint()
+    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
-        bundled = Path(str(files("recipes") / "specs" / "metasdf"))
-        args, spec = cli.parse(Spec, __file__, __doc__, bundled, legacy, argv)
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
         with Run(args, spec, Accelerator(**accelerator_options()), read_original) as run:
             if args.command == "train":
@@ -367,9 +384,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             elif args.command == "predict":
                 predict(run, model)
             elif run.is_main:
-                log.info(
-                    f"Checkpoint: {legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode='json'))}"
-                )
+                file = legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode="json"))
+                log.info(f"Checkpoint: {file}")
 
 
 if __name__ == "__main__":

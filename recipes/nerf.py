@@ -13,7 +13,6 @@ and the field is trained until those match the photos.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from importlib.resources import files
 from pathlib import Path
 from typing import Literal, Self
 
@@ -32,10 +31,11 @@ from common.console import log, progress
 from common.devices import accelerator_options
 from common.errors import UserError
 from common.logbook import Logbook
-from common.metrics import image_scores, means
+from common.metrics import means
 from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
+from recipes import SPECS
 from recipes.data.meshes import write_ply
 from recipes.data.outputs import short_names
 from recipes.data.photos.bounds import is_of_another_capture, scene_for, view_depths
@@ -46,6 +46,7 @@ from recipes.data.photos.fusion import fuse
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.pixels import Pixels, blend
 from recipes.data.photos.renders import Shot, refuse_to_replace, write_png
+from recipes.data.photos.scores import image_scores
 from recipes.data.photos.transforms import read_cameras
 from recipes.data.photos.views import without_suffix
 from recipes.legacy import nerf as legacy
@@ -231,8 +232,9 @@ def train(run: Run[Spec]) -> None:
         while book.running:
             if book.due and watched:
                 with book.scoring():
-                    scores = validate(run, model, watched)
-                    book.record_scores({f"{split}/{name}": x for name, x in scores.items()}, -scores.get("psnr", 0))
+                    items, pictures = assess(run, model, watched, spec.val_views)
+                    scores = {f"{split}/{name}": x for name, x in means(items.values()).items()}
+                    book.record_scores(scores, -scores.get(f"{split}/psnr", 0), items, pictures)
             else:
                 book.record_step(train_step(spec, model, optimizer, pixels, clock, cut, book.stopwatch))
     evaluate(run, model.eval(), clock.step, held_out)
@@ -251,6 +253,12 @@ def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None 
     return Shot(camera, image[..., :3], image[..., 3])
 
 
+def render_cameras(spec: Spec, model: Model, path: str | Path) -> dict[str, Shot]:
+    """For a notebook: what each camera of a file in `transforms.json` form sees."""
+    width, height = model.scene.image_size
+    return {name: render(spec, model, camera) for name, camera in read_cameras(Path(path), (width, height))}
+
+
 def score(spec: Spec, model: Model, pixels: Pixels, index: int) -> tuple[dict[str, float], Shot, Tensor]:
     """A view's PSNR and SSIM, with its render and its [H, W, 3] truth. A view that is all masked has no scores."""
     shot, (rgba, counted) = render(spec, model, pixels.cameras[index]), pixels.image(index)
@@ -258,25 +266,28 @@ def score(spec: Spec, model: Model, pixels: Pixels, index: int) -> tuple[dict[st
     return image_scores(shot.color.numpy(), truth.numpy(), counted.numpy()) if counted.any() else {}, shot, truth
 
 
-def validate(run: Run[Spec], model: Model, pixels: Pixels) -> dict[str, float]:
-    chosen = run.share(spread(len(pixels.views), run.spec.val_views))
-    return means(run.gather({str(index): score(run.spec, model, pixels, index)[0] for index in chosen}).values())
+def assess(
+    run: Run[Spec], model: Model, pixels: Pixels, most: int | None = None, folder: Path | None = None
+) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    """The scores of at `most` so many views, worst first, and pictures of a few. Renders are saved in `folder`."""
+    chosen, items, shown = spread(len(pixels.views), most), {}, {}
+    stems = short_names([without_suffix(view.name) for view in pixels.views])
+    pictured = [chosen[place] for place in spread(len(chosen), NUM_PICTURES)]
+    with progress("Evaluating", len(run.share(chosen)), show=run.is_main and folder is not None) as advance:
+        for index in run.share(chosen):
+            items[pixels.views[index].name], shot, truth = score(run.spec, model, pixels, index)
+            if folder:
+                write_png(folder / f"{stems[index]}.png", shot.image)
+            if index in pictured:
+                shown[f"{stems[index]}: photo, render, depth"] = shot.beside(truth)
+            advance(stems[index])
+    return dict(sorted(run.gather(items).items(), key=lambda item: item[1].get("psnr", np.inf))), run.gather(shown)
 
 
 def evaluate(run: Run[Spec], model: Model, step: int, pixels: Pixels | None) -> None:
     """Score every held-out view, save its render, and write the report."""
-    names = [view.name for view in pixels.views] if pixels else []
-    items, shown, stems = {}, {}, short_names([without_suffix(name) for name in names])
-    with progress("Evaluating", len(run.share(names)), show=run.is_main) as advance:
-        for index in run.share(range(len(names))):
-            assert pixels
-            items[names[index]], shot, truth = score(run.spec, model, pixels, index)
-            write_png(run.folder / "renders" / f"{stems[index]}.png", shot.image)
-            if index in spread(len(names), NUM_PICTURES):
-                shown[f"{stems[index]}: photo, render, depth"] = shot.beside(truth)
-            advance(names[index])
-    items = dict(sorted(run.gather(items).items(), key=lambda item: item[1].get("psnr", np.inf)))
-    run.finish(step, means(items.values()), items, run.gather(shown))
+    items, pictures = assess(run, model, pixels, folder=run.folder / "renders") if pixels else ({}, {})
+    run.finish(step, means(items.values()), items, pictures, {"Renders": run.folder / "renders"}, ["predict"])
 
 
 def shoot(
@@ -336,17 +347,26 @@ def spread(count: int, most: int | None) -> list[int]:
     return np.linspace(0, count - 1, min(count, most or count)).round().astype(int).tolist()
 
 
+def restore(spec: Spec, checkpoint: Checkpoint, scene: Scene) -> Model:
+    model = new_model(spec, scene, checkpoint)
+    checkpoint.load_weights(model)
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, Model]:
+    """For a notebook: the spec and the trained field, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint, Scene(**checkpoint.state["scene"]))
+
+
 def load(run: Run[Spec]) -> tuple[Model, Checkpoint]:
     checkpoint = run.checkpoint()
-    model = new_model(run.spec, scene_for(run, checkpoint), checkpoint)
-    checkpoint.load_weights(model)
-    return model.to(run.accelerator.device).eval(), checkpoint
+    return restore(run.spec, checkpoint, scene_for(run, checkpoint)).to(run.accelerator.device), checkpoint
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
-        bundled = Path(str(files("recipes") / "specs" / "nerf"))
-        args, spec = cli.parse(Spec, __file__, __doc__, bundled, legacy, argv)
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "nerf", legacy, argv)
         with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
             if args.command == "train":
                 return train(run)

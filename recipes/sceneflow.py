@@ -13,7 +13,6 @@ sensor's own motion. Inside, lengths are metres, and x is left, y up and z ahead
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 from typing import Literal
@@ -37,6 +36,7 @@ from common.profiling import Stopwatch
 from common.report import write_report
 from common.run import Run
 from common.schedules import Schedule
+from recipes import SPECS
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.finding import find_pairs, note_of, pairs_to_score
@@ -200,8 +200,9 @@ def train(run: Run[Spec]) -> None:
         while book.running:
             if book.due:
                 with book.scoring():
-                    scores = validate(run, model, held_out)
-                    book.record_scores(scores, error=scores.get("val/loss"))
+                    items = validate(run, model, held_out)
+                    scores = {f"val/{name}": value for name, value in means(items.values()).items()}
+                    book.record_scores(scores, scores.get("val/loss"), items)
             else:
                 optimizer.param_groups[0]["lr"] = rate = spec.lr.rate(clock, since)
                 book.record_step(train_step(spec, model, optimizer, pairs, clock, cut, book.stopwatch) | {"lr": rate})
@@ -209,8 +210,8 @@ def train(run: Run[Spec]) -> None:
 
 
 @torch.no_grad()
-def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, float]:
-    """The loss, and the scores if there are labels, on the same points every time."""
+def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, dict[str, float]]:
+    """Each pair's loss, and its scores if there are labels, on the same points every time. The worst is first."""
     items = {}
     for index in run.share(range(len(pairs))):
         name = pairs.entries[index].name
@@ -219,7 +220,7 @@ def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, float
         (residual,) = residual_flows(model, [task := Task.of(run.spec, pair, run.accelerator.device)])
         items[name] = {"loss": sum(term.item() for term in pair_losses(run.spec, pair, task, residual).values())}
         items[name] |= {} if pair.flow is None else flow_scores(pair, (task.rigid + residual).cpu().numpy())
-    return {f"val/{name}": value for name, value in means(run.gather(items).values()).items()}
+    return dict(sorted(run.gather(items).items(), key=lambda item: -item[1]["loss"]))
 
 
 @torch.no_grad()
@@ -251,7 +252,8 @@ def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs) 
             items.setdefault(name, {})
             advance(name)
     items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("epe3d", np.inf)))
-    run.finish(step, means(items.values()), items if any(items.values()) else {}, run.gather(shown))
+    then = ["predict", "--input", *pairs.example_input()]
+    run.finish(step, means(items.values()), items if any(items.values()) else {}, run.gather(shown), then=then)
 
 
 def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
@@ -281,16 +283,26 @@ def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
         log.info(f"Report: {folder / 'report.html'}")
 
 
-def load(run: Run[Spec]) -> tuple[HPLFlowNet, Checkpoint]:
-    checkpoint, model = run.checkpoint(), HPLFlowNet(run.spec.network)
+def restore(spec: Spec, checkpoint: Checkpoint) -> HPLFlowNet:
+    model = HPLFlowNet(spec.network)
     checkpoint.load_weights(model)
-    return model.to(run.accelerator.device).eval(), checkpoint
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, HPLFlowNet]:
+    """For a notebook: the spec and the trained network, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint)
+
+
+def load(run: Run[Spec]) -> tuple[HPLFlowNet, Checkpoint]:
+    checkpoint = run.checkpoint()
+    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
-        bundled = Path(str(files("recipes") / "specs" / "sceneflow"))
-        args, spec = cli.parse(Spec, __file__, __doc__, bundled, legacy, argv)
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "sceneflow", legacy, argv)
         if spec.method == "label_free" and args.command in ("train", "export"):
             raise UserError(f"method: label_free has no weights to {args.command}. Use predict or evaluate.")
         with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
@@ -308,9 +320,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             elif args.command == "predict":
                 predict(run, model)
             elif checkpoint and run.is_main:
-                log.info(
-                    f"Checkpoint: {legacy.write_checkpoint(args.output, checkpoint, spec.network, spec.lr.initial)}"
-                )
+                file = legacy.write_checkpoint(args.output, checkpoint, spec.network, spec.lr.initial)
+                log.info(f"Checkpoint: {file}")
 
 
 if __name__ == "__main__":

@@ -189,6 +189,12 @@ def warn_of_leaks(test: list[Shape], note: dict[str, Any] | None) -> None:
         log.warning(f"The checkpoint was trained on {some(leaks, 3)}, so these scores are not of unseen shapes.")
 
 
+def example_input(shapes: list[Shape]) -> Path:
+    """A file to suggest for `predict`."""
+    files = [path for shape in shapes[:1] for path in (shape.mesh, shape.file("SurfaceSamples")) if path]
+    return next((path for path in files if path.is_file()), Path("YOUR_CLOUD.ply"))
+
+
 def _cache(run: Run) -> Path:
     """Where a run keeps prepared files. Scoring on other data must not replace those of its own shapes."""
     latest = run.shelf.steps()[-1:] if run.args.command == "evaluate" else []

@@ -7,6 +7,7 @@ import numpy as np
 from common.console import log
 from common.metrics import Gaps, Surface, iou
 from common.pictures import BLUE, BONE, render_mesh, render_points
+from common.turntable import Panel
 from recipes.data.meshes import sample_surface
 from recipes.data.prepared import Shape
 from recipes.data.solids import Solid
@@ -48,8 +49,15 @@ def occupancy_scores(shape: Shape, solid: Solid | None, meshes: list["Trimesh"],
     return all_scores
 
 
+def panels_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None = None) -> list[Panel]:
+    """For the report: the true shape if it is known, the input cloud if there is one, and the mesh."""
+    panels = [Panel.of_mesh("truth", BONE, truth.vertices, np.vstack([truth.boundary, truth.sheets]))] if truth else []
+    panels += [] if cloud is None else [Panel.of_cloud("input", (90, 90, 90), cloud)]
+    return [*panels, Panel.of_mesh("result", BLUE, mesh.vertices, mesh.faces)]
+
+
 def picture_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None = None) -> np.ndarray:
-    """The true shape in ivory if it is known, the input cloud if there is one, and the mesh in blue."""
+    """The same as a still picture."""
     panels = [render_mesh(truth.vertices, np.vstack([truth.boundary, truth.sheets]), BONE)] if truth else []
     panels += [] if cloud is None else [render_points(cloud)]
     return np.hstack([*panels, render_mesh(mesh.vertices, mesh.faces, BLUE)])

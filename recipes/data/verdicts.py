@@ -1,18 +1,18 @@
 """Scores in DeepSDF's convention, for one shape and over many."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from common import pictures
-from common.console import log
 from common.meshing import SignedDistance
 from common.metrics import means
+from common.pictures import new_figure
+from common.turntable import Panel
 from recipes.data.meshes import Frame
 from recipes.data.prepared import SURFACE_POINTS, Shape
-from recipes.data.truth import gaps_to, overlap_with
+from recipes.data.truth import gaps_to, overlap_with, panels_beside
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,9 +26,13 @@ class Verdict:
     distances: np.ndarray
     """From some points of each surface to the other surface."""
     fit_losses: list[float]
+    panels: list[Panel] = field(default_factory=list)
+    """For the report, if the shape is pictured."""
 
     @classmethod
-    def on(cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float]) -> "Verdict":
+    def on(
+        cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float], pictured: bool = False
+    ) -> "Verdict":
         """`mesh` is in the unit sphere, and `near` is the F-score's distance there."""
         scores, distances = {}, np.empty(0)
         if surface := shape.surface():
@@ -41,15 +45,15 @@ class Verdict:
                 scores["normal_consistency"] = gaps.normal_consistency
         if solid := shape.solid():
             scores["iou"] = overlap_with(solid, mesh)
-        return cls(scores, distances, fit_losses)
+        return cls(scores, distances, fit_losses, panels_beside(solid, mesh) if pictured else [])
 
 
 @torch.no_grad()
-def sdf_error(field: SignedDistance, shape: Shape, band: float, device: torch.device) -> float:
+def sdf_error(sdf: SignedDistance, samples: tuple[np.ndarray, np.ndarray], band: float, device: torch.device) -> float:
     """The mean clamped error on some of a shape's samples, half of them inside."""
-    rows = np.vstack([half[np.linspace(0, len(half) - 1, 4096).astype(int)] for half in shape.samples()])
+    rows = np.vstack([half[np.linspace(0, len(half) - 1, 4096).astype(int)] for half in samples])
     points, true_sdf = torch.from_numpy(rows).to(device).split(3, dim=1)
-    return (field(points).clamp(-band, band) - true_sdf[:, 0].clamp(-band, band)).abs().mean().item()
+    return (sdf(points).clamp(-band, band) - true_sdf[:, 0].clamp(-band, band)).abs().mean().item()
 
 
 def summarize(verdicts: list[Verdict]) -> dict[str, float]:
@@ -66,15 +70,35 @@ def summarize(verdicts: list[Verdict]) -> dict[str, float]:
 def figures(verdicts: list[Verdict]) -> dict[str, "Figure"]:
     drawn = {}
     if len(distances := np.concatenate([verdict.distances for verdict in verdicts])):
-        drawn["point_distances"] = pictures.violin(distances, "distance to the other surface")
+        drawn["point_distances"] = _violin(distances, "distance to the other surface")
     if curves := [np.array(verdict.fit_losses) for verdict in verdicts if verdict.fit_losses]:
-        drawn["fits"] = pictures.curves(curves, "step of the fit", "loss")
+        drawn["fits"] = _curves(curves, "step of the fit", "loss")
     return drawn
 
 
 def worst_first(verdicts: dict[str, Verdict]) -> dict[str, dict[str, float]]:
     """Each shape's scores, for the report."""
     items = {name: verdict.scores for name, verdict in verdicts.items()}
-    if not all("chamfer_x1000" in scores for scores in items.values()):
-        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
     return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"])))
+
+
+def pictures_of(verdicts: dict[str, Verdict], captions: dict[str, str]) -> dict[str, list[Panel]]:
+    return {captions[name]: verdict.panels for name, verdict in verdicts.items() if verdict.panels}
+
+
+def _violin(values: np.ndarray, label: str) -> "Figure":
+    """The spread of `values`, with marks at the 50th, 75th, 90th and 99th percentile."""
+    figure = new_figure(3.2)
+    axes = figure.subplots()
+    axes.violinplot(np.quantile(values, np.linspace(0, 1, 2001)), quantiles=[0.5, 0.75, 0.9, 0.99])
+    axes.set(ylabel=label, xticks=[])
+    return figure
+
+
+def _curves(lines: list[np.ndarray], x_label: str, y_label: str) -> "Figure":
+    figure = new_figure()
+    axes = figure.subplots()
+    for line in lines:
+        axes.semilogy(line, linewidth=1)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    return figure

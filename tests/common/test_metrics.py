@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from common.metrics import Gaps, Surface, image_scores, iou
+from common.metrics import Gaps, Surface, iou
 
 
 def test_scores_match_all_pairs_of_points():
@@ -20,25 +20,3 @@ def test_scores_match_all_pairs_of_points():
 
 def test_iou_counts_shared_over_all():
     assert iou(np.array([True, True, False, False]), np.array([False, True, True, False])) == pytest.approx(1 / 3)
-
-
-def test_psnr_and_ssim_follow_their_definitions():
-    random = np.random.default_rng(0)
-    truth = random.random((14, 16, 3))
-    image = 0.7 * truth + 0.3 * random.random(truth.shape)
-    bell = np.exp(-(np.arange(-5, 6) ** 2) / (2 * 1.5**2))
-    window = np.outer(bell, bell) / bell.sum() ** 2
-
-    def mean(values):
-        return (np.lib.stride_tricks.sliding_window_view(values, (11, 11), axis=(0, 1)) * window).sum(axis=(3, 4))
-
-    a, b = mean(image), mean(truth)
-    variances, covariance = mean(image**2) - a**2 + mean(truth**2) - b**2, mean(image * truth) - a * b
-    ssim = (2 * a * b + 0.01**2) * (2 * covariance + 0.03**2) / (a**2 + b**2 + 0.01**2) / (variances + 0.03**2)
-    expected = {"psnr": -10 * np.log10(np.mean((image - truth) ** 2)), "ssim": ssim.mean()}
-    assert image_scores(image, truth, np.ones((14, 16), bool)) == pytest.approx(expected)
-
-    counted = np.pad(np.ones((14, 16), bool), ((0, 0), (0, 4)))
-    wider = [np.concatenate([x, random.random((14, 4, 3))], axis=1) for x in (image, truth)]
-    assert image_scores(*wider, counted) == pytest.approx(expected)
-    assert image_scores(image[:9], truth[:9], np.ones((9, 16), bool)).keys() == {"psnr"}

@@ -1,0 +1,56 @@
+"""Meshes and clouds for a report, cut down to a size that a page can hold. `turntable.js` draws them."""
+
+import base64
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_FACES = 16_000
+MAX_POINTS = 3_000
+REACH = 2.0
+"""Coordinates are stored in 16 bits, from minus this to this."""
+
+
+@dataclass
+class Panel:
+    """One shape in about the unit sphere. The panels of a list are shown side by side, and turn together."""
+
+    label: str
+    colour: tuple[int, int, int]
+    vertices: str
+    """Base64 of little-endian int16 x, y and z."""
+    faces: str | None
+    """Base64 of little-endian uint16 corners; None for a cloud."""
+
+    @classmethod
+    def of_mesh(cls, label: str, colour: tuple[int, int, int], vertices: np.ndarray, faces: np.ndarray) -> "Panel":
+        vertices, faces = simplified(np.asarray(vertices), np.asarray(faces))
+        return cls(label, colour, _positions(vertices), _text(faces.astype("<u2")))
+
+    @classmethod
+    def of_cloud(cls, label: str, colour: tuple[int, int, int], points: np.ndarray) -> "Panel":
+        return cls(label, colour, _positions(np.random.default_rng(0).permutation(points)[:MAX_POINTS]), None)
+
+
+def simplified(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At most `MAX_FACES` faces, by merging the vertices in each cell of a grid. It asks nothing of the topology."""
+    cell = 1 / 128
+    while len(faces) > MAX_FACES:
+        cells = ((vertices.clip(-REACH, REACH) + REACH) / cell).astype(np.int64) @ [1 << 40, 1 << 20, 1]
+        _, merged, counts = np.unique(cells, return_inverse=True, return_counts=True)
+        corners = np.sort(merged[faces], axis=1)
+        corners = corners[(np.diff(corners, axis=1) > 0).all(axis=1)]
+        if len(corners) > 4 * MAX_FACES or len(corners := np.unique(corners, axis=0)) > MAX_FACES:
+            cell *= max(1.05, np.sqrt(len(corners) / MAX_FACES))
+        else:
+            vertices, faces = np.column_stack([np.bincount(merged, axis) / counts for axis in vertices.T]), corners
+    used, faces = np.unique(faces, return_inverse=True)
+    return vertices[used], faces.reshape(-1, 3)
+
+
+def _positions(points: np.ndarray) -> str:
+    return _text((points.clip(-REACH, REACH) * (32767 / REACH)).round().astype("<i2"))
+
+
+def _text(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
