@@ -11,13 +11,10 @@ test: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 bench: .venv/.installed
-	$(BIN)/python -m benchmarks.deepsdf
-	$(BIN)/python -m benchmarks.metasdf
-	$(BIN)/python -m benchmarks.nerf
-	$(BIN)/python -m benchmarks.sceneflow
+	$(BIN)/python -m benchmarks $(BENCH)
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,40 +1,47 @@
-"""DeepSDF with the paper's decoder, in float32, beside the plain version.
+"""DeepSDF in float32, beside the plain version."""
 
-python -m benchmarks.deepsdf [--whole-grid]
-"""
-
-import argparse
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
 from accelerate import Accelerator
-from scipy.spatial import cKDTree
 from torch import Tensor, nn
 
-from benchmarks.plain_deepsdf import PlainDecoder, dense_grid, plain_step
+from benchmarks.plain_deepsdf import PlainDecoder, dense_grid, plain_fit, plain_step
 from benchmarks.shapes import toy_shapes
-from benchmarks.timing import seconds, show, side_by_side
+from benchmarks.timing import DEVICE, Row, side_by_side
 from common.batches import Cut
 from common.clock import Clock
-from common.meshing import marching_cubes
 from common.profiling import Stopwatch
 from common.schedules import Schedule
 from recipes import deepsdf
+from recipes.data.observations import Observations
+from recipes.data.prepared import Shape
 from recipes.data.sdf_samples import SampleStore
-from recipes.models.deepsdf import ShapeSpace
+from recipes.data.verdicts import Verdict
+from recipes.models.deepsdf import DecoderSpec, ShapeSpace
 
-NUM_SHAPES = 4
+BATCH = 4
+UNSEEN = 3
 RESOLUTION = 256
+PLAIN_CHUNK = 1 << 18
+"""The original asks for its grid in chunks of this many points."""
+PREPARED_SAMPLES = 500_000
 
 
 def trainer(spec: deepsdf.Spec, store: SampleStore, accelerator: Accelerator) -> tuple[ShapeSpace, Callable[[], float]]:
     """A model and a function that trains it for one step, as the recipe does, and returns the loss."""
     torch.manual_seed(0)
-    model = ShapeSpace(spec.decoder, spec.code_length, NUM_SHAPES).to(accelerator.device)
+    model = ShapeSpace(spec.decoder, spec.code_length, len(store.shapes)).to(accelerator.device)
     groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
     optimizer = torch.optim.Adam(groups, fused=True)
-    clock = Clock(spec, NUM_SHAPES)
+    clock = Clock(spec, len(store.shapes))
     cut = Cut(accelerator, max_items=max(1, deepsdf.chunk_size(spec, accelerator.device) // spec.samples_per_shape))
 
     def step() -> float:
@@ -45,53 +52,121 @@ def trainer(spec: deepsdf.Spec, store: SampleStore, accelerator: Accelerator) ->
     return model, step
 
 
-def training_step(store: SampleStore, accelerator: Accelerator) -> None:
-    spec, device = deepsdf.Spec(steps=100, batch_size=NUM_SHAPES), accelerator.device
-    decoder, latents = PlainDecoder().to(device), nn.Embedding(NUM_SHAPES, 256, max_norm=1.0).to(device)
-    optimizer = torch.optim.Adam([*decoder.parameters(), *latents.parameters()], lr=5e-4)
-    shape_ids = torch.arange(NUM_SHAPES, device=device)
-    samples = store.draw(shape_ids, torch.randint(1 << 30, (NUM_SHAPES, spec.samples_per_shape), device=device))
-    plain = partial(plain_step, decoder, latents, optimizer, shape_ids, samples, 1e-4)
-    times = side_by_side({"ours": trainer(spec, store, accelerator)[1], "plain": plain, "split": partial(plain, 16)})
-    job = f"training step, {NUM_SHAPES} × {spec.samples_per_shape} samples"
-    show(job, times["ours"], times["plain"])
-    show("  the same, plain with --batch_split 16", times["ours"], times["split"])
-
-
-def mesh(store: SampleStore, accelerator: Accelerator, whole_grid: bool) -> None:
-    rate, device = Schedule(kind="cosine", initial=1e-3), accelerator.device
-    spec = deepsdf.Spec(steps=400, samples_per_shape=512, clamp_prediction=False, decoder_lr=rate)
-    model, step = trainer(spec, store, accelerator)
-    for _ in range(400):  # Enough for a real surface, on which the time depends.
+def trained(spec: deepsdf.Spec, shapes: list[Shape]) -> ShapeSpace:
+    model, step = trainer(spec, SampleStore(shapes, 1, DEVICE), Accelerator())
+    for _ in range(spec.steps or 0):
         step()
-    code, decoder = model.latents.detach()[0], PlainDecoder().to(device).eval()
+    return model.cpu().eval()
+
+
+def as_plain(model: ShapeSpace) -> PlainDecoder:
+    decoder = PlainDecoder(model.decoder.code_length, model.decoder.spec.dims[0])
     decoder.copy_weights(model.decoder.state_dict())
+    return decoder.to(DEVICE).eval().requires_grad_(False)
+
+
+def our_step(shapes: list[Shape]) -> Callable[[], object]:
+    return trainer(deepsdf.Spec(steps=100, batch_size=BATCH), SampleStore(shapes, 1, DEVICE), Accelerator())[1]
+
+
+def their_step(shapes: list[Shape], batch_split: int) -> Callable[[], object]:
+    decoder, latents = PlainDecoder().to(DEVICE), nn.Embedding(BATCH, 256, max_norm=1.0).to(DEVICE)
+    optimizer = torch.optim.Adam([*decoder.parameters(), *latents.parameters()], lr=5e-4)
+    shape_ids, keys = torch.arange(BATCH, device=DEVICE), torch.randint(1 << 30, (BATCH, 16384), device=DEVICE)
+    samples = SampleStore(shapes, 1, DEVICE).draw(shape_ids, keys)
+    return partial(plain_step, decoder, latents, optimizer, shape_ids, samples, 1e-4, batch_split)
+
+
+def training_step(shapes: list[Shape]) -> Iterator[Row]:
+    jobs = partial(our_step, shapes), partial(their_step, shapes, 1), partial(their_step, shapes, 16)
+    ours, whole, split = side_by_side(*jobs, multiplies=True)
+    yield Row(f"DeepSDF training step, {BATCH} × 16,384 samples", ours, whole)
+    yield Row("the same, beside `--batch_split 16`", ours, split)
+
+
+def our_mesh(spec: deepsdf.Spec, model: ShapeSpace) -> Callable[[], object]:
+    return partial(deepsdf.mesh_of, spec, model.to(DEVICE), model.latents.detach()[0], RESOLUTION)
+
+
+def their_chunk(model: ShapeSpace) -> Callable[[], object]:
+    decoder, code = as_plain(model), model.latents.detach()[0].to(DEVICE)
 
     def field(points: Tensor) -> Tensor:
         return decoder(torch.cat([code.expand(len(points), -1), points], dim=1))
 
-    ours = side_by_side({"ours": lambda: deepsdf.mesh_of(spec, model, code, RESOLUTION)}, rounds=3)["ours"]
-    surface, job = deepsdf.mesh_of(spec, model, code, RESOLUTION), f"{RESOLUTION}³ mesh"
-    if not whole_grid:
-        plain = seconds(lambda: dense_grid(field, RESOLUTION // 4, device=device)) * 4**3
-        return show(job, ours, plain, f"{len(surface.faces)} faces; plain timed on a 64th of the grid")
-    grids = []
-    plain = seconds(lambda: grids.append(dense_grid(field, RESOLUTION, device=device)))
-    dense = marching_cubes(grids[0], 1.0)
-    gap = max(cKDTree(a.vertices).query(b.vertices)[0].max() for a, b in ((dense, surface), (surface, dense)))
-    show(job, ours, plain, f"{len(surface.faces)} and {len(dense.faces)} faces, at most {gap:.1e} apart")
+    return partial(dense_grid, field, round(PLAIN_CHUNK ** (1 / 3)), device=DEVICE)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--whole-grid", action="store_true", help="let the plain version finish, and compare surfaces")
-    args, accelerator = parser.parse_args(), Accelerator()
-    print(f"DeepSDF on {accelerator.device}, {torch.get_num_threads()} threads")
-    with toy_shapes(NUM_SHAPES) as shapes:
-        store = SampleStore(shapes, 1, accelerator.device)
-    training_step(store, accelerator)
-    mesh(store, accelerator, args.whole_grid)
+def mesh(shapes: list[Shape]) -> Row:
+    rate = Schedule(kind="cosine", initial=1e-3)
+    spec = deepsdf.Spec(steps=400, samples_per_shape=512, clamp_prediction=False, decoder_lr=rate)
+    model = trained(spec, shapes)  # Enough for a real surface, on which the time depends.
+    ours, chunk = side_by_side(partial(our_mesh, spec, model), partial(their_chunk, model), rounds=3, multiplies=True)
+    num_chunks = RESOLUTION**3 // PLAIN_CHUNK
+    plain = replace(chunk, seconds=chunk.seconds * num_chunks)
+    return Row(f"DeepSDF {RESOLUTION}³ mesh", ours, plain, f"baseline: {num_chunks} × one chunk")
 
 
-if __name__ == "__main__":
-    main()
+def fitter(spec: deepsdf.Spec, model: ShapeSpace, shapes: list[Shape], folder: Path, name: str) -> Callable[[], None]:
+    """Each call fits the next shape, and saves its code."""
+    model, decoder, numbers = model.to(DEVICE), as_plain(model), count()
+
+    def fit() -> None:
+        samples = shapes[index := next(numbers)].samples()
+        if name == "ours":
+            code = deepsdf.fit(spec, model, Observations.of_samples(samples, None), spec.fit.steps)[0]
+        else:
+            code = plain_fit(decoder, spec.code_length, *(torch.from_numpy(x).to(DEVICE) for x in samples))
+        np.save(folder / f"{name}-{index}.npy", code.cpu().numpy())
+
+    return fit
+
+
+def fit(shapes: list[Shape], unseen: list[Shape]) -> Row:
+    """The paper's decoder cannot be trained on a CPU until it generalises, so this one is a quarter as wide."""
+    rate, decoder = Schedule(kind="cosine", initial=2e-3), DecoderSpec(dims=(128,) * 8, dropout=())
+    spec = deepsdf.Spec(
+        steps=1000, batch_size=16, samples_per_shape=256, code_length=32, code_init_std=0.1, clamp_prediction=False
+    ).model_copy(update={"decoder": decoder, "decoder_lr": rate, "code_lr": rate})
+    model, chamfers = trained(spec, shapes), []
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [partial(fitter, spec, model, unseen, Path(folder), name) for name in ("ours", "plain")]
+        ours, plain = side_by_side(*jobs, rounds=len(unseen), warm_ups=0)
+        for name in ("ours", "plain"):
+            codes = (torch.from_numpy(np.load(Path(folder, f"{name}-{k}.npy"))) for k in range(len(unseen)))
+            meshes = (deepsdf.mesh_of(spec, model, code, 128) for code in codes)
+            verdicts = (Verdict.on(mesh, shape, 0.02, []) for mesh, shape in zip(meshes, unseen, strict=True))
+            chamfers.append(fmean(verdict.scores["chamfer_x1000"] for verdict in verdicts))
+    return Row("DeepSDF fit of an unseen shape", ours, plain, "Chamfer × 1000: {:.3f} and {:.3f}".format(*chamfers))
+
+
+def our_preparing(shape: Shape) -> Callable[[], object]:
+    return partial(shape.prepare, PREPARED_SAMPLES)
+
+
+def two_queries(shape: Shape) -> Callable[[], object]:
+    import igl
+
+    solid, points = shape.solid(), np.random.default_rng(0).permutation(np.vstack(shape.samples()))[:, :3].astype(float)
+    assert solid
+    return lambda: (
+        igl.point_mesh_squared_distance(points, solid.vertices, solid.boundary),
+        igl.fast_winding_number(solid.vertices, solid.shell, points),
+    )
+
+
+def prepare(file: Path) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        (shape := Shape("any/any/any", Path(folder), file)).prepare(PREPARED_SAMPLES)
+        ours, queries = side_by_side(partial(our_preparing, shape), partial(two_queries, shape))
+    remark = f"{ours.seconds / queries.seconds:.2f} times libigl's two queries alone"
+    return Row(f"DeepSDF `prepare`, {PREPARED_SAMPLES:,} samples", ours, queries, remark)
+
+
+def rows(mesh_file: Path | None) -> Iterator[Row]:
+    with toy_shapes(24 + UNSEEN) as shapes:
+        yield from training_step(shapes[:BATCH])
+        yield mesh(shapes[:BATCH])
+        yield fit(shapes[:-UNSEEN], shapes[-UNSEEN:])
+        assert shapes[0].mesh
+        yield prepare(mesh_file or shapes[0].mesh)

@@ -1,17 +1,17 @@
-"""FS-SDF with the five-level encoder, in float32, beside the plain version.
-
-python -m benchmarks.metasdf
-"""
+"""FS-SDF with the five-level encoder, in float32, beside the plain version."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from benchmarks.plain_metasdf import PlainFsSdf
 from benchmarks.shapes import toy_shapes
-from benchmarks.timing import show, side_by_side
+from benchmarks.timing import DEVICE, Row, side_by_side
 from common.batches import Cut
 from common.clock import Clock
 from common.profiling import Stopwatch
@@ -43,61 +43,53 @@ def trainer(spec: metasdf.Spec, tasks: Tasks, accelerator: Accelerator) -> tuple
     return model, step
 
 
-def training_step(shapes: list[Shape], accelerator: Accelerator, voxels: int, points: int) -> None:
-    spec = metasdf.Spec(steps=100, encoder=EncoderSpec(voxels=voxels), points=points)
-    tasks, places = Tasks(spec, shapes, accelerator.device), torch.arange(NUM_SHAPES, device=accelerator.device)
-    model, step = trainer(spec, tasks, accelerator)
-    plain = PlainFsSdf(model).to(accelerator.device)
-    optimizer, (context, queries) = torch.optim.Adam(plain.parameters(), lr=1e-4), tasks.draw(places, places)
+def training_step(spec: metasdf.Spec, shapes: list[Shape], plain: bool) -> Callable[[], object]:
+    tasks, places = Tasks(spec, shapes, DEVICE), torch.arange(len(shapes), device=DEVICE)
+    model, step = trainer(spec, tasks, Accelerator())
+    if not plain:
+        return step
+    copy, (context, queries) = PlainFsSdf(model).to(DEVICE), tasks.draw(places, places)
+    optimizer = torch.optim.Adam(copy.parameters(), lr=1e-4)
 
     def plain_step() -> None:
         optimizer.zero_grad()
-        plain.loss(context[..., :3], queries, spec.inner.divisor).backward()
+        copy.loss(context[..., :3], queries, spec.inner.divisor).backward()
         optimizer.step()
 
-    times = side_by_side({"ours": step, "plain": plain_step}, rounds=3)
-    show(
-        f"meta-training step, {voxels}³, {points} points",
-        times["ours"],
-        times["plain"],
-        f"{NUM_SHAPES} × {spec.queries} queries",
-    )
+    return plain_step
 
 
-def mesh(shapes: list[Shape], accelerator: Accelerator) -> None:
-    rate, device = Schedule(kind="cosine", initial=3e-4), accelerator.device
-    spec = metasdf.Spec(
-        steps=60, pretrain=58, batch_size=1, encoder=EncoderSpec(voxels=128), points=3000, queries=2048, lr=rate
-    )
+def our_mesh(spec: metasdf.Spec, model: MetaSDF, context: Tensor) -> Callable[[], object]:
+    return partial(metasdf.reconstruct, spec, model.to(DEVICE), context.to(DEVICE))
+
+
+def their_chunk(model: MetaSDF, context: Tensor) -> Callable[[], object]:
+    plain, clouds = PlainFsSdf(model).to(DEVICE).eval(), context[None, :, :3].to(DEVICE)
+    nodes = 128 * 256**2 + torch.arange(PLAIN_CHUNK, device=DEVICE)
+    chunk = torch.stack(torch.unravel_index(nodes, (256,) * 3), dim=1) / 255 - 0.5
+    weights = [tensor.detach() for tensor in plain.adapt(clouds, 8)]
+    return torch.no_grad()(lambda: plain.decode(plain.features(clouds, chunk[None]), weights))
+
+
+def mesh(shape: Shape) -> Row:
+    rate, encoder = Schedule(kind="cosine", initial=3e-4), EncoderSpec(voxels=128)
+    spec = metasdf.Spec(steps=60, pretrain=58, batch_size=1, encoder=encoder, points=3000, queries=2048, lr=rate)
     spec.inner = spec.inner.model_copy(update={"lr": 1e-7})
-    tasks = Tasks(spec, shapes[:1], device)
-    model, step = trainer(spec, tasks, accelerator)
+    model, step = trainer(spec, tasks := Tasks(spec, [shape], DEVICE), Accelerator())
     for _ in range(60):  # Enough for a real surface, on which the time depends.
         step()
-    context, plain = tasks.test_context(0)[0], PlainFsSdf(model).to(device).eval()
-    clouds, nodes = context[None, :, :3], torch.arange(128 * 256**2, 256**3, device=device)[:PLAIN_CHUNK]
-    chunk, weights = torch.stack(torch.unravel_index(nodes, (256,) * 3), dim=1) / 255 - 0.5, plain.adapt(clouds, 8)
-    times = side_by_side(
-        {
-            "ours": lambda: metasdf.reconstruct(spec, model, context),
-            "adapt": lambda: plain.adapt(clouds, 8),
-            "chunk": torch.no_grad()(lambda: plain.decode(plain.features(clouds, chunk[None]), weights)),
-        },
-        rounds=3,
-    )
-    num_chunks, num_faces = math.ceil(256**3 / PLAIN_CHUNK), len(metasdf.reconstruct(spec, model, context).faces)
-    remark = f"{num_faces} faces; plain timed on 3 of its {num_chunks} chunks"
-    show("cloud to 256³ mesh, 128³, 3000 points", times["ours"], times["adapt"] + num_chunks * times["chunk"], remark)
+    model, context = model.cpu().eval(), tasks.test_context(0)[0].cpu()
+    jobs = partial(our_mesh, spec, model, context), partial(their_chunk, model, context)
+    (ours, chunk), num_chunks = side_by_side(*jobs, rounds=3), math.ceil(256**3 / PLAIN_CHUNK)
+    plain = replace(chunk, seconds=chunk.seconds * num_chunks)
+    return Row("MetaSDF cloud to 256³ mesh, 128³ voxels", ours, plain, f"baseline: {num_chunks} × one chunk")
 
 
-def main() -> None:
-    accelerator = Accelerator()
-    print(f"FS-SDF on {accelerator.device}, {torch.get_num_threads()} threads")
+def rows() -> Iterator[Row]:
     with toy_shapes(NUM_SHAPES) as shapes:
-        training_step(shapes, accelerator, voxels=32, points=300)
-        training_step(shapes, accelerator, voxels=128, points=3000)
-        mesh(shapes, accelerator)
-
-
-if __name__ == "__main__":
-    main()
+        yield mesh(shapes[0])
+        for voxels, points in ((32, 300), (128, 3000)):
+            spec = metasdf.Spec(steps=100, encoder=EncoderSpec(voxels=voxels), points=points)
+            ours, plain = side_by_side(*(partial(training_step, spec, shapes, x) for x in (False, True)), rounds=3)
+            remark = f"{NUM_SHAPES} × {spec.queries:,} queries, {points:,} points"
+            yield Row(f"MetaSDF meta-training step, {voxels}³ voxels", ours, plain, remark)

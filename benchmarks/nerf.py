@@ -1,36 +1,36 @@
-"""The fast grid beside classic NeRF, and our classic step beside the plain version.
+"""The fast grid beside classic NeRF, and our classic step beside the plain version."""
 
-python -m benchmarks.nerf [BLENDER_FOLDER] [--minutes 30] [--output DIR]
-
-Without a folder, the scene is generated. Classic NeRF's curve is kept in DIR, and is not measured again if it is there.
-"""
-
-import argparse
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
 from benchmarks import plain_nerf
-from benchmarks.timing import seconds, show, side_by_side
+from benchmarks.timing import DEVICE, Result, Row, Turns, race, seconds, side_by_side
 from common.batches import Cut
 from common.clock import Clock
 from common.files import write_json
 from common.pictures import new_figure
 from common.profiling import Stopwatch
 from common.spec import make_spec, read_settings
-from recipes import nerf
+from recipes import SPECS, nerf
 from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.pixels import Pixels, blend
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.transforms import read_blender
 from recipes.models.radiance.classic import ClassicField
+from recipes.models.radiance.grid import GridField
 
 CHANGES = {"paper": ["precrop_steps=40", "rays_from=all"], "fast": []}
 """On a CPU, `paper` would spend all of its time on the centre crop, and score far worse on whole views."""
+MINUTES = 30
+GRID_STEPS = 1200
+"""The grid is then fully grown."""
 SCORED_PIXELS = 8192
 """Of the held-out views. Classic NeRF would take minutes to render them all at each point of its curve."""
 
@@ -38,8 +38,8 @@ SCORED_PIXELS = 8192
 class Trainer:
     """A bundled spec's model, trained a step at a time as the recipe does it."""
 
-    def __init__(self, name: str, data: Path, accelerator: Accelerator) -> None:
-        file = Path(nerf.__file__).with_name("specs") / "nerf" / f"{name}.yaml"
+    def __init__(self, name: str, data: Path) -> None:
+        accelerator, file = Accelerator(), SPECS / "nerf" / f"{name}.yaml"
         self.spec = spec = make_spec(nerf.Spec, read_settings(file), CHANGES[name], file)
         capture = read_blender({split: data / f"transforms_{split}.json" for split in ("train", "test")}, 1)
         self.pixels, self.held_out = (
@@ -65,76 +65,92 @@ class Trainer:
             errors.append((self.model(rays).on(1.0) - blend(rgba, 1.0)).square())
         return -10 * torch.cat(errors).view(num_views, -1).mean(dim=1).log10().mean().item()
 
-    def curve(self, limit: float, next_score: Callable[[float], float]) -> list[tuple[float, float, int]]:
-        """(seconds of training, PSNR, steps) until `limit` seconds. `next_score` says when to score again."""
+    def curve(self, goes_on: Callable[[float], bool], growth: float) -> list[tuple[float, float, int]]:
+        """(seconds of training, PSNR, steps) while it `goes_on` after so many seconds, ever more widely spaced."""
         points, spent = [], 0.0
-        while spent < limit and not self.clock.finished:
-            due = min(limit, next_score(spent))
-            while spent < due and not self.clock.finished:
+        while goes_on(spent):
+            due = self.clock.step + min(growth * self.clock.step + 4, 75)
+            while self.clock.step < due and goes_on(spent):
                 spent += seconds(self.step)
             points.append((spent, self.psnr(), self.clock.step))
-            print(
-                f"  {self.spec.model}: {points[-1][1]:.2f} dB after {spent:.1f} s, {self.clock.step} steps", flush=True
-            )
         return points
 
 
-def time_to_equal_psnr(data: Path, accelerator: Accelerator, minutes: float, output: Path) -> Trainer:
-    kept = output / f"classic-{data.name}-{minutes:g}-minutes.json"
-    if not kept.exists():
-        classic = Trainer("paper", data, accelerator)
-        write_json(kept, classic.curve(60 * minutes, lambda spent: spent + min(spent + 30, 300)))
-    grid = Trainer("fast", data, accelerator)
-    curves = {"classic NeRF": json.loads(kept.read_bytes()), "grid": grid.curve(60, lambda spent: 1.2 * spent + 0.3)}
-    total, best = curves["classic NeRF"][-1][0], max(psnr for _, psnr, _ in curves["classic NeRF"])
-    reached = next((spent for spent, psnr, _ in curves["grid"] if psnr >= best), torch.inf)
-    show(f"time to classic NeRF's best, {best:.1f} dB", reached, total)
+def classic_step(data: Path, plain: bool) -> Callable[[], object]:
+    trainer = Trainer("paper", data)
+    if not plain:
+        return trainer.step
+    model, optimizer = trainer.model, torch.optim.Adam(trainer.model.parameters(), lr=5e-4)
+    rays, rgba, _ = trainer.pixels[trainer.pixels.from_one_view(trainer.spec.batch_size, 1, 0).to(DEVICE)]
 
+    def plain_step() -> None:
+        assert isinstance(model, ClassicField) and model.fine
+        optimizer.zero_grad()
+        plain_nerf.loss(model.coarse, model.fine, rays.origins, rays.directions, blend(rgba, 1.0), True).backward()
+        optimizer.step()
+
+    return plain_step
+
+
+def classic_curve(data: Path, step_seconds: float, output: Path) -> list[tuple[float, float, int]]:
+    """The PSNR after so many steps does not depend on the machine. So it is kept, and only the step is timed anew."""
+    kept, num_steps = output / f"classic-{data.name}.json", 60 * MINUTES / step_seconds
+    if not (kept.exists() and json.loads(kept.read_bytes())[-1][2] >= num_steps):
+        classic = Trainer("paper", data)
+        write_json(kept, classic.curve(lambda _: classic.clock.step < num_steps, growth=1))
+    points = [(steps * step_seconds, psnr, steps) for _, psnr, steps in json.loads(kept.read_bytes())]
+    return points[: 1 + sum(steps < num_steps for _, _, steps in points)]
+
+
+def grow_grid(data: Path, output: Path, turns: Turns) -> None:
+    grid = Trainer("fast", data)
+    while turns.next():
+        write_json(output / "grid.json", grid.curve(lambda _: grid.clock.step < GRID_STEPS, growth=0.15))
+    torch.save(grid.model.state_dict(), output / "grid.pt")
+
+
+def our_view(data: Path, output: Path) -> Callable[[], object]:
+    grid, weights = Trainer("fast", data), torch.load(output / "grid.pt")
+    model = GridField(grid.spec.grid, grid.model.scene, weights["lines"].shape[1]).to(DEVICE)
+    model.load_state_dict(weights)
+    return partial(nerf.render, grid.spec, model, grid.held_out.cameras[0])
+
+
+def their_rays(data: Path, count: int) -> Callable[[], object]:
+    classic = Trainer("paper", data)
+    model, (rays, _, _) = classic.model, classic.held_out[torch.arange(count, device=DEVICE)]
+    assert isinstance(model, ClassicField) and model.fine
+    return torch.no_grad()(partial(plain_nerf.render, model.coarse, model.fine, rays.origins, rays.directions, False))
+
+
+def plot(curves: dict[str, list[tuple[float, float, int]]], level: float, file: Path) -> None:
     figure = new_figure(6, 3.4)
     axes = figure.subplots()
     for name, points in curves.items():
         axes.semilogx([point[0] for point in points], [point[1] for point in points], ".-", label=name)
-    axes.axhline(best, color="grey", linewidth=0.8, linestyle="--")
+    axes.axhline(level, color="grey", linewidth=0.8, linestyle="--")
     axes.set(xlabel="seconds of training", ylabel="held-out PSNR (dB)")
     axes.legend()
-    figure.savefig(output / "nerf-speed.png")
-    return grid
+    figure.savefig(file)
 
 
-def classic_step_and_render(data: Path, accelerator: Accelerator, grid: Trainer) -> None:
-    ours, model = Trainer("paper", data, accelerator), Trainer("paper", data, accelerator).model
-    assert isinstance(model, ClassicField) and model.fine
-    coarse, fine, optimizer = model.coarse, model.fine, torch.optim.Adam(model.parameters(), lr=5e-4)
-    rays, rgba, _ = ours.pixels[ours.pixels.from_one_view(ours.spec.batch_size, 1, 0).to(accelerator.device)]
-
-    def plain_step() -> None:
-        optimizer.zero_grad()
-        plain_nerf.loss(coarse, fine, rays.origins, rays.directions, blend(rgba, 1.0), jitter=True).backward()
-        optimizer.step()
-
-    times = side_by_side({"ours": ours.step, "plain": plain_step}, rounds=3)
-    show("classic training step, 1024 rays", times["ours"], times["plain"])
-
-    camera, part = grid.held_out.cameras[0], rays[:256]
-    plain_part = torch.no_grad()(lambda: plain_nerf.render(coarse, fine, part.origins, part.directions, False))
-    times = side_by_side({"ours": lambda: nerf.render(grid.spec, grid.model, camera), "part": plain_part}, rounds=3)
-    plain = times["part"] * camera.width * camera.height / len(part)
-    show(f"rendering {camera.width}×{camera.height} with the grid", times["ours"], plain, "plain timed on 256 rays")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path)
-    parser.add_argument("--minutes", type=float, default=30, help="of classic NeRF's training")
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    args, accelerator = parser.parse_args(), Accelerator()
-    print(f"NeRF on {accelerator.device}, {torch.get_num_threads()} threads")
-    with tempfile.TemporaryDirectory() as folder:
-        data = args.data or Path(folder, "generated")
-        if not args.data:
+def rows(photos: Path | None, output: Path) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, data = Path(name), photos or Path(name, "generated")
+        if not photos:
             write_toy_scene(data, 100, side=200)
-        classic_step_and_render(data, accelerator, time_to_equal_psnr(data, accelerator, args.minutes, args.output))
+        ours, plain = side_by_side(*(partial(classic_step, data, x) for x in (False, True)), rounds=3, multiplies=True)
+        yield Row("NeRF classic training step, 1,024 rays", ours, plain)
 
+        classic = classic_curve(data, ours.seconds, output)
+        memory = race({"grid": partial(grow_grid, data, folder)}, rounds=1, warm_ups=0)["grid"].gib
+        grid, best = json.loads((folder / "grid.json").read_bytes()), max(psnr for _, psnr, _ in classic)
+        plot({"classic NeRF": classic, "grid": grid}, best, output / "nerf-speed.png")
+        reached = Result(next((spent for spent, psnr, _ in grid if psnr >= best), torch.inf), memory)
+        remark = f"{best:.1f} dB; baseline: our classic NeRF"
+        yield Row("NeRF time to equal PSNR", reached, Result(60 * MINUTES, ours.gib), remark)
 
-if __name__ == "__main__":
-    main()
+        camera, count = Trainer("fast", data).held_out.cameras[0], 256 if DEVICE.type == "cpu" else 1 << 15
+        ours, part = side_by_side(partial(our_view, data, folder), partial(their_rays, data, count))
+        plain = replace(part, seconds=part.seconds * camera.width * camera.height / count)
+        yield Row(f"NeRF view of {camera.width}×{camera.height}, grid", ours, plain, f"baseline: from {count} rays")

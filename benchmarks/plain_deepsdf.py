@@ -66,6 +66,21 @@ def plain_step(
     return total
 
 
+def plain_fit(decoder: PlainDecoder, code_length: int, outside: Tensor, inside: Tensor) -> Tensor:
+    """An unseen shape's code from its [·, 4] samples: 800 Adam steps on 8,000 of them each."""
+    torch.manual_seed(0)
+    code = (0.01 * torch.randn(code_length, device=outside.device)).requires_grad_()
+    optimizer = torch.optim.Adam([code])
+    for step in range(800):
+        optimizer.param_groups[0]["lr"] = 5e-3 if step < 400 else 5e-4
+        rows = torch.cat([half[torch.randint(len(half), (4000,))] for half in (outside, inside)])
+        sdf = decoder(torch.cat([code.expand(len(rows), -1), rows[:, :3]], dim=1))
+        optimizer.zero_grad()
+        (F.l1_loss(sdf.clamp(-0.1, 0.1), rows[:, 3].clamp(-0.1, 0.1)) + 1e-4 * code.square().mean()).backward()
+        optimizer.step()
+    return code.detach()
+
+
 @torch.no_grad()
 def dense_grid(
     field: SignedDistance, resolution: int, chunk: int = 1 << 18, device: torch.device | str = "cpu"

@@ -1,12 +1,6 @@
-"""HPLFlowNet's full network in float32, beside the plain version.
+"""HPLFlowNet's full network in float32, beside the plain version, whose lattices are made outside its time."""
 
-python -m benchmarks.sceneflow [PAIR.npz]
-
-Without a pair, a street is generated. The plain version's lattices are made beforehand, outside its time.
-"""
-
-import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,14 +8,13 @@ import numpy as np
 import torch
 
 from benchmarks.plain_sceneflow import PlainFlow
-from benchmarks.timing import alone, seconds, show, side_by_side
+from benchmarks.timing import DEVICE, Row, side_by_side
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, read_pair
 from recipes.data.sweeps.toy_streets import toy_street
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 from recipes.models.flow.lattice import build_levels, link, offsets
 
 POINTS = 8192
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def clouds(file: Path | None, count: int) -> list[torch.Tensor]:
@@ -35,9 +28,9 @@ def clouds(file: Path | None, count: int) -> list[torch.Tensor]:
     return [torch.from_numpy(x.reshape(-1, 3)[:count]).to(DEVICE) for x in arrays]
 
 
-def training_step(file: Path | None, count: int, plain: bool = False, size: str = "full") -> Callable[[], None]:
+def training_step(file: Path | None, count: int, plain: bool = False) -> Callable[[], None]:
     source, target, truth = clouds(file, count)
-    model = HPLFlowNet(NetworkSpec.model_validate({"size": size})).to(DEVICE)
+    model = HPLFlowNet(NetworkSpec()).to(DEVICE)
     flow = PlainFlow(model, source, target) if plain else lambda: model([source], [target])[0]
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=None if plain else True)
 
@@ -59,20 +52,12 @@ def lattices(source: torch.Tensor, target: torch.Tensor) -> None:
             link((level.keys[: len(level.keys) // 2, None] + offsets(1, DEVICE)).unique(), level.keys, 1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pair", nargs="?", type=Path)
-    file = parser.parse_args().pair
-    print(f"HPLFlowNet on {DEVICE}, {torch.get_num_threads()} threads")
-    times = side_by_side({"ours": training_step(file, POINTS), "plain": training_step(file, POINTS, True)}, rounds=3)
-    ours, plain = (alone(partial(training_step, file, POINTS, plain))[1] for plain in (False, True))
-    show(f"training step, {POINTS} points", times["ours"], times["plain"], f"{ours:.2f} and {plain:.2f} GiB")
-    spent = seconds(partial(lattices, *clouds(file, POINTS)[:2]))
-    print(f"both lattices: {spent:.3f} s, {spent / times['ours']:.1%} of our step")
-    for count in (4 * POINTS, 100_000):
-        spent, memory = alone(partial(training_step, file, count))
-        print(f"training step, {count} points: {spent:.1f} s, {memory:.2f} GiB", flush=True)
+def building(file: Path | None) -> Callable[[], None]:
+    return partial(lattices, *clouds(file, POINTS)[:2])
 
 
-if __name__ == "__main__":
-    main()
+def rows(file: Path | None) -> Iterator[Row]:
+    steps = (partial(training_step, file, POINTS, plain) for plain in (False, True))
+    ours, plain, built = side_by_side(*steps, partial(building, file), rounds=3, multiplies=True)
+    remark = f"both lattices are {built.seconds / ours.seconds:.1%} of ours"
+    yield Row(f"Scene flow training step, {POINTS:,} points", ours, plain, remark)

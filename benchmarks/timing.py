@@ -1,42 +1,136 @@
-"""Timing two versions of a job side by side."""
+"""Timing versions of a job side by side. Each has a process of its own, and they take turns at the machine."""
 
 import multiprocessing
+import resource
+import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection
 from statistics import median
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+Prepare = Callable[[], Callable[[], object]]
+"""Sets a job up and returns it. It is sent to another process, so it must be a plain function or a `partial`."""
+
+
+@dataclass
+class Result:
+    seconds: float
+    gib: float
+    """Peak memory: of the whole process on a CPU, of its tensors on an accelerator."""
+    notes: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def cells(self) -> list[str]:
+        return [
+            f"{self.seconds:,.0f} s" if self.seconds >= 100 else f"{self.seconds:#.3g} s",
+            f"{self.gib:.1f}" * (self.gib > 0),
+        ]
+
+
+@dataclass
+class Row:
+    job: str
+    ours: Result
+    plain: Result | None = None
+    remark: str = ""
+
+    HEADER = "| Job | Ours | GiB | Baseline | GiB | Ratio | Of the multiply rate | |\n|---|---|---|---|---|---|---|---|"
+
+    def __str__(self) -> str:
+        ours, plain, share = self.ours, self.plain, self.ours.notes.get("share")
+        cells = [*ours.cells, *(plain.cells if plain else ["", ""])]
+        cells += [f"{plain.seconds / ours.seconds:.3g}×" if plain else "", f"{share:.0%}" if share else ""]
+        return f"| {' | '.join([self.job, *cells, self.remark])} |"
+
+
+def now() -> float:
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 def seconds(job: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    began = now()
     job()
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter() - began
+    return now() - began
 
 
-def side_by_side(jobs: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """Median seconds of each job, after a warm-up. They take turns, so that a busy spell hits them alike."""
-    times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds + 1)]
-    return {name: median(round_[name] for round_ in times[1:]) for name in jobs}
+class Turns:
+    """A contestant's end of a race: `while turns.next(): work()`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.notes: dict[str, float] = {}
+        self._connection, self._began = connection, now()
+
+    def next(self) -> bool:
+        """End a turn and wait for the next. False once the race is over."""
+        if DEVICE.type == "cpu":
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        else:
+            peak = torch.accelerator.max_memory_allocated()
+        self._connection.send((now() - self._began, peak / 2**30))
+        goes_on = self._connection.recv()
+        self._began = now()
+        return goes_on
 
 
-def alone(prepare: Callable[[], Callable[[], object]]) -> tuple[float, float]:
-    """Seconds and peak GiB of one call of the job that `prepare` returns, in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, prepare).result()
+def race(contestants: dict[str, Callable[[Turns], None]], rounds: int = 5, warm_ups: int = 1) -> dict[str, Result]:
+    """The median seconds of each contestant's turns. Taking turns lets a busy spell hit them alike."""
+    context, connections, results = multiprocessing.get_context("forkserver"), {}, {}
+    for name, contestant in contestants.items():
+        connections[name], theirs = context.Pipe()
+        context.Process(target=_compete, args=(contestant, theirs)).start()
+        theirs.close()
+        connections[name].recv()  # It is set up.
+
+    def turn(name: str, goes_on: bool = True) -> tuple[float, float]:
+        connections[name].send(goes_on)
+        return connections[name].recv()
+
+    turns = [{name: turn(name) for name in contestants} for _ in range(warm_ups + rounds)][warm_ups:]
+    for name, connection in connections.items():
+        connection.send(False)
+        results[name] = Result(median(x[name][0] for x in turns), turns[-1][name][1], connection.recv())
+    return results
 
 
-def _measure(prepare: Callable[[], Callable[[], object]]) -> tuple[float, float]:
-    spent = seconds(prepare())
-    if torch.accelerator.is_available():
-        return spent, torch.accelerator.max_memory_allocated() / 2**30
-    # Linux's getrusage would report the peak of the parent, if that was higher.
-    return spent, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
+def side_by_side(
+    ours: Prepare, *others: Prepare, rounds: int = 5, warm_ups: int = 1, multiplies: bool = False
+) -> list[Result]:
+    """A result for each job. If ours `multiplies` most of the time, its share of the machine's rate is noted."""
+    contestants = {"ours": partial(_repeat, ours, multiplies)}
+    contestants |= {str(index): partial(_repeat, job, False) for index, job in enumerate(others)}
+    results = race(contestants | ({"limit": partial(_repeat, products, True)} if multiplies else {}), rounds, warm_ups)
+    if limit := results.pop("limit", None):
+        own = results["ours"]
+        own.notes["share"] = own.notes["flops"] / own.seconds / (limit.notes["flops"] / limit.seconds)
+    return list(results.values())
 
 
-def show(job: str, ours: float, plain: float, remark: str = "") -> None:
-    print(f"{job:<44} ours {ours:8.3f} s   plain {plain:9.3f} s   {plain / ours:6.2f}×   {remark}", flush=True)
+def products() -> Callable[[], object]:
+    """Large float32 matrix products, the measure of a machine."""
+    first, second, result = torch.randn(3, *[2048 if DEVICE.type == "cpu" else 8192] * 2, device=DEVICE)
+    return lambda: [torch.mm(first, second, out=result) for _ in range(8)]
+
+
+def _compete(contestant: Callable[[Turns], None], connection: Connection) -> None:
+    contestant(turns := Turns(connection))
+    connection.send(turns.notes)
+
+
+def _repeat(prepare: Prepare, counted: bool, turns: Turns) -> None:
+    job = prepare()
+    while turns.next():
+        job()
+    if counted:
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            job()
+        turns.notes["flops"] = counter.get_total_flops()

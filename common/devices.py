@@ -6,7 +6,9 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate import InitProcessGroupKwargs
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import DynamoBackend
+from torch import nn
 
 
 def cores_per_process() -> int:
@@ -33,3 +35,9 @@ def accelerator_options() -> dict[str, Any]:
     # Processes wait for each other while shapes are prepared or scored, which can take hours.
     patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(hours=6))
     return {"cpu": cpu, "kwargs_handlers": [patience]}
+
+
+def compile_if_asked(accelerator: Accelerator, module: nn.Module) -> None:
+    """Obey `accelerate launch --dynamo_backend`. It is done in place, so the names of the weights stay."""
+    if (plugin := accelerator.state.dynamo_plugin).backend != DynamoBackend.NO:
+        module.compile(**plugin.to_kwargs() | {"backend": plugin.backend.value.lower()})

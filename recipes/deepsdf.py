@@ -27,7 +27,7 @@ from common.batches import Cut
 from common.checkpoints import Checkpoint
 from common.clock import Clock
 from common.console import log, progress
-from common.devices import accelerator_options
+from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
 from common.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
@@ -188,12 +188,12 @@ def train_step(
         with cut.retry_if_out_of_memory():
             keys = draws.integers(places, spec.samples_per_shape, spec.seed, "samples", clock.step)  # [B, N]
             samples = store.draw(shape_ids[places], keys)  # [B, N, 4]
+            stopwatch.lap("data")
             code_shifts = torch.zeros_like(codes[places])  # [B, L]
             if spec.warp:
                 # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
                 bends = spec.warp * (2 * draws.uniform(places, NUM_BENDS, spec.seed, "warp", clock.step) - 1)
                 samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
-            stopwatch.lap("data")
             # A key's remainder chose the sample; its high bits choose the dropout masks.
             for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
                 with accelerator.autocast():
@@ -240,6 +240,8 @@ def train(run: Run[Spec]) -> None:
         cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "samples_per_shape", book.stop)
         if start is None:
             book.tracker.graph(model.decoder, [model.latents[:1].detach(), model.latents.new_zeros(1, 8, 3)])
+        if not spec.eikonal_weight:  # Compiled code has no second derivatives.
+            compile_if_asked(accelerator, model.decoder)
         while book.running:
             if book.due:
                 with book.scoring():

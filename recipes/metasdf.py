@@ -28,7 +28,7 @@ from common.batches import Cut
 from common.checkpoints import Checkpoint
 from common.clock import Clock
 from common.console import log, progress
-from common.devices import accelerator_options
+from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
 from common.meshing import MAX_RESOLUTION, extract_mesh
@@ -245,6 +245,8 @@ def train(run: Run[Spec]) -> None:
         Tasks(spec, [shape for shape in shapes.val if shape.name in chosen], accelerator.device) if names else None
     )
     model = new_model(run, tasks, start)
+    if model.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
+        compile_if_asked(accelerator, model.encoder)
     optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), fused=True))
     clock = Clock(spec, len(shapes.train))
     if spec.uses_batch_statistics:

@@ -28,7 +28,7 @@ from common.batches import Cut
 from common.checkpoints import Checkpoint
 from common.clock import Clock
 from common.console import log, progress
-from common.devices import accelerator_options
+from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
 from common.metrics import means
@@ -220,6 +220,7 @@ def train(run: Run[Spec]) -> None:
         raise UserError(f"{start.path} learnt from other cameras than those of `data`. Name another --run.")
     scene = scene_for(run, None if strange else source, capture, pixels)
     model = new_model(spec, scene, source).to(accelerator.device)
+    compile_if_asked(accelerator, model)
     optimizer = accelerator.prepare(new_optimizer(model))
     clock, split = Clock(spec, len(pixels)), "val" if capture.val else "test"
     log.info(f"{len(capture.train)} training views, with {len(pixels):,} pixels, of {scene}.")

@@ -28,7 +28,7 @@ from common.batches import Cut
 from common.checkpoints import Checkpoint
 from common.clock import Clock
 from common.console import log, progress
-from common.devices import accelerator_options
+from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
 from common.metrics import means
@@ -143,8 +143,9 @@ def train_step(
             ]
             if not (drawn := [pair for pair in drawn if not pair.is_empty]):
                 continue
-            tasks = [Task.of(spec, pair, accelerator.device) for pair in drawn]
             stopwatch.lap("data")
+            tasks = [Task.of(spec, pair, accelerator.device) for pair in drawn]
+            stopwatch.lap("align")
             with accelerator.autocast():
                 residuals = residual_flows(model, tasks)
             stopwatch.lap("forward")
@@ -187,6 +188,7 @@ def train(run: Run[Spec]) -> None:
     pairs, held_out = (open_pairs(spec, part, spec.loss == "epe") for part in entries)
     torch.manual_seed(spec.seed)
     model = HPLFlowNet(spec.network).to(accelerator.device)
+    compile_if_asked(accelerator, model.head)  # The rest is sorting and searching, with other sizes at every step.
     optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), fused=True))
     clock, since = Clock(spec, len(pairs)), schedule_start(run, start)
     log.info(f"{len(pairs)} pairs to train on, and {len(held_out)} held out.")

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from torch import Tensor, nn
 
 from common.spec import Settings
+from recipes.models.linear import linear
 
 SINE_FREQUENCY = 30
 LATENT_DROPOUT_PROB = 0.2
@@ -117,14 +118,14 @@ class Layer(nn.Module):
         _, code_width, position_width = self.input_widths
         if not (code_width or position_width):
             assert previous is not None
-            return F.linear(previous, weight, self.bias)
+            return linear(previous, weight, self.bias)
         on_previous, on_code, on_position = weight.split(list(self.input_widths), dim=1)
         # A shape's code is the same at all its points, so it is multiplied once and acts as that shape's bias.
         total = F.linear(codes, on_code, self.bias) if code_width else self.bias
         if position_width:
             with torch.autocast(position.device.type, enabled=False):  # Half precision would blur positions.
                 total = F.linear(position, on_position).add_(total)
-        return total if previous is None else F.linear(previous, on_previous).add_(total)
+        return total if previous is None else linear(previous, on_previous) + total
 
     def activate(self, x: Tensor) -> Tensor:
         if self.norm is not None:

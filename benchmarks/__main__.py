@@ -1,0 +1,46 @@
+"""One table of our time and memory beside a baseline's, on whatever device there is. Data is generated unless given."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import deepsdf, metasdf, nerf, runs, sceneflow
+from benchmarks.timing import DEVICE, Row, products, side_by_side
+
+USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", default=USUAL, help=f"by default {' '.join(USUAL)}; also switches, scale")
+    parser.add_argument("--mesh", type=Path, help="to prepare")
+    parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
+    parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
+    args = parser.parse_args()
+    groups = {
+        "deepsdf": partial(deepsdf.rows, args.mesh),
+        "metasdf": metasdf.rows,
+        "nerf": partial(nerf.rows, args.photos, args.output),
+        "sceneflow": partial(sceneflow.rows, args.pair),
+        "overheads": runs.overheads,
+        "start-up": runs.start_up,
+        "switches": runs.switches,
+        "scale": partial(runs.scale, args.pair),
+    }
+    if unknown := set(args.groups) - groups.keys():
+        parser.error(f"there is no group {', '.join(sorted(unknown))}")
+
+    (limit,) = side_by_side(products, multiplies=True)
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{DEVICE}, {torch.get_num_threads()} threads"
+    print(f"{name}: {limit.notes['flops'] / limit.seconds / 1e9:.0f} GFLOP/s in float32 matrix products\n")
+    print(Row.HEADER, flush=True)
+    for group in args.groups:
+        for row in groups[group]():
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
