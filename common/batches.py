@@ -97,14 +97,15 @@ class Cut:
         """Book a part's terms of the loss, and `others` that are summed in the same way but are not in the loss."""
         for in_loss, values in ((True, terms), (False, others)):
             for name, value in values.items():
-                self._terms[name, in_loss] = self._terms.get((name, in_loss), 0) + value.detach().float()
+                self._terms[name, in_loss] = self._terms.get((name, in_loss), 0) + value.detach().float().reshape(())
 
     def sum(self) -> dict[str, float]:
         """Leave the whole batch's gradient on every leaf, and return its `loss` and each term of it.
 
         Raises before any weight changes if a process was told to stop or a value is not finite.
         """
-        own_terms = {name: term.item() for name, term in self._terms.items()}
+        values = torch.stack(list(self._terms.values())).tolist() if self._terms else []  # Waits for the device.
+        own_terms = dict(zip(self._terms, values, strict=True))
         reports = gather_object([(own_terms, self.stop.signum, time.monotonic() > self.stop.deadline)])
         if signum := max(signum for _, signum, _ in reports):
             raise Interrupted(signum)

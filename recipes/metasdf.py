@@ -153,7 +153,7 @@ def task_losses(spec: Spec, model: MetaSDF, context: Tensor, queries: Tensor, nu
     volumes, weights = model.encode(context[..., :3]), None
     if num_steps:
         weights = adapt(spec, model, model.inputs(volumes, context[..., :3]), context[..., 3], num_steps)
-    outputs = model.decoder(model.inputs(volumes, queries[..., :3]), weights)
+    outputs = model.field(volumes, weights, queries.shape[1])(queries[..., :3])
     losses = shape_losses(model, outputs, queries[..., 3], model.outer_sigma, outer=True)
     wrong_signs = ((model.sdf(outputs) < 0) != (queries[..., 3] < 0)).float().mean(dim=1)
     return losses * (queries.shape[1] if model.encoder else 1), wrong_signs  # FS-SDF sums over the queries.
@@ -253,7 +253,7 @@ def train(run: Run[Spec]) -> None:
         log.warning("With encoder.norm: batch, results depend on the number of processes and on accumulation.")
 
     evaluations = {"val": spec.eval_every if val_tasks else None}
-    notes = {"shapes": {part: [shape.name for shape in members] for part, members in vars(shapes).items()}}
+    notes = {"shapes": shapes.note()}
 
     with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
         if isinstance(spec.pretrain, int) and spec.pretrain >= clock.last_step:
@@ -292,11 +292,10 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
     if adapted and model.meta_trained:
         num_steps = spec.inner.steps if spec.adapt_steps is None else spec.adapt_steps
         weights = [x[0] for x in adapt(spec, model, model.inputs(volumes, points), context[None, :, 3], num_steps)]
-
-    def field(points: Tensor) -> Tensor:
-        return model.sdf(model.decoder(model.inputs(volumes, points[None]), weights))[0]
-
-    return extract_mesh(field, spec.resolution, spec.bound, device=context.device)
+    field = model.field(volumes, weights, 4 * spec.resolution**2)  # About as many nodes lie near a surface.
+    return extract_mesh(
+        lambda points: model.sdf(field(points[None]))[0], spec.resolution, spec.bound, device=context.device
+    )
 
 
 def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":

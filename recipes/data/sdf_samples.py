@@ -11,6 +11,7 @@ from common.console import log
 from recipes.data.prepared import Shape
 
 DISK_READERS = 8
+CPU_GB = 2.0
 
 
 class SampleStore:
@@ -19,7 +20,7 @@ class SampleStore:
     def __init__(
         self,
         shapes: list[Shape],
-        memory_gb: float,
+        memory_gb: float | None,
         device: torch.device,
         read: Callable[[Shape], Sequence[np.ndarray]] = Shape.samples,
     ) -> None:
@@ -27,6 +28,8 @@ class SampleStore:
         self.shapes, self.device, self.read = shapes, device, read
         self._rows: Tensor | None = None
         gigabytes = sum(shape.check() for shape in shapes) / 2**30
+        if memory_gb is None:
+            memory_gb = torch.cuda.mem_get_info(device)[0] / 2**30 / 3 if device.type == "cuda" else CPU_GB
         if gigabytes > memory_gb:
             log.info(f"{len(shapes)} shapes take {gigabytes:.1f} GiB, more than memory_gb, and are read from disk.")
             return

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from common.checkpoints import read_state
 from common.console import log, progress
@@ -43,8 +43,9 @@ class ShapeSpec(RunSpec):
     """Signed distances that `prepare` stores for each mesh."""
     generated_shapes: NonNegativeInt = 0
     """Without `data`, learn from this many generated shapes."""
-    memory_gb: float = Field(default=2.0, ge=0)
-    """Samples are held in memory if they take no more than this, and are otherwise read from disk at each step."""
+    memory_gb: NonNegativeFloat | None = None
+    """Samples are held on the device if they take no more than this, and are otherwise read from disk at each step.
+    By default 2, or on a GPU a third of its free memory."""
 
 
 class Shapes:

@@ -80,6 +80,10 @@ class Parts:
     val: list[Shape]
     test: list[Shape]
 
+    def note(self) -> dict[str, list[str]]:
+        """For a checkpoint to say which shapes it has seen."""
+        return {part: [shape.name for shape in shapes] for part, shapes in vars(self).items()}
+
 
 def find_shapes(run: Run, training: bool) -> Parts:
     """The usable shapes, prepared. Unless `training`, only the test shapes."""
@@ -231,6 +235,6 @@ def _random_maps(spec: AugmentSpec, uniform: Tensor) -> Tensor:
     if spec.mirror:
         scales[:, 0] *= torch.where(uniform[:, 3] < 0.5, -1, 1)
     axes = torch.nn.functional.normalize(torch.special.ndtri(uniform[:, 4:7]), dim=1)
-    turns = axes * math.radians(spec.rotation) * uniform[:, 7:]
-    eye = torch.eye(3, device=uniform.device)
-    return scales[:, :, None] * torch.linalg.matrix_exp(torch.linalg.cross(eye[None], turns[:, None]))
+    angles, eye = math.radians(spec.rotation) * uniform[:, 7, None, None], torch.eye(3, device=uniform.device)
+    cross = torch.linalg.cross(eye[None], axes[:, None])
+    return scales[:, :, None] * (eye + angles.sin() * cross + (1 - angles.cos()) * cross @ cross)  # Rodrigues.

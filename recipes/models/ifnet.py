@@ -1,6 +1,7 @@
 """IF-Net's encoder (Chibane et al. 2020): a cloud becomes voxels, and those a pyramid of features to read anywhere.
 
-Axes: B shapes, P input points, N query points, S side of a volume, C its channels, F features of a query.
+Axes: B shapes, P input points, N query points, S side of a volume, C its channels, F features of a query,
+H width of the layer that takes them.
 Points lie in [-0.5, 0.5]³, whose corners are the corner nodes of every volume.
 """
 
@@ -78,10 +79,13 @@ class Level(nn.Module):
 
 
 class Encoder(nn.Module):
+    shifts: Tensor
+
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec, self.num_features = spec, len(NEIGHBOURS) * sum(spec.volume_channels)
         self.levels = nn.ModuleList(map(Level, spec.volume_channels, spec.channels))
+        self.register_buffer("shifts", torch.tensor(NEIGHBOURS, dtype=torch.int8), persistent=False)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -97,14 +101,34 @@ class Encoder(nn.Module):
 
     def features(self, volumes: list[Tensor], points: Tensor) -> Tensor:
         """[B, N, F] for [B, N, 3] points, ordered by volume, then neighbour, then channel."""
-        positions = points[:, :, None] + STEP[self.spec.kind] * points.new_tensor(NEIGHBOURS)  # [B, N, 7, 3]
         stencils, features = {}, []
         for volume in volumes:
             side = volume.shape[1]
             if side not in stencils:
-                stencils[side] = trilinear_stencil(positions, side, zero_outside=self.spec.kind == "three_level")
+                stencils[side] = self._stencil(points, side)
             features.append(WeightedRows.apply(volume.flatten(0, 3), *stencils[side]).view(*points.shape[:2], -1))
         return torch.cat(features, dim=-1)
+
+    def project(self, volumes: list[Tensor], weight: Tensor) -> list[Tensor]:
+        """Each volume's nodes times their part of a [H, F] or [B, H, F] matrix, as [B, S, S, S, 7, H]."""
+        parts = weight.split([len(NEIGHBOURS) * volume.shape[-1] for volume in volumes], dim=-1)
+        tables = []
+        for volume, part in zip(volumes, parts, strict=True):
+            columns = part.unflatten(-1, (len(NEIGHBOURS), -1)).transpose(-3, -1).flatten(-2)  # […, C, 7·H]
+            table = (volume.flatten(1, 3) @ columns).to(volume.dtype)
+            tables.append(table.view(*volume.shape[:4], len(NEIGHBOURS), -1))
+        return tables
+
+    def projected_features(self, table: Tensor, points: Tensor) -> Tensor:
+        """[B, N, H] a volume's features times the matrix, from `project`. Both are linear, so either may come first."""
+        nodes, weights = self._stencil(points, table.shape[1])
+        neighbour = torch.arange(len(NEIGHBOURS), dtype=nodes.dtype, device=nodes.device)[:, None]
+        rows = (nodes.view(-1, len(NEIGHBOURS), 8) * len(NEIGHBOURS) + neighbour).flatten(1)  # [B·N, 7·8]
+        return WeightedRows.apply(table.flatten(0, 4), rows, weights.view_as(rows)).view(*points.shape[:2], -1)
+
+    def _stencil(self, points: Tensor, side: int) -> tuple[Tensor, Tensor]:
+        positions = points[:, :, None] + STEP[self.spec.kind] * self.shifts.to(points)  # [B, N, 7, 3]
+        return trilinear_stencil(positions, side, zero_outside=self.spec.kind == "three_level")
 
 
 def voxelize(clouds: Tensor, side: int) -> Tensor:
@@ -118,7 +142,8 @@ def trilinear_stencil(positions: Tensor, side: int, zero_outside: bool) -> tuple
 
     Outside the cube a volume is zero, or else has the value of its nearest border.
     """
-    grid = ((positions + 0.5) * (side - 1)).flatten(0, -2).T.contiguous()  # [3, M]: long rows keep this vectorised.
+    grid = ((positions + 0.5) * (side - 1)).flatten(0, -2)
+    grid = _transposed(grid)  # [3, M]: long rows keep this vectorised.
     grid = grid if zero_outside else grid.clamp(0, side - 1)
     nodes = torch.stack([grid.floor(), grid.floor() + 1], dim=1)  # [3, 2, M]
     clamped = nodes.clamp(0, side - 1)
@@ -130,4 +155,8 @@ def trilinear_stencil(positions: Tensor, side: int, zero_outside: bool) -> tuple
     )
     indices = (((shape * side + x) * side)[:, None] + y)[:, :, None] * side + z  # [2, 2, 2, M]
     weights = (wx[:, None] * wy)[:, :, None] * wz
-    return indices.view(8, -1).T.contiguous(), weights.view(8, -1).T.contiguous()
+    return _transposed(indices.view(8, -1)), _transposed(weights.view(8, -1))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix[None].mT.contiguous()[0]  # For two axes PyTorch has a special copy, which is slow on narrow matrices.

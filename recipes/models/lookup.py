@@ -24,6 +24,11 @@ class WeightedRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         indices, weights = (tensor.flatten() for tensor in ctx.saved_tensors)
         rows, order = indices.sort(stable=True)
-        counts = torch.bincount(rows, minlength=ctx.num_rows)
+        counts = count(rows, ctx.num_rows)
         starts, weights = counts.cumsum(0) - counts, weights.index_select(0, order)
         return F.embedding_bag(order // ctx.bag, gradient, starts, per_sample_weights=weights, mode="sum"), None, None
+
+
+def count(values: Tensor, length: int) -> Tensor:
+    """How often each of `range(length)` occurs. Unlike `bincount`, it does not make the host wait for a GPU."""
+    return values.new_zeros(length).index_add_(0, values, torch.ones_like(values))

@@ -4,6 +4,7 @@ Axes: B shapes, N points, F inputs of the decoder, O its outputs.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
 from typing import ClassVar, Literal
@@ -14,9 +15,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from common.spec import Settings
-from recipes.models.ifnet import Encoder, EncoderSpec
+from recipes.models.ifnet import NEIGHBOURS, Encoder, EncoderSpec
+from recipes.models.linear import linear
 
 NUM_OCTAVES = 5
+PROJECTED_CHANNELS = 64
+"""With fewer channels, a volume's features are cheaper to read than their product with the first layer."""
 
 RateKind = Literal["static", "global", "per_step", "simple_per_parameter", "per_parameter"]
 Weights = list[Tensor]
@@ -78,14 +82,18 @@ class Decoder(nn.Module):
                 nn.init.zeros_(layer.bias)
             nn.init.constant_(layers[-1].weight, math.sqrt(math.pi / sizes[-2]))
 
-    def forward(self, inputs: Tensor, weights: Weights | None = None) -> Tensor:
-        """[B, N, O] from [B, N, F], by default with the weights that all shapes start from."""
+    def forward(self, inputs: Tensor, weights: Weights | None = None, added: Sequence[Tensor] = ()) -> Tensor:
+        """[B, N, O] from [B, N, F], by default with the weights that all shapes start from.
+
+        `added` are further terms of the first layer.
+        """
         x, weights = inputs, weights or list(self.parameters())
         for index, (weight, bias) in enumerate(zip(weights[::2], weights[1::2], strict=True)):
             x = F.relu(x) if index else x
             # Half precision would blur the coordinates that a decoder without an encoder is given.
             with torch.autocast(x.device.type, enabled=False) if self.on_points and not index else nullcontext():
-                x = F.linear(x, weight, bias) if weight.ndim == 2 else torch.baddbmm(bias[:, None], x, weight.mT)
+                x = linear(x, weight, bias) if weight.ndim == 2 else torch.baddbmm(bias[:, None], x, weight.mT)
+            x = x if index else sum(added, x)
         return x.to(inputs.dtype)
 
 
@@ -120,6 +128,23 @@ class MetaSDF(nn.Module):
             return self.encoder.features(volumes, points)
         waves = [wave(points * 2**octave) for octave in range(self.octaves) for wave in (torch.sin, torch.cos)]
         return torch.cat([points, *waves], dim=-1)
+
+    def field(self, volumes: list[Tensor], weights: Weights | None, num_points: int) -> Callable[[Tensor], Tensor]:
+        """`decoder(inputs(volumes, points), weights)` as a function, for about `num_points` points in all.
+
+        Most of the decoder's work is its first layer on the coarse volumes. If those have far fewer nodes than there
+        are points, the layer is applied to the nodes, once.
+        """
+        first, *others = weights or self.decoder.parameters()
+        fine = [x for x in volumes if x.shape[-1] < PROJECTED_CHANNELS or 4 * x.shape[1] ** 3 > num_points]
+        if (encoder := self.encoder) is None or len(fine) == len(volumes):
+            return lambda points: self.decoder(self.inputs(volumes, points), weights)
+        num_fine = len(NEIGHBOURS) * sum(volume.shape[-1] for volume in fine)
+        tables = encoder.project(volumes[len(fine) :], first[..., num_fine:])
+        rest = [first[..., :num_fine].contiguous(), *others]
+        return lambda points: self.decoder(
+            self.inputs(fine, points), rest, [encoder.projected_features(table, points) for table in tables]
+        )
 
     def sdf(self, outputs: Tensor) -> Tensor:
         """[B, N] signed distances, negative inside, from the decoder's [B, N, O] outputs."""

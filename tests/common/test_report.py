@@ -2,9 +2,14 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import trimesh
 
-from common.report import write_report
+from common.report import grouped, write_report
+from common.turntable import MAX_FACES, simplified
+from recipes import nerf
+from tests.helpers import call, rows
 
 
 @pytest.mark.parametrize(
@@ -19,3 +24,32 @@ def test_a_curve_is_drawn_to_scale_and_names_stay_text(values, heights):
     (points,) = re.findall(r'<polyline points="(.*?)"', page)
     assert [float(point.split(",")[1]) for point in points.split()] == pytest.approx(heights, abs=0.1)
     assert "<b>loss" not in page and "<script>" not in page
+
+
+def test_variants_stand_under_their_score():
+    metrics = dict.fromkeys(["epe", "epe_icp", "acc", "epe_moving", "epe_moving_icp", "gap_p75"], 1.0)
+    found = [(name, list(variants)) for name, _, variants in grouped(metrics)]
+    assert found == [("epe", ["icp"]), ("acc", []), ("epe_moving", ["icp"]), ("gap_p75", [])]
+
+
+def test_the_report_is_current_during_training(tiny_spec, monkeypatch):
+    pages, train_step = [], nerf.train_step
+
+    def look_and_step(*args):
+        pages.append(Path("run/report.html").read_text() if pages else "")
+        return train_step(*args)
+
+    monkeypatch.setattr(nerf, "train_step", look_and_step)
+    call(nerf, *tiny_spec(nerf), "--run", "run", eval_every=5)
+    assert "At step 1 of 12" in pages[1] and "Scores" not in pages[1]
+    psnr = next(row["test/psnr"] for row in rows("run") if "loss" not in row)
+    assert all(x in pages[5] for x in ("At step 5 of 12", f"<b>{psnr:.4g}</b>", "photo, render, depth", "refresh"))
+    assert not re.search("At step|refresh", Path("run/report.html").read_text())
+
+
+def test_a_large_mesh_is_cut_down_to_much_the_same_surface():
+    ball = trimesh.creation.icosphere(6, 0.9)
+    small = trimesh.Trimesh(*simplified(ball.vertices, ball.faces), process=False)
+    assert MAX_FACES / 2 < len(small.faces) <= MAX_FACES < len(ball.faces)
+    assert small.area == pytest.approx(ball.area, rel=0.02)
+    np.testing.assert_allclose(np.linalg.norm(small.vertices, axis=1), 0.9, atol=1e-3)

@@ -83,6 +83,12 @@ def bf16(rank):
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
 
 
+def compiled(rank):
+    """With the backend that only traces, as the others take minutes. Says so once something has been traced."""
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = "EAGER"
+    torch._dynamo.on_compile_end(lambda _: print("frames compiled", flush=True))
+
+
 def scaled(scale, rank):
     """fp16's loss scaling, which Accelerate leaves off on a CPU. The arithmetic stays float32, so as to compare it."""
 

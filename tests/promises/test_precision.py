@@ -35,3 +35,10 @@ def test_an_overflow_under_the_scaler_skips_one_update(case):
     learnt = [name for name in weights("run") if name.endswith("weight")]
     assert learnt and all(torch.equal(weights("run", 1)[name], weights("run", 2)[name]) for name in learnt)
     assert json.loads(Path("run/checkpoints/step-2/state.json").read_text())["scaler"]["scale"] == 512
+
+
+def test_compiling_changes_neither_losses_nor_the_names_of_the_weights(case):
+    case.call(run="plain", steps=2, **(settings := {"eikonal_weight": 0} if case.name == "deepsdf" else {}))
+    assert "frames compiled" in case.finish(steps=2, before=faults.compiled, **settings)
+    np.testing.assert_allclose(losses("run"), losses("plain"), rtol=1e-5)
+    assert weights("run").keys() == weights("plain").keys()

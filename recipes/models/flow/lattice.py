@@ -9,6 +9,7 @@ int64 key, so that a step on the lattice is an addition, and a sorted tensor of 
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -98,6 +99,7 @@ def kernel_size(radius: int) -> int:
     return (radius + 1) ** 4 - radius**4
 
 
+@cache
 def offsets(radius: int, device: torch.device) -> Tensor:
     """[F] steps from a key to its neighbours, in the order of a kernel's weights. The first is no step."""
     counts = torch.tensor([n for n in itertools.product(range(radius + 1), repeat=4) if 0 in n], device=device)
@@ -110,4 +112,5 @@ def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     exists = keys[found] == wanted
     counts = exists.sum(dim=1).tolist()
-    return list(zip(exists.nonzero()[:, 1].contiguous().split(counts), found[exists].split(counts), strict=True))
+    offset, place = exists.nonzero().T.contiguous()
+    return list(zip(place.split(counts), found[offset, place].split(counts), strict=True))

@@ -12,6 +12,7 @@ The grid's box is [-1, 1]³. Unless the scene is a lone object, all of space bey
 # Axes: R rays, K stretches along a ray, M stretches picked, P points, S samples kept on a ray, N nodes, C channels.
 
 import math
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -20,7 +21,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from common.spec import Settings
-from recipes.models.lookup import WeightedRows
+from recipes.models.lookup import WeightedRows, count
 from recipes.models.radiance.rendering import Draw, Rays, Rendering, Scene, compositing_weights
 
 SHELL = 0.35
@@ -112,17 +113,18 @@ class GridField(nn.Module):
         with torch.no_grad():
             picked = self._pick_stretches(path, step)  # [R, K]
             ray, stretch = picked.nonzero().T  # [M]
+            sums_before = partial(_sums_before, places=ray * picked.shape[1] + stretch, shape=picked.shape)
             within = torch.arange(STRETCH, device=ray.device)
             marks = ((stretch * STRETCH + jitter[ray])[:, None] + within) * step  # [M, STRETCH]
             points, depths, lengths = path.at(marks, ray)
             points, lengths = points.flatten(1), lengths * step
             thickness = _density(self._look_up(points)).view_as(marks) * lengths
-            visible = _sums_before(thickness, picked) < HIDDEN
+            visible = sums_before(thickness) < HIDDEN
             chance = (thickness / (spec.faint if draw else spec.faint / 4)).clamp(max=1) * visible
             # One lot per ray, so that the kept samples are evenly spread over its optical thickness.
-            kept = ((_sums_before(chance, picked) + lot[ray, None]).frac() + chance >= 1).flatten().nonzero()[:, 0]
+            kept = ((sums_before(chance) + lot[ray, None]).frac() + chance >= 1).flatten().nonzero()[:, 0]
             ray = ray[kept // STRETCH]  # [P]
-            counts = torch.bincount(ray, minlength=num_rays)
+            counts = count(ray, num_rays)
             slot = torch.arange(len(ray), device=ray.device) - (counts.cumsum(0) - counts)[ray]
             shape = (num_rays, max(1, int(counts.max())))
             places = ray * shape[1] + slot
@@ -158,8 +160,8 @@ class GridField(nn.Module):
 
     def _pick_stretches(self, path: "_Paths", step: float) -> Tensor:
         """[R, K] whether there may be density on each stretch of each ray."""
-        count = math.ceil(2 * (math.sqrt(3) + self.shell) / (STRETCH * step))
-        starts = torch.arange(count, device=path.length.device) * (STRETCH * step)
+        most = math.ceil(2 * (math.sqrt(3) + self.shell) / (STRETCH * step))
+        starts = torch.arange(most, device=path.length.device) * (STRETCH * step)
         points, _, _ = path.at(starts + STRETCH * step / 2)
         x, y, z = ((points + 1) * ((self.side - 1) / 2 / STRETCH)).int().clamp(0, len(self.coarse_map) - 1)
         cells = (z * len(self.coarse_map) + y) * len(self.coarse_map) + x
@@ -270,7 +272,7 @@ def _density(raw: Tensor) -> Tensor:
     return DENSITY_SCALE * F.softplus(raw + DENSITY_SHIFT)
 
 
-def _sums_before(values: Tensor, picked: Tensor) -> Tensor:
-    """For [M, STRETCH] values on the stretches that [R, K] marks, the sum of all earlier ones on the same ray."""
-    totals = values.new_zeros(picked.shape).masked_scatter(picked, values.sum(dim=1))
-    return (totals.cumsum(dim=1) - totals).masked_select(picked)[:, None] + values.cumsum(dim=1) - values
+def _sums_before(values: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
+    """For [M, STRETCH] values on the stretches at [M] flat places of [R, K], the sum of the ray's earlier ones."""
+    totals = values.new_zeros(shape.numel()).index_copy_(0, places, values.sum(dim=1)).view(shape)
+    return (totals.cumsum(dim=1) - totals).flatten().index_select(0, places)[:, None] + values.cumsum(dim=1) - values

@@ -1,0 +1,101 @@
+"""Reports as Chromium shows them."""
+
+import io
+import shlex
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from common.pictures import BLUE, render_mesh
+from common.report import write_report
+from common.turntable import Panel
+from tests.helpers import TINY, call, results
+from tests.promises.cases import SCORED
+
+HOSTILE = """</script><img src=x onerror="document.title='ran'">{{ 7 * 7 }}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on the path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. Afterwards, it must have asked for no other file and raised no error."""
+    page, requests, errors = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+    yield lambda path: page.goto(Path(path).resolve().as_uri()) and page
+    page.close()
+    assert not errors and [url.rpartition("/")[2] for url in requests] == ["report.html"]
+
+
+def pixels(canvas):
+    """[H, W, 3] on white."""
+    image = Image.open(io.BytesIO(bytes(canvas.evaluate(READ_CANVAS))))
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), float)
+
+
+READ_CANVAS = "async (x) => [...new Uint8Array(await (await new Promise((done) => x.toBlob(done))).arrayBuffer())]"
+
+
+def test_a_mesh_looks_as_rays_see_it_and_turns_with_the_mouse(visit):
+    mesh = trimesh.creation.torus(0.5, 0.2) + trimesh.creation.box([0.2, 0.3, 0.9]).apply_translation([0.5, 0, 0.3])
+    panels = [Panel.of_mesh(HOSTILE, BLUE, mesh.vertices, mesh.faces), Panel.of_cloud("input", BLUE, mesh.vertices)]
+    scores = {"step": 1, "metrics": {HOSTILE: 1.0}, "items": {HOSTILE: {HOSTILE: 1.0}}}
+    write_report(Path(), "recipe", {"description": HOSTILE}, scores, {HOSTILE: panels})
+    page = visit("report.html")
+    assert page.inner_text("body").count(HOSTILE) == 7 and page.title() != "ran"
+
+    solid, cloud = page.locator("canvas").all()
+    before = pixels(solid), pixels(cloud)
+    assert np.abs(before[0] - render_mesh(mesh.vertices, mesh.faces, BLUE, 512)).mean() < 1
+    solid.hover(position={"x": 50, "y": 100})
+    page.mouse.down()
+    solid.hover(position={"x": 176, "y": 100})  # A quarter turn, at 80 pixels to the radian.
+    page.mouse.up()
+    page.evaluate("new Promise(requestAnimationFrame)")
+    turn = trimesh.transformations.rotation_matrix(126 / 80, [-0.339, 0.339, 0.877])
+    turned = render_mesh(trimesh.transform_points(mesh.vertices, turn), mesh.faces, BLUE, 512)
+    assert np.abs(pixels(solid) - turned).mean() < 1 < np.abs(pixels(cloud) - before[1]).mean()
+    solid.dblclick()
+    np.testing.assert_array_equal(pixels(solid), before[0])
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(name, tiny_spec, visit):
+    recipe = import_module(f"recipes.{name}")
+    shown = {
+        "deepsdf": {"steps": 150, "decoder_lr": 2e-3},
+        "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3, "test_share": 0.1},
+        "nerf": {"video_frames": 2, "resolution": 0},
+    }
+    settings = SCORED[name] | {"eval_every": "null"} | shown.get(name, {})
+    *_, report, command = call(recipe, *tiny_spec(recipe), "--run", "my run", **settings).splitlines()
+    page, outcome = visit(report.removeprefix("Report: ")), results("my run")
+
+    assert page.locator("h2").all_inner_texts() == ["Results", "Curves, by step", "Each item, worst first", "Settings"]
+    assert page.locator(".score b").first.inner_text() == f"{next(iter(outcome['metrics'].values())):.4g}"
+    assert page.locator(".scroll td:first-child").all_inner_texts() == list(outcome["items"])
+    if name in ("deepsdf", "metasdf"):
+        assert page.locator(".turntable").count() == len(outcome["items"])
+        assert all((pixels(canvas) < 255).mean() > 0.001 for canvas in page.locator("canvas").all())
+    else:
+        widths = page.locator("img").evaluate_all("(images) => images.map((x) => x.naturalWidth)")
+        assert len(widths) == len(outcome["items"]) and all(widths)
+
+    _, python, script, *arguments = shlex.split(command)
+    assert (python, script) == ("python", recipe.__file__)
+    call(recipe, *arguments)
+    assert any(Path("my run/predictions").iterdir())
