@@ -4,24 +4,46 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PLAIN_CAUSES: dict[type | str, str] = {
+    RecursionError: "it is nested too deeply",
+    UnicodeDecodeError: "it has text that is not UTF-8",
+    "string or file could not be read to its end due to unmatched data": "a value is not a plain number",
+}
+"""Our words for a parser's error, by its type or its own words."""
+
 
 class UserError(Exception):
     """Ends a command with status 2. The message names the file or key, what was found and what to do."""
 
 
+class OverLimit(ValueError):
+    """An input is larger than docs/inputs.md allows. `reading` adds the file's name."""
+
+
+def require_at_most(count: int, limit: int, unit: str) -> None:
+    """Call it inside `reading`, before anything of that size is made."""
+    if count > limit:
+        raise OverLimit(f"it has {count:,} {unit}, over the limit of {limit:,}")
+
+
 @contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
+def reading(path: Path, kind: str, max_bytes: int | None = None) -> Iterator[None]:
     """Turn whatever a parser raises on `path` into an error that names it. `kind` is what it should hold."""
     if not path.is_file():
         raise UserError(f"{path}: no such file. Expected {kind}; check the path.")
     if path.stat().st_size == 0:
         raise UserError(f"{path}: the file is empty. Expected {kind}; restore it or make it again.")
     try:
+        if max_bytes and path.stat().st_size > max_bytes:
+            raise OverLimit(f"it is over the limit of {max_bytes >> 20:,} MiB")
         yield
     except (UserError, MemoryError):
         raise
+    except OverLimit as error:
+        raise UserError(f"{path}: cannot be read as {kind}: {error}. Reduce it, or check that it is whole.") from None
     except Exception as error:  # Parsers raise anything from KeyError to struct.error on a damaged file.
         cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = PLAIN_CAUSES.get(type(error)) or PLAIN_CAUSES.get(cause, cause)
         raise UserError(f"{path}: cannot be read as {kind} ({cause}). Mend it, restore it or make it again.") from error
 
 

@@ -1,8 +1,9 @@
-"""Writing files so that they appear whole or not at all."""
+"""Finding files, and writing them so that they appear whole or not at all."""
 
 import json
 import os
 import shutil
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,6 +59,20 @@ def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited)
+        shown = (name for name in folders if name[0] != "." and name != "__MACOSX")
+        folders[:] = sorted(name for name in shown if Path(parent, name).resolve() not in visited)
         found += [Path(parent, name) for name in names if name[0] != "." and name.lower().endswith(suffixes)]
     return sorted(found)
+
+
+def plain_name(name: str) -> str:
+    """Equal for names that macOS takes to be the same: in any letter case, with accents composed or not."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def any_case(folder: Path, relative: str) -> Path:
+    """`folder / relative`, with each part spelt as it is on disk, if it is there."""
+    for name in Path(relative).parts:
+        entries = sorted(folder.iterdir()) if folder.is_dir() and not (folder / name).exists() else []
+        folder = next((entry for entry in entries if plain_name(entry.name) == plain_name(name)), folder / name)
+    return folder
