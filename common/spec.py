@@ -23,9 +23,10 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from common.errors import UserError, reading
+from common.errors import OverLimit, UserError, reading
 
 MAX_SPEC_BYTES = 1 << 20
+MAX_SPEC_DEPTH = 32
 
 
 def _interval(value: Any) -> int | str:
@@ -103,14 +104,43 @@ Spec = TypeVar("Spec", bound=RunSpec)
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML in which `1e-4` is a number and no key is given twice."""
+    """Safe YAML in which `1e-4` is a number, no key is given twice, and aliases stay within the limits."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _require_small(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         unique_keys([(key.value, None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 takes ShapeNet's 03001627 for octal. As text it suits both a name and a decimal number."""
+    return node.value if re.match(r"[-+]?0\d|.*:", node.value) else loader.construct_yaml_int(node)
+
+
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # A folder named by its date.
+
+
+def _require_small(root: Any) -> None:
+    """Walk YAML nodes or parsed JSON. An alias counts each time it is used, as it will when the spec is checked."""
+    pending, size = [(root, 0)], 0
+    while pending:
+        item, depth = pending.pop()
+        value = item.value if isinstance(item, yaml.Node) else item
+        if isinstance(item, yaml.MappingNode):
+            value = [node for pair in value for node in pair]
+        if isinstance(value, list | dict | str):
+            size += len(value)
+        if isinstance(value, list | dict):
+            if depth == MAX_SPEC_DEPTH:
+                raise OverLimit(f"it is nested too deeply, over the limit of {MAX_SPEC_DEPTH} levels")
+            pending += [(member, depth + 1) for member in (value.values() if isinstance(value, dict) else value)]
+        if size > MAX_SPEC_BYTES:
+            raise OverLimit("with its aliases written out, it is over the limit of 1 MiB")
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -125,11 +155,10 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The keys of a YAML or JSON file, unchecked."""
-    with reading(path, "a spec in YAML or JSON"):
-        if path.stat().st_size > MAX_SPEC_BYTES:
-            raise ValueError("it is over the limit of 1 MiB")
+    with reading(path, "a spec in YAML or JSON", MAX_SPEC_BYTES):
         if path.suffix.lower() == ".json":
             settings = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+            _require_small(settings)
         else:
             settings = yaml.load(path.read_bytes(), _Loader)
         if not isinstance(settings, dict):
@@ -190,7 +219,7 @@ def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]
         return key, text  # A folder may well be called 010, or have a # in its name.
     try:
         return key, yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         raise UserError(f"--set {key}: cannot read {reprlib.repr(text)}. Write a list as [1, 2, 3].") from None
 
 

@@ -50,6 +50,6 @@ def translate_flags(args: argparse.Namespace) -> None:
 def _step_of_epoch(shelf: Shelf, epoch: str, saved: Path) -> str:
     ends = {str(number): step for number, step in shelf.epoch_ends().items()}
     if epoch not in ends:
-        known = dict.fromkeys([*(path.stem for path in sorted(saved.glob("*.pth"))), *ends])
+        known = dict.fromkeys([*(path.stem for path in sorted(saved.glob("[!.]*.pth"))), *ends])
         raise UserError(f"-c {epoch}: no checkpoint of that epoch. There are: {some(known, 50) or 'none'}.")
     return str(ends[epoch])

@@ -99,7 +99,7 @@ def read_spec(path: Path) -> dict[str, Any] | None:
     network_keys = [*NETWORK_DEFAULTS, *SIREN_DEFAULTS]
     for mapping, keys in ((specs, known), (specs["NetworkSpecs"], network_keys)):
         for key in (key for key in mapping if key not in keys):
-            nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0.85)
+            nearest = difflib.get_close_matches(str(key), keys, n=1, cutoff=0.85)
             log.warning(f"{path}: the key {key} is not used." + (f" Did you mean {nearest[0]}?" if nearest else ""))
     return settings
 

@@ -48,9 +48,7 @@ def read_entries(path: Path) -> tuple[type[FovNerf | NerfPytorch], dict[str, Any
             if path.with_name(name).is_file():
                 return read_entries(path.with_name(name))
         raise UserError(f"{path} holds no settings, and no args.txt or config.txt is beside it. Give --spec as well.")
-    with reading(path, "a config of FoV-NeRF or nerf-pytorch"):
-        if path.stat().st_size > MAX_SPEC_BYTES:
-            raise ValueError("it is over the limit of 1 MiB")
+    with reading(path, "a config of FoV-NeRF or nerf-pytorch", MAX_SPEC_BYTES):
         parser = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None, allow_no_value=True)
         lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
         parser.read_file(["[options]", *lines], path.name)
@@ -80,6 +78,7 @@ def checked(kind: type[FovNerf | NerfPytorch], entries: dict[str, Any], source: 
 def _value(text: str | None) -> Any:
     if text is None:
         return True
+    text = text.strip("'\"")
     if text.startswith("[") and text.endswith("]"):
         return [item.strip().strip("'\"") for item in text[1:-1].split(",") if item.strip()]
-    return text.strip("'\"")
+    return text
