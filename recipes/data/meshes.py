@@ -2,16 +2,16 @@
 
 import codecs
 import io
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from common.errors import reading
+from common.errors import OverLimit, reading, require_at_most
 from common.files import write_bytes
 from common.metrics import Surface
+from recipes.data import mesh_files
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -50,17 +50,16 @@ class Frame:
 
 def read_content(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError("it is over the limit of 2 GiB")
+        raise OverLimit("it is over the limit of 2 GiB")
     return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-def read_whole(path: Path) -> bytes:
-    """The content of a file that is not cut short. trimesh would return what is left of one."""
-    content = read_content(path)
-    promised = _promised_lines(path.suffix.lower()[1:], content[: 1 << 16])
-    if promised and len(content.strip().splitlines()) < promised:
-        raise ValueError("it is cut short: it has fewer lines than its header promises")
-    return content
+def read_whole(path: Path, max_vertices: int = mesh_files.MAX_VERTICES) -> bytes:
+    """The content of a mesh file that is within the limits and not cut short, as trimesh needs it."""
+    if (kind := path.suffix.lower()[1:]) in ("ply", "off"):
+        with path.open("rb") as file:
+            mesh_files.require_small(kind, file.read(mesh_files.HEADER_BYTES), max_vertices)
+    return mesh_files.checked(kind, read_content(path), max_vertices)
 
 
 def read_scene(path: Path) -> Any:
@@ -72,16 +71,6 @@ def read_scene(path: Path) -> Any:
     return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
 
 
-def _promised_lines(kind: str, start: bytes) -> int:
-    """How many lines a text PLY or OFF file must have at least."""
-    if kind == "off" and (counts := re.search(rb"OFF(?:\s|#.*\n)*(\d+)\s+(\d+)", start)):
-        return len(start[: counts.end()].strip().splitlines()) + int(counts[1]) + int(counts[2])
-    header = start.partition(b"end_header")[0]
-    if kind == "ply" and b"format ascii" in header:
-        return len(header.splitlines()) + 1 + sum(map(int, re.findall(rb"(?m)^element \w+ (\d+)", header)))
-    return 0
-
-
 def read_mesh(path: Path) -> "Trimesh":
     """All triangles of a file as one mesh, in the file's own units."""
     with reading(path, "a mesh"):
@@ -91,12 +80,12 @@ def read_mesh(path: Path) -> "Trimesh":
 def mesh_of(scene: Any) -> "Trimesh":
     import trimesh
 
-    parts = []
-    for node in scene.graph.nodes_geometry:
-        transform, name = scene.graph[node]
-        part = scene.geometry[name]
-        if len(getattr(part, "faces", ())):
-            parts.append((trimesh.transform_points(part.vertices, transform), part.faces))
+    nodes = (scene.graph[node] for node in scene.graph.nodes_geometry)
+    placed = [(scene.geometry[name], to) for to, name in nodes if len(getattr(scene.geometry[name], "faces", ()))]
+    # A scene can place one part any number of times.
+    require_at_most(sum(len(part.faces) for part, _ in placed), mesh_files.MAX_FACES, "faces")
+    require_at_most(sum(len(part.vertices) for part, _ in placed), 3 * mesh_files.MAX_FACES, "corners")
+    parts = [(trimesh.transform_points(part.vertices, to), part.faces) for part, to in placed]
     if not parts:
         raise ValueError("it has no triangles")
     vertices, faces = trimesh.util.append_faces(*zip(*parts, strict=True))
