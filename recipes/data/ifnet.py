@@ -1,20 +1,23 @@
 """Shapes prepared as IF-Net and FS-SDF prepare them. They lie in [-0.5, 0.5]³, which serves as their own units."""
 
 import pickle
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.errors import UserError, reading, some
+from common.errors import UserError, reading, require_at_most, some
 from common.metrics import Surface
+from recipes.data.arrays import Archive
 from recipes.data.meshes import Frame
 from recipes.data.prepared import Shape
+from recipes.data.splits import MAX_SPLIT_BYTES, name_inside
 
 SIGMAS = ("0.1", "0.01")
 PARTS = ("train", "val", "test")
+MAX_LIST_BYTES = 4 * MAX_SPLIT_BYTES
+"""NumPy takes four bytes for a letter."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class IfNetShape(Shape):
         """[·, 4] rows of x, y, z and distance: those spread widely around the surface, and those close to it."""
         halves = []
         for path in self._sample_files():
-            with reading(path, "FS-SDF's boundary samples"), np.load(path) as arrays:
+            with reading(path, "FS-SDF's boundary samples"), Archive(path) as arrays:
                 rows = np.column_stack([arrays["points"], arrays["occupancies"]]).astype(np.float32)
                 halves.append(rows[np.isfinite(rows).all(axis=1)])
                 if not len(halves[-1]) or rows.shape[1] != 4:
@@ -40,8 +43,8 @@ class IfNetShape(Shape):
     def check(self) -> int:
         size = 0
         for path in self._sample_files():
-            with reading(path, "FS-SDF's boundary samples"), np.load(path) as arrays:
-                size += arrays.zip.getinfo("points.npy").file_size
+            with reading(path, "FS-SDF's boundary samples"), Archive(path) as arrays:
+                size += arrays.size_of("points")
         return size
 
     def frame(self) -> Frame:
@@ -52,7 +55,7 @@ class IfNetShape(Shape):
         path = self.file(self.cloud_file)
         if not path.exists() and self.mesh:
             return super().cloud()
-        with reading(path, "FS-SDF's input points for this number of voxels and points"), np.load(path) as arrays:
+        with reading(path, "FS-SDF's input points for this number of voxels and points"), Archive(path) as arrays:
             if not np.isfinite(points := arrays["point_cloud"].astype(np.float32).reshape(-1, 3)).all():
                 raise ValueError("a point is not finite")
             return points
@@ -77,16 +80,11 @@ def cloud_file(voxels: int, points: int, noise: float = 0.0) -> str:
 def read_parts(root: Path, category: str | None) -> list[list[str]]:
     """The names of the training, validation and test shapes."""
     path = root / ("split.npz" if category is None else "cat_splits.npz")
-    with reading(path, "IF-Net's lists train, val and test"), np.load(path) as arrays:
+    with reading(path, "IF-Net's lists train, val and test"), Archive(path, max_bytes=MAX_LIST_BYTES) as arrays:
         if category is not None and category not in arrays:
             raise UserError(f"category: {path} has no {category!r}, only {some(arrays, 20)}.")
-        lists = arrays if category is None else _pickled_lists(arrays.zip, category)
-        parts = [
-            [str(name).replace("\\", "/").strip("/") for name in np.asarray(lists[part]).astype(str)] for part in PARTS
-        ]
-        if outside := [name for part in parts for name in part if ".." in name.split("/") or ":" in name]:
-            raise ValueError(f"{outside[0]!r} is not a name of something inside the data folder")
-    return parts
+        lists = arrays if category is None else _pickled_lists(arrays, category)
+        return [[name_inside(str(name)) for name in np.asarray(lists[part]).astype(str)] for part in PARTS]
 
 
 def shapes_of(root: Path, names: list[str], cloud: str) -> list[Shape]:
@@ -101,19 +99,37 @@ def shapes_of(root: Path, names: list[str], cloud: str) -> list[Shape]:
     ]
 
 
+class _Pickled:
+    """Stands in for NumPy's array, scalar and dtype. The real ones would take sizes and pointers on trust."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def values(self) -> list[Any]:
+        dtype, content = (self.state[2], self.state[4]) if hasattr(self, "state") else self.arguments
+        if isinstance(content, list):
+            return content
+        return np.frombuffer(content, dtype.state[1] + dtype.arguments[0]).tolist()
+
+
 class _ArraysOnly(pickle.Unpickler):
-    """Builds NumPy arrays and plain containers, and refuses everything else."""
+    """Builds stand-ins for NumPy arrays and plain containers, and refuses everything else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        builders = {"ndarray": np.ndarray, "dtype": np.dtype}
-        builders |= {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64(0).__reduce__()[0]}  # type: ignore[dict-item]
-        if module.partition(".")[0] != "numpy" or name not in builders:
+        if module.partition(".")[0] != "numpy" or name not in ("ndarray", "dtype", "_reconstruct", "scalar"):
             raise ValueError(f"it holds {module}.{name}, which could run code and is not loaded")
-        return builders[name]
+        return _Pickled
 
 
-def _pickled_lists(archive: zipfile.ZipFile, category: str) -> dict[str, Any]:
-    with archive.open(f"{category}.npy") as file:
+def _pickled_lists(arrays: Archive, category: str) -> dict[str, Any]:
+    require_at_most(arrays.size_of(category), MAX_LIST_BYTES, "bytes in one array")
+    assert arrays.zip
+    with arrays.zip.open(f"{category}.npy") as file:
         np.lib.format.read_magic(file)
         np.lib.format.read_array_header_1_0(file)
-        return _ArraysOnly(file).load().item()
+        (content,) = _ArraysOnly(file).load().values()
+    lists = {part: x.values() if isinstance(x := content[part], _Pickled) else x for part in PARTS}
+    return {part: [x.values()[0] if isinstance(x, _Pickled) else x for x in names] for part, names in lists.items()}

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from common import draws
 from common.errors import UserError, reading, some
-from common.files import visible_files
+from common.files import plain_name, visible_files
 from common.spec import unique_keys
 from recipes.data.meshes import MESH_SUFFIXES
+
+MAX_SPLIT_BYTES = 64 << 20
 
 
 def read_split(path: Path) -> list[str]:
     """The names `<dataset>/<class>/<id>` of a split file, in its order."""
-    with reading(path, 'a split file such as {"dataset": {"class": ["id", …]}}'):
+    with reading(path, 'a split file such as {"dataset": {"class": ["id", …]}}', MAX_SPLIT_BYTES):
         names = []
         for dataset, classes in json.loads(path.read_bytes(), object_pairs_hook=unique_keys).items():
             if not isinstance(classes, dict) or not all(isinstance(ids, list) for ids in classes.values()):
@@ -22,6 +24,21 @@ def read_split(path: Path) -> list[str]:
             for class_name, ids in classes.items():
                 names += ["/".join(_part(part) for part in (dataset, class_name, id_)) for id_ in ids]
     return names
+
+
+def read_list(path: Path, kind: str) -> list[str]:
+    """The names in a text file that has one on each line, as `name_inside` gives them."""
+    with reading(path, kind, MAX_SPLIT_BYTES):
+        lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
+        return [name_inside(line) for line in lines if line and line[0] != "#"]
+
+
+def name_inside(listed: str) -> str:
+    """A listed path as one under the data folder. IF-Net's begin with a slash, which is therefore not the root."""
+    parts = [part for part in listed.strip().replace("\\", "/").split("/") if part not in ("", ".")]
+    if not parts or ".." in parts or ":" in listed:
+        raise ValueError(f"{listed!r} is not a name of something inside the data folder")
+    return "/".join(parts)
 
 
 def _part(part: object) -> str:
@@ -82,7 +99,7 @@ class MeshFolder:
         """The mesh whose file or folder is called by the name's id; class and dataset decide between several."""
         if name in self.named:
             return self.named[name]
-        dataset, class_name, id_ = name.casefold().split("/", 2)
+        dataset, class_name, id_ = plain_name(name).split("/", 2)
         *folders, last = id_.split("/")
         found = [path for path in self._by_label.get(last, []) if set(folders) <= self._labels(path)]
         # Where the class is a folder, a mesh of that id in another class is not the one.
@@ -95,4 +112,4 @@ class MeshFolder:
         return found[0] if found else None
 
     def _labels(self, path: Path) -> set[str]:
-        return {part.casefold() for part in (*path.parts[len(self.folder.parts) :], path.stem)}
+        return {plain_name(part) for part in (*path.parts[len(self.folder.parts) :], path.stem)}

@@ -8,6 +8,7 @@ from common.checkpoints import Shelf
 from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, some
+from recipes.data.splits import read_list
 from recipes.legacy.metasdf.saved import SUFFIXES, checkpoint_file, epochs_in
 
 EXPERIMENTS = Path("if-net/experiments")
@@ -48,38 +49,62 @@ def translate_flags(args: argparse.Namespace) -> None:
     given = {name: value for name in (*FLAGS, *SWITCHES) if (value := getattr(args, f"fs_{name}")) is not None}
     flags = {name: default for name, (default, _) in FLAGS.items()} | given
     if "exp" in given:
-        folder = next((path for path in (Path(given["exp"]), EXPERIMENTS / given["exp"]) if path.is_dir()), None)
-        if folder is None or args.resume:
-            raise UserError(f"-exp {given['exp']}: " + ("--resume is given too." if folder else "no such folder."))
-        args.resume = str(checkpoint_file(folder, given.get("checkpoint")))
+        _resume_experiment(args, given["exp"], given.get("checkpoint"))
+    has_a_spec = args.spec or (args.run and (args.run / "spec.json").exists())
     as_the_original = False
-    if not (args.spec or (args.run and (args.run / "spec.json").exists())):
-        resumed = Path(args.resume or "").expanduser()
-        if args.resume and (
-            resumed.suffix.lower() in SUFFIXES or epochs_in(resumed) or (resumed / "latest.pth").exists()
-        ):
-            file, as_the_original = checkpoint_file(resumed).resolve(), True
-            args.spec = str(file)
-            args.run = args.run or Path("runs", args.recipe, file.parents[file.parent.name == "checkpoints"].name)
-        elif given and not resumed.name.startswith("step-") and not (args.resume and resumed.is_dir()):
-            name = _run_name(flags, f"{flags['pretrained_model']}_batched_maml_{flags['epochs']}")
-            args.run = args.run or Path("runs", args.recipe, name)  # Its `train.py` names a run after the flags.
-            if args.command == "train" or not (args.run / "spec.json").exists():
-                given, as_the_original = {key: value for key, value in flags.items() if value != ""}, True
-                _start_as_the_original(args, flags, EXPERIMENTS / name)
+    if not has_a_spec and _resumes_theirs(args):
+        _take_spec_from_checkpoint(args)
+        as_the_original = True
+    elif not has_a_spec and given and not _resumes_ours(args) and _take_spec_from_flags(args, flags):
+        given, as_the_original = {key: value for key, value in flags.items() if value != ""}, True
     if args.fs_checkpoint is not None and "exp" not in given and args.command != "train":
         args.resume = _checkpoint_of_epoch(args, args.fs_checkpoint)
     if as_the_original and "batch_size" in given:
         args.set.insert(0, f"inner.divisor={given['batch_size']}")
     args.set[:0] = _settings(given, flags, args.command == "train")
     if "split_file" in given and args.command == "predict":
-        listing = Path(flags["data_path"], given["split_file"])
-        names = listing.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        args.input += [
-            Path(flags["data_path"], name.strip().split(".")[0], "pointcloud.npz") for name in names if name.strip()
-        ]
+        args.input += _listed_clouds(Path(flags["data_path"]), given["split_file"])
     if "save_path" in given and args.command == "predict":
         args.output = args.output or Path(given["save_path"])
+
+
+def _resume_experiment(args: argparse.Namespace, name: str, epoch: int | None) -> None:
+    folder = next((path for path in (Path(name), EXPERIMENTS / name) if path.is_dir()), None)
+    if folder is None or args.resume:
+        raise UserError(f"-exp {name}: " + ("--resume is given too." if folder else "no such folder."))
+    args.resume = str(checkpoint_file(folder, epoch))
+
+
+def _resumes_theirs(args: argparse.Namespace) -> bool:
+    path = Path(args.resume or "").expanduser()
+    return bool(args.resume and (path.suffix.lower() in SUFFIXES or epochs_in(path) or (path / "latest.pth").exists()))
+
+
+def _resumes_ours(args: argparse.Namespace) -> bool:
+    path = Path(args.resume or "").expanduser()
+    return bool(args.resume and (path.name.startswith("step-") or path.is_dir()))
+
+
+def _take_spec_from_checkpoint(args: argparse.Namespace) -> None:
+    file = checkpoint_file(Path(args.resume).expanduser()).resolve()
+    args.spec = str(file)
+    args.run = args.run or Path("runs", args.recipe, file.parents[file.parent.name == "checkpoints"].name)
+
+
+def _take_spec_from_flags(args: argparse.Namespace, flags: dict[str, Any]) -> bool:
+    """Its `train.py` names a run after the flags. False if that run is only to be used, with the spec it has."""
+    name = _run_name(flags, f"{flags['pretrained_model']}_batched_maml_{flags['epochs']}")
+    args.run = args.run or Path("runs", args.recipe, name)
+    if args.command != "train" and (args.run / "spec.json").exists():
+        return False
+    _start_as_the_original(args, flags, EXPERIMENTS / name)
+    return True
+
+
+def _listed_clouds(data: Path, split_file: str) -> list[Path]:
+    """Its `demo.py` cuts each name at the first dot. A folder that has the whole name comes first."""
+    names = read_list(data / split_file, "a list of shapes, one on each line")
+    return [data / (name if (data / name).is_dir() else name.split(".")[0]) / "pointcloud.npz" for name in names]
 
 
 def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any], their_run: Path) -> None:
