@@ -1,16 +1,19 @@
 """The data sets of HPLFlowNet and DCA-SRSFE in their own layouts: which pairs each has, and how one is read."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from common.console import log
 from common.errors import UserError, reading, some
-from common.files import visible_files
+from common.files import any_case, visible_files
 from common.spec import Settings
+from recipes.data.arrays import Archive
 from recipes.data.clouds import points_of, read_rows
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
+from recipes.data.splits import MAX_SPLIT_BYTES, name_inside
+from recipes.data.sweeps.pairs import MAX_POINTS, TO_MODEL_AXES, Pair
 
 Dataset = Literal["flyingthings", "kitti", "gtasf", "waymo", "lyft"]
 
@@ -70,22 +73,17 @@ def list_pairs(dataset: Dataset, root: Path, split: str, spec: DatasetSpec) -> l
             return [file for file in files if (file.parent.name in chosen) == (split == "train")]
         case "lyft":
             return visible_files(root / "lyft_scene_flow" / "trainval" / split, (".npz",))
-    lists = [root / "ImageSets" / f"{name}.txt" for name in (["train"] if split == "train" else ["valid", "val"])]
-    listing = next(filter(Path.is_file, lists), lists[0])
-    with reading(listing, "a list of Waymo's segments"):
-        segments = [name.removesuffix(".tfrecord") for name in listing.read_text(encoding="utf-8-sig").split()]
-    folders = [root / "scene_flow_data_npz" / Path(name).name for name in segments if not name.startswith(WAYMO_BROKEN)]
-    files = [file for folder in folders for file in visible_files(folder, (".npz",))]
+    files = [file for folder in _waymo_segments(root, split) for file in visible_files(folder, (".npz",))]
     return files[: int(len(files) * spec.waymo_share)]
 
 
 def read(dataset: Dataset, path: Path, spec: DatasetSpec) -> Pair:
     """A pair in the model's axes, cropped as the original crops it."""
     if dataset in LIDAR:
-        with reading(path, f"a pair of {FOLDERS[dataset]}"), np.load(path) as arrays:
+        with reading(path, f"a pair of {FOLDERS[dataset]}"), Archive(path, MAX_POINTS) as arrays:
             return _read_lidar(dataset, arrays)
-    files = [path / "pc1.npy", path / "pc2.npy"][:: -1 if dataset == "kitti" and spec.kitti_reversed else 1]
-    source, target = (read_rows(file).astype(np.float32) for file in files)
+    files = [any_case(path, f"pc{k}.npy") for k in (1, 2)][:: -1 if dataset == "kitti" and spec.kitti_reversed else 1]
+    source, target = (read_rows(file, MAX_POINTS).astype(np.float32) for file in files)
     if len(source) != len(target):
         raise UserError(f"{some(files)} have {len(source)} and {len(target)} rows. Row by row, they must be one point.")
     if dataset == "flyingthings":
@@ -114,6 +112,18 @@ def _read_lidar(dataset: Dataset, arrays: np.lib.npyio.NpzFile) -> Pair:
         kept.append(inside & (x > np.abs(y)) & (z > 0.3) if dataset == "waymo" else inside)
     axes = np.diag([-1, 1, -1]) @ TO_MODEL_AXES["z"] if dataset == "lyft" else TO_MODEL_AXES["z"]
     return Pair(source, target, flow).rows(*kept).turned(axes)
+
+
+def _waymo_segments(root: Path, split: str) -> list[Path]:
+    lists = [root / "ImageSets" / f"{name}.txt" for name in (["train"] if split == "train" else ["valid", "val"])]
+    listing = next(filter(Path.is_file, lists), lists[0])
+    with reading(listing, "a list of Waymo's segments", MAX_SPLIT_BYTES):
+        names = (PureWindowsPath(path).name for path in listing.read_text(encoding="utf-8-sig").split())
+        segments = [name_inside(name.removesuffix(".tfrecord")) for name in names]
+    folders = [root / "scene_flow_data_npz" / name for name in segments if not name.startswith(WAYMO_BROKEN)]
+    if absent := [folder.name for folder in folders if not folder.is_dir()]:
+        log.warning(f"{listing} names {len(absent)} segments that are not there and are left out: {some(absent, 3)}.")
+    return folders
 
 
 def _folders(root: Path) -> list[Path]:

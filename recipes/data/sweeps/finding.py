@@ -11,7 +11,7 @@ from typing import Any
 from common import draws
 from common.console import log
 from common.errors import UserError, some
-from common.files import visible_files
+from common.files import any_case, visible_files
 from common.run import Run
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, PairSpec
@@ -69,7 +69,7 @@ def natural_order(path: Path) -> list[str]:
 
 def _fingerprint(entries: list[Entry]) -> int:
     sample = min(entries, key=lambda entry: entry.name).files[0]
-    content = (sample / "pc1.npy" if sample.is_dir() else sample).read_bytes()
+    content = (any_case(sample, "pc1.npy") if sample.is_dir() else sample).read_bytes()
     return draws.key(zlib.crc32(content), *sorted(entry.name for entry in entries))
 
 
@@ -128,7 +128,7 @@ def _root(data: Path, dataset: Dataset) -> Path | None:
 def _plain(data: Path, up: str) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
     files = visible_files(data, SWEEP_SUFFIXES) if data.is_dir() else [data]
-    files = [x for x in files if not (x.suffix == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
+    files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
     entries, root = [], data if data.is_dir() else data.parent
     for folder, group in groupby(sorted(files, key=lambda x: (x.parent, natural_order(x))), key=lambda x: x.parent):
         members = list(group)

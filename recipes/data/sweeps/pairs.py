@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reading, some
+from common.files import any_case
+from recipes.data.arrays import Archive
 from recipes.data.clouds import feather_columns, points_of, read_rows
 
 MAX_POINTS = 5_000_000
@@ -77,9 +79,11 @@ def guess_up(path: Path, points: np.ndarray) -> str:
 
 def read_pair(files: tuple[Path, ...]) -> Pair:
     """In the files' own axes: from an archive of both clouds, or from a file for each."""
-    pair = _read_archive(files[0]) if len(files) == 1 else _with_labels(Pair(*map(read_rows, files)), *files)  # type: ignore[arg-type]
-    if max(len(pair.source), len(pair.target)) > MAX_POINTS:
-        raise UserError(f"{some(files)}: a cloud has more than the limit of {MAX_POINTS:,} points. Thin it.")
+    if len(files) == 1:
+        pair = _read_archive(files[0])
+    else:
+        source, target = (read_rows(file, MAX_POINTS) for file in files)
+        pair = _with_labels(Pair(source, target), *files)
     if pair.flow is not None and pair.flow.shape != pair.source.shape:
         raise UserError(f"{files[0]} has {len(pair.source)} points and flow for {len(pair.flow)}. They must match.")
     return pair
@@ -88,12 +92,12 @@ def read_pair(files: tuple[Path, ...]) -> Pair:
 def is_archive_of_a_pair(path: Path) -> bool:
     if path.suffix.lower() != ".npz":
         return False
-    with reading(path, "an archive of arrays"), np.load(path) as arrays:
+    with reading(path, "an archive of arrays"), Archive(path, MAX_POINTS) as arrays:
         return any({first, second} <= set(map(str.lower, arrays)) for first, second, _ in ARRAY_NAMES)
 
 
 def _read_archive(path: Path) -> Pair:
-    with reading(path, "a pair of clouds"), np.load(path) as arrays:
+    with reading(path, "a pair of clouds"), Archive(path, MAX_POINTS) as arrays:
         names = {name.lower(): name for name in arrays}
         keys = next((keys for keys in ARRAY_NAMES if {*keys[:2]} <= names.keys()), None)
         if keys is None:
@@ -106,8 +110,8 @@ def _read_archive(path: Path) -> Pair:
 def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
     """Labels that lie beside the clouds, or that the order of their rows gives."""
     if (first.stem.lower(), second.stem.lower()) == ("pc1", "pc2"):
-        if (file := first.with_name("flow.npy")).is_file():
-            return replace(pair, flow=read_rows(file))
+        if (file := any_case(first.parent, "flow.npy")).is_file():
+            return replace(pair, flow=read_rows(file, MAX_POINTS))
         if len(pair.source) == len(pair.target) and _rows_correspond(pair):
             return replace(pair, flow=pair.target.astype(np.float32) - pair.source, aligned=True)
     if first.suffix.lower() == ".feather" and len((sweeps := first.resolve().parent).parents) > 1:
@@ -115,7 +119,7 @@ def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
         file, names = sweeps.parents[1] / "flow_labels.feather", ("flow_tx_m", "flow_ty_m", "flow_tz_m", "dynamic")
         if file.is_file() and [first.name, second.name] == sorted(x.name for x in sweeps.glob("[!.]*.feather"))[:2]:
             with reading(file, "Argoverse 2's flow labels"):
-                labels = feather_columns(file, names)
+                labels = feather_columns(file, names, MAX_POINTS)
             return replace(pair, flow=labels[:, :3], moving=labels[:, 3] > 0)
     return pair
 
