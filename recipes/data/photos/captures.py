@@ -13,14 +13,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from common.console import log
 from common.devices import cores_per_process
 from common.errors import UserError, reading, some
-from common.files import visible_files, write_json
+from common.files import any_case, visible_files, write_json
 from common.run import Run
 from common.spec import Location, RunSpec
 from recipes.data.photos import colmap, transforms
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.photos.views import IMAGE_SUFFIXES, Capture
+from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 
@@ -120,11 +120,11 @@ def _read(run: Run, data: Path) -> Capture:
     if data.is_file():
         return (
             _read_fovnerf(data, files)
-            if b'"centers"' in data.read_bytes()
+            if _has_key(data, "centers")
             else transforms.read_transforms(data, spec.downscale)
         )
     images = files.get("images", folder)
-    for model in (folder / name / f"cameras.{kind}" for name in COLMAP_FOLDERS for kind in ("bin", "txt")):
+    for model in (any_case(folder, f"{name}/cameras.{kind}") for name in COLMAP_FOLDERS for kind in ("bin", "txt")):
         if model.is_file():
             return colmap.read_colmap(model, files.get(f"images_{spec.downscale}", images))
     described = [path for name, path in files.items() if name.endswith(".json") and _lists_cameras(path)]
@@ -135,7 +135,16 @@ def _read(run: Run, data: Path) -> Capture:
 
 
 def _lists_cameras(path: Path) -> bool:
-    return path.is_file() and bool(re.search(rb'"(centers|transform_matrix)"', path.read_bytes()))
+    """An empty `train.json` is a camera file that was lost. Passing over it would put other poses in their place."""
+    lost = path.is_file() and "train" in path.name.lower() and not path.stat().st_size
+    return lost or (path.is_file() and _has_key(path, "centers|transform_matrix"))
+
+
+def _has_key(path: Path, pattern: str) -> bool:
+    """Without parsing the JSON, which may be of any kind and size. Less its zero bytes, UTF-16 has the same keys."""
+    with path.open("rb") as file:
+        content = file.read(-1 if path.stat().st_size <= MAX_CAMERA_BYTES else 1 << 20)
+    return bool(re.search(f'"({pattern})"'.encode(), content.replace(b"\0", b"")))
 
 
 def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
@@ -144,7 +153,7 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
     if splits["train"] is None or splits["train"] == splits["test"]:
         return read_fovnerf(file)
     # A file without `color_file` is a path for a camera to follow, and has no images.
-    val, test = (x if x and b'"color_file"' in x.read_bytes() else None for x in (splits["val"], splits["test"]))
+    val, test = (x if x and _has_key(x, "color_file") else None for x in (splits["val"], splits["test"]))
     log.info(f"Training views are those of {splits['train'].name}.")
     capture = read_fovnerf(splits["train"])
     return replace(capture, val=read_fovnerf(val).train if val else [], test=read_fovnerf(test).train if test else [])

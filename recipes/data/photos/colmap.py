@@ -12,6 +12,7 @@ from common.console import log
 from common.errors import UserError, needing, reading, some
 from common.files import visible_files
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
+from recipes.data.photos.colmap_files import read_model
 from recipes.data.photos.images import image_size, read_image
 from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, Finder, View, describing, report_missing
 
@@ -27,8 +28,8 @@ def read_colmap(listing: Path, images: Path) -> Capture:
     """`listing` is a model's `cameras.bin` or `cameras.txt`, and `images` the folder of its photos."""
     pycolmap = _pycolmap(f"Reading {listing.parent}")
     with reading(listing, "a COLMAP model, with `images` and `points3D` beside it"):
-        model = pycolmap.Reconstruction(listing.parent)
-    capture = _capture(model, listing.parent, images)
+        model = read_model(pycolmap, listing)
+        capture = _capture(model, listing.parent, images)  # Only this finds out if points3D is cut short.
     if unplaced := sorted(set(visible_files(images, IMAGE_SUFFIXES)) - {view.image for view in capture.train}):
         log.warning(f"{listing.parent} has no pose for {some(path.name for path in unplaced)}, which are left out.")
     return capture

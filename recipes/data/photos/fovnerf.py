@@ -10,14 +10,14 @@ import numpy as np
 
 from common.errors import reading
 from recipes.data.photos.cameras import Camera
-from recipes.data.photos.views import Capture, Finder, View, describing, report_missing
+from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, Finder, View, describing, report_missing
 
 MIRROR = np.diag([1.0, 1.0, -1.0])
 
 
 def read_fovnerf(file: Path) -> Capture:
     """All of the file's views as training views."""
-    with reading(file, "a data set of FoV-NeRF"):
+    with reading(file, "a data set of FoV-NeRF", MAX_CAMERA_BYTES):
         content = json.loads(file.read_bytes())
         if absent := [key for key in ("color_file", "res", "cam", "centers", "rots") if key not in content]:
             raise ValueError(f"it has no {', '.join(absent)}")
@@ -27,7 +27,7 @@ def read_fovnerf(file: Path) -> Capture:
         if not len(numbers) == len(content["centers"]) == len(content["rots"]):
             raise ValueError("views, centers and rots differ in length")
         pattern = content["color_file"].replace("\\", "/")
-        if re.search(r"%\D?\d{3}", pattern):
+        if re.search(r"%[-+ #.\d]*\d{3}", pattern):
             raise ValueError("color_file pads its numbers to 100 digits or more")
         names = [(pattern if "/" in pattern else f"{file.stem}/{pattern}") % number for number in numbers]
         near, far = map(float, content.get("depth_range", (1, 10)))
@@ -49,7 +49,7 @@ def _lens(cam: dict[str, Any], width: int, height: int) -> tuple[float, float, f
     """Focal lengths and centre. Their fy is negative for an upright image, and ours is positive."""
     scale = np.array([width, height]) if cam.get("normalized") else np.ones(2)
     if "fov" in cam:
-        fx = fy = height / 2 / math.tan(math.radians(cam["fov"]) / 2)
+        fx = fy = height / 2 / math.tan(math.radians(float(cam["fov"])) / 2)
     else:
         fx, fy = scale * (np.array(cam["f"]) * [1, -1] if np.ndim(cam["f"]) else cam["f"])
     cx, cy = scale * cam["c"] if "c" in cam else (width / 2, height / 2)

@@ -1,14 +1,17 @@
 """Image files to 8-bit pixels that fit their cameras."""
 
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from common.errors import UserError, reading
-from recipes.data.photos.cameras import Camera
+from common.errors import OverLimit, UserError, reading, require_at_most
+from recipes.data.photos.cameras import MAX_PIXELS, Camera
 from recipes.data.photos.renders import to_bytes
 from recipes.data.photos.views import View
 
@@ -28,7 +31,7 @@ class Fitted:
     @classmethod
     def of(cls, view: View, downscale: int, max_side: int | None) -> "Fitted":
         """Reads no more than the image's header."""
-        with reading(view.image, "an image"), Image.open(view.image) as image:
+        with _opened(view.image) as image:
             size, exif = image.size, Image.Exif()
             exif.load(image.info.get("exif", b""))
         camera, turns = view.camera, QUARTER_TURNS.get(exif.get(ExifTags.Base.Orientation, 1), 0)
@@ -77,13 +80,26 @@ class Fitted:
         return np.stack(channels, axis=-1)[: self.camera.height, : self.camera.width]
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """An image of which only the header has been read. Our limit lies between Pillow's warning and its error."""
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    with reading(path, "an image"):
+        try:
+            with Image.open(path) as image:
+                require_at_most(image.width * image.height, MAX_PIXELS, "pixels")
+                yield image
+        except Image.DecompressionBombError:
+            raise OverLimit(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
+
+
 def image_size(path: Path) -> tuple[int, int]:
-    with reading(path, "an image"), Image.open(path) as image:
+    with _opened(path) as image:
         return image.size
 
 
 def read_image(path: Path) -> Image.Image:
-    with reading(path, "an image"), Image.open(path) as image:
+    with _opened(path) as image:
         if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey images rather than scale them.
             return Image.fromarray(to_bytes(np.asarray(image) / (1 if image.mode == "F" else 65535))).convert("RGBA")
         return image.convert("RGBA")

@@ -6,19 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reading
-from common.files import visible_files
+from common.files import any_case, visible_files
+from recipes.data.arrays import read_array
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import image_size
-from recipes.data.photos.views import IMAGE_SUFFIXES, Capture, View, describing
+from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture, View, describing
 
 
 def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
     with reading(file, "LLFF's poses"):
-        rows = np.load(file).astype(float)
+        rows = read_array(file, max_bytes=MAX_CAMERA_BYTES).astype(float)
         if rows.ndim != 2 or rows.shape[1] != 17:
             raise ValueError(f"it has shape {list(rows.shape)}, not [N, 17]")
-    reduced = file.with_name(f"images_{downscale}")
-    folder = reduced if reduced.is_dir() else file.with_name("images")
+    reduced = any_case(file.parent, f"images_{downscale}")
+    folder = reduced if reduced.is_dir() else any_case(file.parent, "images")
     images = [path for path in visible_files(folder, IMAGE_SUFFIXES) if path.parent == folder]
     if len(images) != len(rows):
         raise UserError(f"{file} has {len(rows)} poses, and {folder} has {len(images)} images. They must match.")

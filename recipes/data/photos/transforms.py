@@ -14,7 +14,15 @@ from common.errors import reading, some
 from common.files import write_json
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import image_size
-from recipes.data.photos.views import Capture, Finder, View, describing, report_missing, without_suffix
+from recipes.data.photos.views import (
+    MAX_CAMERA_BYTES,
+    Capture,
+    Finder,
+    View,
+    describing,
+    report_missing,
+    without_suffix,
+)
 
 SPLITS = ("train", "val", "test")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "PERSPECTIVE")
@@ -101,7 +109,7 @@ def write_transforms(file: Path, capture: Capture, root: Path) -> None:
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Frame]]:
     """What stands at the top, and the frames with that filled in. A frame's own value wins."""
-    with reading(file, "a camera file with `frames`"):
+    with reading(file, "a camera file with `frames`", MAX_CAMERA_BYTES):
         top = json.loads(file.read_bytes())
         frames = top.pop("frames", None)
         if not frames:
@@ -134,7 +142,7 @@ def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerate
 
 
 def _camera(frame: Frame, size: Callable[[], tuple[int, int]]) -> Camera:
-    model = str(frame.get("camera_model", "OPENCV")).upper()
+    model = str(frame.get("camera_model") or "OPENCV").strip().upper()
     if model not in (*PINHOLES, "OPENCV_FISHEYE"):
         raise ValueError(f"its camera_model is {model}, and those known are {', '.join(PINHOLES)} and OPENCV_FISHEYE")
     if other := [key for key in ("equirectangular", "latlong", "ftheta_p0") if frame.get(key)]:
@@ -159,4 +167,8 @@ def _focal(frame: Frame, axis: str, side: int) -> float | None:
         return side / 2 / math.tan(math.radians(float(frame[f"{axis}_fov"])) / 2)
     if f"fl_{axis}" in frame:
         return float(frame[f"fl_{axis}"])
-    return side / 2 / math.tan(float(frame[f"camera_angle_{axis}"]) / 2) if f"camera_angle_{axis}" in frame else None
+    if f"camera_angle_{axis}" not in frame:
+        return None
+    if (angle := float(frame[f"camera_angle_{axis}"])) >= math.pi:
+        raise ValueError(f"its camera_angle_{axis} is {angle:g}, and must be in radians, below π")
+    return side / 2 / math.tan(angle / 2)

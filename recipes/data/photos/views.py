@@ -1,6 +1,5 @@
 """A capture as its files describe it: views, each a camera and an image file."""
 
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,9 +7,11 @@ from pathlib import Path
 
 from common.console import log
 from common.errors import UserError, some
+from common.files import plain_name
 from recipes.data.photos.cameras import Camera
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+MAX_CAMERA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def describing(source: Path, name: object) -> Iterator[None]:
     """Say which view of which file it is that has a missing or unusable entry."""
     try:
         yield
-    except (KeyError, ValueError, TypeError, ArithmeticError) as error:
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{source}: the view {name} cannot be used: {cause}. Mend it or take it out.") from None
 
@@ -65,16 +66,12 @@ class Finder:
         if folder is None or not folder.is_dir():
             return None
         if folder not in self._listings:
-            self._listings[folder] = {_plain(entry.name): entry for entry in sorted(folder.iterdir())}
-        return self._listings[folder].get(_plain(path.name))
+            self._listings[folder] = {plain_name(entry.name): entry for entry in sorted(folder.iterdir())}
+        return self._listings[folder].get(plain_name(path.name))
 
 
 def without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
-
-
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def report_missing(source: Path, missing: list[str], num_listed: int, tolerated: bool) -> None:
