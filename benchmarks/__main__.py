@@ -1,6 +1,7 @@
 """One table of our time and memory beside a baseline's, on whatever device there is. Data is generated unless given."""
 
 import argparse
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def main() -> None:
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
     args = parser.parse_args()
-    groups = {
+    groups: dict[str, Callable[[], Iterator[Row]]] = {
         "deepsdf": partial(deepsdf.rows, args.mesh),
         "metasdf": metasdf.rows,
         "nerf": partial(nerf.rows, args.photos, args.output),

@@ -39,7 +39,8 @@ def write_report(
 
     With `last_step`, the run is still on its way there. The page then reloads itself, and has the latest scores.
     """
-    series, step, latest = defaultdict(list), 0, {"step": 0, "metrics": {}, "items": {}}
+    series, step = defaultdict(list), 0
+    latest: dict[str, Any] = {"step": 0, "metrics": {}, "items": {}}
     for row in read_rows(folder):
         step = row["step"]
         values = {name: x for name, x in row.items() if name not in ("step", "epoch") and not name.endswith("seconds")}

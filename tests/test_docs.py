@@ -49,7 +49,7 @@ def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, st
     call(recipe, "predict", "--run", run, "--output", "out", *["--input", *inputs[name]] if name in inputs else [])
 
     (lines,) = [block for kind, block in BLOCKS if kind == "python" and f"import {name}" in block]
-    assert len(lines.splitlines()) == 3
+    assert len([line for line in lines.splitlines() if line]) == 3
     exec(lines, seen := {"source": pair["pc1"], "target": pair["pc2"]})
     first = min(path for path in Path("out").iterdir() if path.is_file())
     if name == "nerf":

@@ -10,6 +10,7 @@ import numpy as np
 
 from common.errors import UserError, reading
 from common.metrics import Surface
+from recipes.data.arrays import Archive
 from recipes.data.clouds import read_geometry, require_volume
 from recipes.data.meshes import Frame, sample_surface
 from recipes.data.prepared import Shape, draw_samples, read_samples
@@ -77,7 +78,7 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
 def _is_sample_file(path: Path) -> bool:
     if path.suffix.lower() != ".npz":
         return False
-    with reading(path, "a sample file or point cloud"), np.load(path) as arrays:
+    with reading(path, "a sample file or point cloud"), Archive(path) as arrays:
         return "pos" in arrays and "neg" in arrays
 
 

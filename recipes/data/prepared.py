@@ -14,6 +14,7 @@ import numpy as np
 from common.errors import UserError, reading
 from common.files import atomic
 from common.metrics import Surface
+from recipes.data.arrays import Archive
 from recipes.data.clouds import read_cloud
 from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
 from recipes.data.solids import Solid
@@ -41,21 +42,21 @@ class Shape:
     def check(self) -> int:
         """Refuse a missing or truncated sample file without reading all of it. Returns the samples' size in bytes."""
         path = self.file("SdfSamples")
-        with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
-            return sum(arrays.zip.getinfo(f"{name}.npy").file_size for name in ("pos", "neg"))
+        with reading(path, "a sample file with the arrays pos and neg"), Archive(path) as arrays:
+            return sum(arrays.size_of(name) for name in ("pos", "neg"))
 
     def frame(self) -> Frame | None:
         """From the mesh's own units to the unit sphere; None if nothing says how."""
         path = self.file("NormalizationParameters")
         if not path.exists():
             return Frame.around(read_mesh(self.mesh).vertices) if self.mesh else None
-        with reading(path, "normalisation parameters"), np.load(path) as arrays:
+        with reading(path, "normalisation parameters"), Archive(path) as arrays:
             return Frame(arrays["offset"].astype(np.float64).reshape(3), float(arrays["scale"].item()))
 
     def solid(self) -> Solid | None:
         """The true shape in the unit sphere; None if only samples of it are left."""
         if (path := self.file("Solids")).exists():
-            with reading(path, "a prepared solid"), np.load(path) as arrays:
+            with reading(path, "a prepared solid"), Archive(path) as arrays:
                 return Solid(**arrays)
         if self.mesh is None:
             return None
@@ -83,10 +84,10 @@ class Shape:
     def is_prepared(self, num_samples: int) -> bool:
         """Whether all its files were made, from the mesh as it is now."""
         try:
-            with np.load(self.file("NormalizationParameters")) as arrays:
+            with Archive(self.file("NormalizationParameters")) as arrays:
                 current = arrays["source"].tolist() == self._source(num_samples)
             self.check()
-            np.load(self.file("Solids")).close()
+            Archive(self.file("Solids")).close()
         except Exception:  # Whatever is wrong with it, it is made again.
             return False
         surface = self.file("SurfaceSamples")
@@ -132,7 +133,7 @@ def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.nd
 
 def read_samples(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """[·, 4] finite rows outside and inside the shape. If one kind is absent, the other stands in for it."""
-    with reading(path, "a sample file with the arrays pos and neg"), np.load(path) as arrays:
+    with reading(path, "a sample file with the arrays pos and neg"), Archive(path) as arrays:
         halves = []
         for rows in (arrays["pos"], arrays["neg"]):
             if rows.size and (rows.ndim != 2 or rows.shape[1] != 4):

@@ -1,6 +1,7 @@
 """Reports as Chromium shows them."""
 
 import io
+import resource
 import shlex
 import shutil
 from importlib import import_module
@@ -25,6 +26,8 @@ HOSTILE = """</script><img src=x onerror="document.title='ran'">{{ 7 * 7 }}"""
 def browser():
     if not (path := shutil.which("chromium")):
         pytest.skip("chromium is not on the path")
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        pytest.skip("Chromium does not start under ulimit -v")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

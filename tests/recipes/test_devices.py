@@ -3,6 +3,7 @@
 Tensors on the `meta` device have no values, so work on them fails if it reads one back or mixes in a CPU tensor.
 """
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -30,7 +31,8 @@ def assert_all_learn(model, loss):
     assert all(x.grad is not None and x.grad.is_meta for x in model.parameters())
 
 
-def test_deepsdfs_loss_never_waits_for_the_host():
+def test_deepsdfs_loss_never_waits_for_the_host(monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It does not know that device.
     spec = deepsdf.Spec(eikonal_weight=0.1)
     decoder = Decoder(spec.decoder, 256).to("meta")
     terms = deepsdf.loss_terms(spec, decoder, empty(2, 256), empty(2, 9, 4), draws.integers(PLACES, 9), 1)
