@@ -281,7 +281,7 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
             rows, candidates = draw(-1, 512), model.latents[:: -(-len(model.latents) // 256)]
             code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
     unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
-    optimizer, losses = torch.optim.Adam(unknowns), []
+    optimizer, losses = torch.optim.Adam(unknowns, fused=True), []
     for step in range(num_steps):
         optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
         optimizer.zero_grad()
