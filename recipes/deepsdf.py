@@ -58,12 +58,12 @@ NUM_PICTURES = 12
 class FitSpec(Settings):
     """How a new shape gets its code."""
 
-    steps: PositiveInt = 800
-    """Adam steps."""
-    samples: PositiveInt = 8000
-    """Fresh samples in each."""
-    lr: PositiveFloat = 5e-3
-    """The rate, which drops to a tenth half way."""
+    steps: PositiveInt = 500
+    """Adam steps. The paper has 800."""
+    samples: PositiveInt = 512
+    """Fresh samples in each. The paper has 8000."""
+    lr: PositiveFloat = 1e-2
+    """The rate, which drops to a tenth half way. The paper has 5e-3."""
     code_weight: NonNegativeFloat = 1e-4
     """Weight of the code's mean square."""
     squared: bool = False

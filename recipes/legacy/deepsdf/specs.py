@@ -40,6 +40,7 @@ DEFAULTS: dict[str, Any] = {
     "code_bound": None,
     "checkpoint_every": "10 epochs",
     "norms_every": "1 epochs",
+    "fit": {"steps": 800, "samples": 8000, "lr": 5e-3},
     "eval_fit_steps": 1000,
     "eval_resolution": 256,
 }
