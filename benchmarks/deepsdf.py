@@ -88,23 +88,24 @@ def our_mesh(spec: deepsdf.Spec, model: ShapeSpace) -> Callable[[], object]:
     return partial(deepsdf.mesh_of, spec, model.to(DEVICE), model.latents.detach()[0], RESOLUTION)
 
 
-def their_chunk(model: ShapeSpace) -> Callable[[], object]:
+def their_chunk(model: ShapeSpace, pieces: int) -> Callable[[], object]:
     decoder, code = as_plain(model), model.latents.detach()[0].to(DEVICE)
 
     def field(points: Tensor) -> Tensor:
         return decoder(torch.cat([code.expand(len(points), -1), points], dim=1))
 
-    return partial(dense_grid, field, round(PLAIN_CHUNK ** (1 / 3)), device=DEVICE)
+    return partial(dense_grid, field, round(PLAIN_CHUNK ** (1 / 3)), PLAIN_CHUNK // pieces, DEVICE)
 
 
-def mesh(shapes: list[Shape]) -> Row:
+def mesh(shapes: list[Shape]) -> Iterator[Row]:
     rate = Schedule(kind="cosine", initial=1e-3)
     spec = deepsdf.Spec(steps=400, samples_per_shape=512, clamp_prediction=False, decoder_lr=rate)
     model = trained(spec, shapes)  # Enough for a real surface, on which the time depends.
-    ours, chunk = side_by_side(partial(our_mesh, spec, model), partial(their_chunk, model), rounds=3, multiplies=True)
-    num_chunks = RESOLUTION**3 // PLAIN_CHUNK
-    plain = replace(chunk, seconds=chunk.seconds * num_chunks)
-    return Row(f"DeepSDF {RESOLUTION}³ mesh", ours, plain, f"baseline: {num_chunks} × one chunk")
+    jobs = partial(our_mesh, spec, model), partial(their_chunk, model, 1), partial(their_chunk, model, 64)
+    (ours, *chunks), num_chunks = side_by_side(*jobs, rounds=3, multiplies=True), RESOLUTION**3 // PLAIN_CHUNK
+    whole, split = (replace(chunk, seconds=chunk.seconds * num_chunks) for chunk in chunks)
+    yield Row(f"DeepSDF {RESOLUTION}³ mesh", ours, whole, f"baseline: {num_chunks} × one chunk")
+    yield Row(f"the same, beside chunks of {PLAIN_CHUNK // 64:,} points", ours, split)
 
 
 def fitter(spec: deepsdf.Spec, model: ShapeSpace, shapes: list[Shape], folder: Path, name: str) -> Callable[[], None]:
@@ -166,7 +167,7 @@ def prepare(file: Path) -> Row:
 def rows(mesh_file: Path | None) -> Iterator[Row]:
     with toy_shapes(24 + UNSEEN) as shapes:
         yield from training_step(shapes[:BATCH])
-        yield mesh(shapes[:BATCH])
+        yield from mesh(shapes[:BATCH])
         yield fit(shapes[:-UNSEEN], shapes[-UNSEEN:])
         assert shapes[0].mesh
         yield prepare(mesh_file or shapes[0].mesh)

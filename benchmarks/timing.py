@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
@@ -12,6 +13,8 @@ from statistics import median
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+
+from recipes.models.linear import linear
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
@@ -84,20 +87,22 @@ class Turns:
 def race(contestants: dict[str, Callable[[Turns], None]], rounds: int = 5, warm_ups: int = 1) -> dict[str, Result]:
     """The median seconds of each contestant's turns. Taking turns lets a busy spell hit them alike."""
     context, connections, results = multiprocessing.get_context("forkserver"), {}, {}
-    for name, contestant in contestants.items():
-        connections[name], theirs = context.Pipe()
-        context.Process(target=_compete, args=(contestant, theirs)).start()
-        theirs.close()
-        connections[name].recv()  # It is set up.
 
-    def turn(name: str, goes_on: bool = True) -> tuple[float, float]:
-        connections[name].send(goes_on)
+    def turn(name: str) -> tuple[float, float]:
+        connections[name].send(True)
         return connections[name].recv()
 
-    turns = [{name: turn(name) for name in contestants} for _ in range(warm_ups + rounds)][warm_ups:]
-    for name, connection in connections.items():
-        connection.send(False)
-        results[name] = Result(median(x[name][0] for x in turns), turns[-1][name][1], connection.recv())
+    with ExitStack() as pipes:  # If one contestant fails, closing these ends the others.
+        for name, contestant in contestants.items():
+            ours, theirs = context.Pipe()
+            connections[name] = pipes.enter_context(ours)
+            context.Process(target=_compete, args=(contestant, theirs)).start()
+            theirs.close()
+            ours.recv()  # It is set up.
+        turns = [{name: turn(name) for name in contestants} for _ in range(warm_ups + rounds)][warm_ups:]
+        for name, connection in connections.items():
+            connection.send(False)
+            results[name] = Result(median(x[name][0] for x in turns), turns[-1][name][1], connection.recv())
     return results
 
 
@@ -115,9 +120,9 @@ def side_by_side(
 
 
 def products() -> Callable[[], object]:
-    """Large float32 matrix products, the measure of a machine."""
-    first, second, result = torch.randn(3, *[2048 if DEVICE.type == "cpu" else 8192] * 2, device=DEVICE)
-    return lambda: [torch.mm(first, second, out=result) for _ in range(8)]
+    """Large float32 matrix products by the quickest way that it has, the measure of a machine."""
+    first, second = torch.randn(2, *[2048 if DEVICE.type == "cpu" else 8192] * 2, device=DEVICE)
+    return lambda: [len(linear(first, second)) for _ in range(8)]
 
 
 def _compete(contestant: Callable[[Turns], None], connection: Connection) -> None:

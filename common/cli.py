@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -117,9 +118,14 @@ def parse(
 def _launch(script: str) -> list[str]:
     """How to start this script again from here."""
     module, path = getattr(sys.modules["__main__"], "__spec__", None), Path(script).absolute()
-    if module and module.origin == script:
-        return ["python", "-m", module.name]
-    return ["python", str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)]
+    python = Path(sys.executable)
+    on_the_path = Path(shutil.which("python") or "").parent == python.parent
+    program = ["-m", module.name] if module and module.origin == script else [_from_here(path)]
+    return ["python" if on_the_path else _from_here(python), *program]
+
+
+def _from_here(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _own_checkpoint(location: str | Path | None) -> Path | None:

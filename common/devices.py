@@ -30,6 +30,7 @@ def accelerator_options() -> dict[str, Any]:
     """Arguments for `Accelerator`."""
     # It would make `accelerator.backward` divide losses that are already weighted by their share.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
+    torch.backends.cudnn.allow_tf32 = False  # Or convolutions in float32 would keep 10 bits on a GPU, and 23 on a CPU.
     # Without `cpu`, several processes on a machine with no GPU would each believe that they are alone.
     cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     # Processes wait for each other while shapes are prepared or scored, which can take hours.

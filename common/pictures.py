@@ -1,4 +1,4 @@
-"""Pictures for reports and TensorBoard, drawn without a screen or OpenGL. All are [H, W, 3] uint8."""
+"""Plots for reports and TensorBoard, drawn without a screen. A picture is [H, W, 3] uint8."""
 
 from typing import TYPE_CHECKING
 
@@ -8,8 +8,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BONE, BLUE = (226, 214, 190), (120, 165, 220)
-VIEW = np.array([[0.707, 0.707, 0], [-0.339, 0.339, 0.877], [0.62, -0.62, 0.48]])
-"""Right, up and towards the eye: shapes are seen from above and to one side, with z up."""
 
 
 def new_figure(width: float = 5.0, height: float = 3.2) -> "Figure":
@@ -24,36 +22,3 @@ def rasterize(figure: "Figure") -> np.ndarray:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
-
-
-def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int, int], size: int = 256) -> np.ndarray:
-    """A mesh in the unit sphere, on white."""
-    import igl
-
-    pixels = np.full((size * size, 3), 255.0)
-    if len(faces):
-        right, up, towards_eye = VIEW
-        x, y = np.meshgrid(np.linspace(-1, 1, size), np.linspace(1, -1, size))
-        origins = x.reshape(-1, 1) * right + y.reshape(-1, 1) * up + 3 * towards_eye
-        vertices, faces = np.asarray(vertices, np.float64), np.asarray(faces, np.int64)
-        tree = igl.AABB()
-        tree.init(vertices, faces)
-        hit_faces = tree.intersect_ray_first(vertices, faces, origins, np.tile(-towards_eye, (len(origins), 1)))[0]
-        a, b, c = vertices[faces[hit_faces[hit_faces >= 0]]].transpose(1, 0, 2)
-        normals = np.cross(b - a, c - a)
-        normals /= (
-            np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-30) * np.sign(normals @ towards_eye)[:, None]
-        )
-        light = (normals @ (0.75 * towards_eye + 0.5 * up - 0.43 * right)).clip(0, 1)
-        pixels[hit_faces >= 0] = (0.3 + 0.7 * light[:, None]) * colour
-    return pixels.reshape(size, size, 3).astype(np.uint8)
-
-
-def render_points(points: np.ndarray, size: int = 256) -> np.ndarray:
-    """[N, 3] points in the unit sphere as dots on white, the nearer the darker."""
-    right, up, nearness = VIEW @ points[np.argsort(points @ VIEW[2])].T
-    pixels = np.full((size, size, 3), 255, np.uint8)
-    for down, across in np.ndindex(2, 2):
-        rows, columns = ((np.stack([-up, right]) + 1) / 2 * (size - 1)).clip(0, size - 2).astype(int)
-        pixels[rows + down, columns + across] = (90 - 120 * nearness).clip(0, 190)[:, None]
-    return pixels

@@ -97,7 +97,8 @@ def _curve(points: np.ndarray) -> dict[str, Any]:
         values = np.nan_to_num(values, posinf=0, neginf=0)
         low, high = values.min(), values.max()
         logarithmic = name == "y" and 0 < 20 * low < high
-        margin = 0 if logarithmic else 0.03 * (high - low) or 0.1 * abs(high) or 1
+        flat = high - low <= 1e-9 * abs(high)  # The means of a constant differ by rounding.
+        margin = 0 if logarithmic else (0.1 * abs(high) or 1) if flat else 0.03 * (high - low)
         locator = LogLocator(numticks=6) if logarithmic else MaxNLocator(4, integer=name == "x")
         ticks = [
             tick for tick in locator.tick_values(low - margin, high + margin) if low - margin <= tick <= high + margin

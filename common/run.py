@@ -161,7 +161,7 @@ class Run(Generic[Spec]):
         write_json(self.folder / "results.json", results)
         write_report(self.folder, self.args.recipe, self.spec.model_dump(mode="json"), results, pictures)
         if metrics:
-            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} held-out items:")
+            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} items:")
         for name, value, variants in grouped(metrics):
             others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
             log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())
@@ -170,8 +170,10 @@ class Run(Generic[Spec]):
             if path.exists():
                 log.info(f"{kind}: {path}")
         if then:
-            resume = ["--resume", self.resume] if self.resume and self.args.command != "train" else []
-            words = [*self.args.launch, then[0], "--run", self.folder, *resume, *then[1:]]
+            # Only training keeps its settings and its last checkpoint in the run.
+            asked = [("--spec", self.args.spec), ("--resume", self.resume), *(("--set", x) for x in self.args.set)]
+            again = [word for pair in asked if pair[1] and self.args.command != "train" for word in pair]
+            words = [*self.args.launch, then[0], "--run", self.folder, *again, *then[1:]]
             log.info(f"Next: {shlex.join(map(str, words))}")
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:

@@ -400,11 +400,6 @@ def load_run(path: str | Path) -> tuple[Spec, ShapeSpace]:
     return spec, restore(spec, checkpoint)
 
 
-def load(run: Run[Spec]) -> tuple[ShapeSpace, Checkpoint]:
-    checkpoint = run.checkpoint()
-    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
@@ -413,7 +408,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return train(run)
             if args.command == "prepare":
                 return Shapes(run).prepare_everything()
-            model, checkpoint = load(run)
+            checkpoint = run.checkpoint()
+            model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
                 shapes = Shapes(run).for_evaluation()
                 warn_of_leaks(shapes, checkpoint.state.get("shapes"))

@@ -363,11 +363,6 @@ def load_run(path: str | Path) -> tuple[Spec, MetaSDF]:
     return spec, restore(spec, checkpoint)
 
 
-def load(run: Run[Spec]) -> tuple[MetaSDF, Checkpoint]:
-    checkpoint = run.checkpoint()
-    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
@@ -377,7 +372,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return train(run)
             if args.command == "prepare":
                 return prepare(run)
-            model, checkpoint = load(run)
+            checkpoint = run.checkpoint()
+            model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
                 shapes = find_shapes(run, training=False).test
                 warn_of_leaks(shapes, checkpoint.state.get("shapes"))

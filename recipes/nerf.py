@@ -58,8 +58,8 @@ from recipes.models.radiance.spheres import SpheresField, SpheresSpec
 Model = GridField | ClassicField | SpheresField
 
 BACKGROUNDS = {"black": 0.0, "white": 1.0}
-ACCELERATOR_FACTOR = 16
-"""Anything but a CPU renders this many times as many rays at once."""
+ACCELERATOR_FACTOR = 128
+"""Anything but a CPU renders this many times as many rays at once: for classic NeRF, a million samples."""
 NUM_PICTURES = 8
 MESH_VIEWS = 48
 
@@ -360,11 +360,6 @@ def load_run(path: str | Path) -> tuple[Spec, Model]:
     return spec, restore(spec, checkpoint, Scene(**checkpoint.state["scene"]))
 
 
-def load(run: Run[Spec]) -> tuple[Model, Checkpoint]:
-    checkpoint = run.checkpoint()
-    return restore(run.spec, checkpoint, scene_for(run, checkpoint)).to(run.accelerator.device), checkpoint
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "nerf", legacy, argv)
@@ -373,7 +368,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return train(run)
             if args.command == "prepare":
                 return prepare(run)
-            model, checkpoint = load(run)
+            checkpoint = run.checkpoint()
+            model = restore(spec, checkpoint, scene_for(run, checkpoint)).to(run.accelerator.device)
             if args.command == "evaluate":
                 capture = find_capture(run)
                 if is_of_another_capture(checkpoint, capture, must_share_views=False):

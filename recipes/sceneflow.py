@@ -297,11 +297,6 @@ def load_run(path: str | Path) -> tuple[Spec, HPLFlowNet]:
     return spec, restore(spec, checkpoint)
 
 
-def load(run: Run[Spec]) -> tuple[HPLFlowNet, Checkpoint]:
-    checkpoint = run.checkpoint()
-    return restore(run.spec, checkpoint).to(run.accelerator.device), checkpoint
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "sceneflow", legacy, argv)
@@ -313,7 +308,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if args.command == "prepare":
                 counts = [len(open_pairs(spec, entries, labelled=False)) for entries in find_pairs(run)]
                 return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")
-            model, checkpoint = load(run) if spec.method == "network" else (None, None)
+            checkpoint = run.checkpoint() if spec.method == "network" else None
+            model = restore(spec, checkpoint).to(run.accelerator.device) if checkpoint else None
             if args.command == "evaluate":
                 trained = checkpoint or run.shelf.latest()  # The solver is scored on what a network is scored on.
                 entries = pairs_to_score(run, trained.state.get("pairs") if trained else None)

@@ -28,15 +28,15 @@ class SampleStore:
         self.shapes, self.device, self.read = shapes, device, read
         self._rows: Tensor | None = None
         gigabytes = sum(shape.check() for shape in shapes) / 2**30
-        if memory_gb is None:
-            memory_gb = torch.cuda.mem_get_info(device)[0] / 2**30 / 3 if device.type == "cuda" else CPU_GB
-        if gigabytes > memory_gb:
+        room = torch.cuda.mem_get_info(device)[0] / 2**30 / 3 if device.type == "cuda" else CPU_GB
+        if gigabytes > (room if memory_gb is None else memory_gb):
             log.info(f"{len(shapes)} shapes take {gigabytes:.1f} GiB, more than memory_gb, and are read from disk.")
             return
-        groups = [torch.from_numpy(rows).to(device) for shape in shapes for rows in read(shape)]
+        groups = [torch.from_numpy(rows) for shape in shapes for rows in read(shape)]
+        home = device if gigabytes <= room else torch.device("cpu")
         self._counts = torch.tensor([len(rows) for rows in groups], device=device).view(len(shapes), -1)
         self._starts = self._counts.flatten().cumsum(0).view_as(self._counts) - self._counts
-        self._rows = torch.empty(int(self._counts.sum()), 4, device=device)
+        self._rows = torch.empty(int(self._counts.sum()), 4, device=home)
         for start in reversed(self._starts.flatten().tolist()):  # Unlike `cat`, this never holds them twice.
             self._rows[start:][: len(groups[-1])] = groups[-1]
             groups.pop()
@@ -46,7 +46,8 @@ class SampleStore:
         if self._rows is not None:
             group = torch.arange(keys.shape[1], device=keys.device) % self._counts.shape[1]  # [N]
             index = self._starts[shape_ids][:, group] + keys % self._counts[shape_ids][:, group]
-            return self._rows.index_select(0, index.flatten()).unflatten(0, keys.shape)
+            drawn = self._rows.index_select(0, index.flatten().to(self._rows.device))
+            return drawn.unflatten(0, keys.shape).to(self.device)
         with ThreadPoolExecutor(DISK_READERS) as readers:
             rows = list(readers.map(self._draw_from_disk, shape_ids.tolist(), keys.cpu().numpy()))
         return torch.from_numpy(np.stack(rows)).to(self.device)

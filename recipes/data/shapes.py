@@ -44,7 +44,7 @@ class ShapeSpec(RunSpec):
     generated_shapes: NonNegativeInt = 0
     """Without `data`, learn from this many generated shapes."""
     memory_gb: NonNegativeFloat | None = None
-    """Samples are held on the device if they take no more than this, and are otherwise read from disk at each step.
+    """Samples are held in memory if they take no more than this, and are otherwise read from disk at each step.
     By default 2, or on a GPU a third of its free memory."""
 
 

@@ -54,13 +54,24 @@ def _columns(above: list[str], rows: list[str], delimiter: str) -> list[int]:
     headers = [_names(line, delimiter) for line in above[-2:]]  # The lower one may have the units.
     names = next((names for names in reversed(headers) if {*AXES[:3]} <= {*names}), None)
     if names is None:
-        start = int(any(len(names) == width > 3 and names[0] in ("", "id", "index") for names in headers))
+        named = [names for names in headers if len(names) == width > 3]
+        start = int(width > 3 and (any(x[0] in ("", "id", "index") for x in named) or _counts_up(rows, delimiter)))
+        for names in named if width - start > 3 else []:
+            # Among spaces, words as many as the columns may be a title.
+            if {*AXES[:3]} <= {name[-1:] for name in names} or (delimiter != " " and all(names[start:])):
+                raise ValueError(f"its header, '{' '.join(names)[:80]}', does not say where x, y and z are; name them")
         return list(range(start, start + (6 if width - start >= 6 else 3)))
     columns, unnamed = [names.index(axis) for axis in AXES if axis in names], width - len(names)
     # Among spaces, a label or a title can be several words, and an index can be without a name.
     if delimiter != " " or (min(columns) == 0 and not _has_index(rows, delimiter)):
         return columns
     return [column + max(unnamed, -min(columns)) for column in columns]
+
+
+def _counts_up(rows: list[str], delimiter: str) -> bool:
+    """Whether the first column numbers the rows."""
+    cells = [_cells(row, delimiter)[0] for row in rows[:1000]]
+    return len(cells) > 3 and cells[0].isdecimal() and cells == [str(int(cells[0]) + k) for k in range(len(cells))]
 
 
 def _has_index(rows: list[str], delimiter: str) -> bool:

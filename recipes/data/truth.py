@@ -6,7 +6,7 @@ import numpy as np
 
 from common.console import log
 from common.metrics import Gaps, Surface, iou
-from common.pictures import BLUE, BONE, render_mesh, render_points
+from common.pictures import BLUE, BONE
 from common.turntable import Panel
 from recipes.data.meshes import sample_surface
 from recipes.data.prepared import Shape
@@ -54,10 +54,3 @@ def panels_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None
     panels = [Panel.of_mesh("truth", BONE, truth.vertices, np.vstack([truth.boundary, truth.sheets]))] if truth else []
     panels += [] if cloud is None else [Panel.of_cloud("input", (90, 90, 90), cloud)]
     return [*panels, Panel.of_mesh("result", BLUE, mesh.vertices, mesh.faces)]
-
-
-def picture_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None = None) -> np.ndarray:
-    """The same as a still picture."""
-    panels = [render_mesh(truth.vertices, np.vstack([truth.boundary, truth.sheets]), BONE)] if truth else []
-    panels += [] if cloud is None else [render_points(cloud)]
-    return np.hstack([*panels, render_mesh(mesh.vertices, mesh.faces, BLUE)])

@@ -14,7 +14,13 @@ from tests.helpers import call, rows
 
 @pytest.mark.parametrize(
     ("values", "heights"),
-    [([1, 10, 100], [185, 97.5, 10]), ([0, 0, 0], [97.5] * 3), ([-5], [97.5]), ([2, 4, 3], [180, 15, 97.5])],
+    [
+        ([1, 10, 100], [185, 97.5, 10]),
+        ([0, 0, 0], [97.5] * 3),
+        ([-5], [97.5]),
+        ([2, 4, 3], [180, 15, 97.5]),
+        ([1e-4] * 2500, [97.5] * 400),
+    ],
 )
 def test_a_curve_is_drawn_to_scale_and_names_stay_text(values, heights):
     lines = [json.dumps({"step": step + 1, "epoch": 1, "<b>loss": value}) for step, value in enumerate(values)]

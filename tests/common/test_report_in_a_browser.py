@@ -13,7 +13,8 @@ import trimesh
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from common.pictures import BLUE, render_mesh
+from benchmarks.pictures import render_mesh
+from common.pictures import BLUE
 from common.report import write_report
 from common.turntable import Panel
 from tests.helpers import TINY, call, results

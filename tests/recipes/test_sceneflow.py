@@ -105,7 +105,8 @@ def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_dat
     shutil.copytree(streets, "other")
     call(sceneflow, "evaluate", "--run", "run", data="other", val_share=0.5)
     assert results("run") == held_out and len(held_out["items"]) == 3
-    call(sceneflow, "evaluate", "--run", "run", method="label_free")
+    printed = call(sceneflow, "evaluate", "--run", "run", method="label_free")
+    assert "predict --run run --set method=label_free --input" in printed
     assert results("run")["items"].keys() == held_out["items"].keys()
     shutil.copy("other/00001.npz", "other/00000.npz")
     call(sceneflow, "evaluate", "--run", "run", data="other")

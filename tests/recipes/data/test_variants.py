@@ -55,6 +55,9 @@ def test_an_originals_config_may_have_quotes_and_must_be_utf8():
         table(",", "ID,east,north,up\n", row="7,{}"),
         table(";", decimal=",").replace("-", "−"),
         "\tx\ty\tz\n" + "".join(f"{2 * k}\t{x}\t{y}\t{z}\n" for k, (x, y, z) in enumerate(POINTS)),
+        "".join(f"{k + 1},{x},{y},{z}\n" for k, (x, y, z) in enumerate(POINTS)),
+        "Point,Easting,Northing,Height\n" + "".join(f"{k},{x},{y},{z}\n" for k, (x, y, z) in enumerate(POINTS)),
+        table(" ", "Scan of my room\n", row="{} 7"),
     ],
 )
 def test_the_right_columns_of_a_text_cloud_are_taken(text):
@@ -73,6 +76,8 @@ def test_the_right_columns_of_a_text_cloud_are_taken(text):
         (table(",", "0,1,2\n"), "column numbers"),
         (table(",", ",0,1,2\n", row="7,{}"), "column numbers"),
         (table(";") + "\n2,500;1;1", "thousands"),
+        (table(",", "time,east,north,up\n", row="0.5,{}"), "where x, y and z are"),
+        (table(" ", "t pos_x pos_y pos_z\n", row="0.5 {}"), "where x, y and z are"),
     ],
 )
 def test_a_doubtful_row_is_neither_dropped_nor_guessed(text, told):
