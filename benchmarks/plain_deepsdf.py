@@ -26,7 +26,7 @@ class PlainDecoder(nn.Module):
         x = inputs
         for index, layer in enumerate(self.hidden):
             x = layer(torch.cat([x, inputs], dim=1) if index == self.skip else x)
-            x = F.dropout(F.relu(x), self.dropout_prob, self.training)
+            x = F.dropout(x.relu_(), self.dropout_prob, self.training)
         return self.last(x).tanh().squeeze(1)
 
     def copy_weights(self, weights: dict[str, Tensor]) -> None:

@@ -41,14 +41,14 @@ class PlainFsSdf(nn.Module):
         for index, (level, norm) in enumerate(zip(CHANNELS, self.norms, strict=True)):
             x = F.max_pool3d(volumes[-1], 2) if index else volumes[-1]
             for _ in level[1:]:
-                x = F.relu(next(convs)(x))
+                x = next(convs)(x).relu_()
             volumes.append(norm(x))
         read = [F.grid_sample(volume, grid, padding_mode="border", align_corners=True) for volume in volumes]
         return torch.cat(read, dim=1).flatten(1, 3).transpose(1, 2)
 
     def decode(self, x: Tensor, weights: list[Tensor]) -> Tensor:
         for index in range(0, len(weights), 2):
-            x = (F.relu(x) if index else x) @ weights[index].mT + weights[index + 1][:, None]
+            x = torch.baddbmm(weights[index + 1][:, None], x.relu_() if index else x, weights[index].mT)
         return x[..., 0].tanh()
 
     def adapt(self, clouds: Tensor, divisor: float) -> list[Tensor]:

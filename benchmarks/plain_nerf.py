@@ -1,7 +1,8 @@
 """Classic NeRF written the obvious way: the baseline of the benchmarks, and an oracle for the tests."""
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from recipes.models.radiance.classic import Network
 
@@ -13,11 +14,11 @@ def encode(values: Tensor, frequencies: int) -> Tensor:
 
 
 def query(network: Network, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """Uses no more of `network` than its layers."""
+    """Uses no more of `network` than its weights."""
     spec, directions = network.spec, directions[:, None].expand_as(points)
     inputs = hidden = encode(points.flatten(0, 1), spec.frequencies)
     for index, layer in enumerate(network.trunk):
-        hidden = torch.relu(layer(hidden))
+        hidden = F.linear(hidden, layer.weight, layer.bias).relu_()
         hidden = torch.cat([inputs, hidden], -1) if index == 4 else hidden
     seen = torch.cat([network.feature(hidden), encode(directions.flatten(0, 1), spec.direction_frequencies)], -1)
     colors = torch.sigmoid(network.color(torch.relu(network.view(seen))))
@@ -57,4 +58,4 @@ def render(coarse: Network, fine: Network, origins: Tensor, directions: Tensor, 
 
 def loss(coarse: Network, fine: Network, origins: Tensor, directions: Tensor, truth: Tensor, jitter: bool) -> Tensor:
     colors = render(coarse, fine, origins, directions, jitter)
-    return nn.functional.mse_loss(colors[0], truth) + nn.functional.mse_loss(colors[1], truth)
+    return F.mse_loss(colors[0], truth) + F.mse_loss(colors[1], truth)

@@ -125,7 +125,7 @@ class PlainFlow:
             if layer.weight.ndim == 3:
                 features = F.linear(features.flatten(-2), layer.weight.transpose(0, 1).flatten(1), layer.bias)
             else:
-                features = layer(features)
+                features = F.linear(features, layer.weight, layer.bias)
             if index < len(stack) - 1 or stack.closed:
                 features = F.leaky_relu(features, 0.1 if self.model.spec.leaky else 0.0, inplace=True)
         return features

@@ -56,6 +56,7 @@ class Training:
         record_step = Logbook.record_step
 
         def record_and_wait(book: Logbook, values: dict[str, float]) -> None:
+            book.stopwatch.lap("update")
             record_step(book, values)
             if book.clock.step == 1 or book.clock.step % self.steps == 1 % self.steps:
                 book.stopwatch.lap("data")  # That phase of a step begins where the last update ended.

@@ -49,7 +49,8 @@ class Row:
     def __str__(self) -> str:
         ours, plain, share = self.ours, self.plain, self.ours.notes.get("share")
         cells = [*ours.cells, *(plain.cells if plain else ["", ""])]
-        cells += [f"{plain.seconds / ours.seconds:.3g}×" if plain else "", f"{share:.0%}" if share else ""]
+        ratio = plain.seconds / ours.seconds if plain else 0
+        cells += [f"{ratio:,.{2 * (ratio < 10)}f}×" if plain else "", f"{share:.0%}" if share else ""]
         return f"| {' | '.join([self.job, *cells, self.remark])} |"
 
 

@@ -12,7 +12,8 @@ from common.errors import UserError
 from common.spec import Interval, RunSpec
 
 MAX_STORED_ORDER = 1 << 20
-"""The order of more items than this, such as the pixels of a capture, is worked out a batch at a time."""
+"""The order of more items than this, such as the pixels of a capture, is worked out a stretch at a time."""
+ORDER_AHEAD = 1 << 15
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Clock:
         if not (self.spec.steps or self.spec.epochs):
             raise UserError("Neither steps nor epochs is set. Give the run a length, such as --set steps=1000.")
         self.batch_size = min(self.spec.batch_size, self.num_items)
-        self._shuffled_for, self._order = -1, torch.empty(0)
+        self._known, self._order = (-1, range(0)), torch.empty(0)  # An epoch and places in it, and their items.
 
     @property
     def last_step(self) -> int:
@@ -58,15 +59,16 @@ class Clock:
 
     def next_batch(self) -> Tensor:
         """[B] items of the next step, the same on every process. Each epoch has its own order."""
-        if self.num_items > MAX_STORED_ORDER:
-            positions = np.arange(self.items_done, min(self.items_done + self.batch_size, self.num_items))
-            return torch.from_numpy(
-                draws.shuffled(positions, self.num_items, self.spec.seed, "order", self.epochs_done)
-            )
-        if self._shuffled_for != self.epochs_done:
-            order = draws.generator(self.spec.seed, "order", self.epochs_done).permutation(self.num_items)
-            self._shuffled_for, self._order = self.epochs_done, torch.from_numpy(order)
-        return self._order[self.items_done : self.items_done + self.batch_size]
+        (epoch, known), first = self._known, self.items_done
+        end, labels = min(first + self.batch_size, self.num_items), (self.spec.seed, "order", self.epochs_done)
+        if epoch != self.epochs_done or first not in known or end > known.stop:
+            if self.num_items > MAX_STORED_ORDER:
+                known = range(first, min(end + ORDER_AHEAD, self.num_items))
+                order = draws.shuffled(np.arange(known.start, known.stop), self.num_items, *labels)
+            else:
+                known, order = range(self.num_items), draws.generator(*labels).permutation(self.num_items)
+            self._known, self._order = (self.epochs_done, known), torch.from_numpy(order)
+        return self._order[first - known.start : end - known.start]
 
     def advance(self, loss: float) -> None:
         self.step += 1

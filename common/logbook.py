@@ -172,6 +172,7 @@ class Logbook:
         self._report()
 
     def _report(self) -> None:
+        self.tracker.flush()
         run, began, (items, pictures) = self.run, time.monotonic(), self._shown
         if run.is_main:
             settings = self.spec.model_dump(mode="json")

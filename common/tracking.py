@@ -49,6 +49,8 @@ class Tracker:
     ) -> None:
         """Drop what was logged after `step`, and its evaluation unless `scored`. `history` replaces the past."""
         self.folder = folder
+        self._undrawn: list[tuple[Row, float]] = []
+        """Rows that TensorBoard gets at the next `flush`. Its thread would compete with each step for a core."""
         if folder is None:
             return
         from torch.utils.tensorboard import SummaryWriter
@@ -70,7 +72,7 @@ class Tracker:
     def write(self, row: Row) -> None:
         if self.folder:
             self._file.write(json.dumps(row) + "\n")
-            self._draw(row)
+            self._undrawn.append((row, time.time()))
 
     def norms(self, step: int, model: nn.Module) -> None:
         """The norm of each parameter and of its gradient, for TensorBoard alone."""
@@ -104,14 +106,22 @@ class Tracker:
 
     def flush(self) -> None:
         if self.folder:
+            rows, self._undrawn = self._undrawn, []
+            for row, moment in rows:
+                self._draw(row, moment)
             self._board.flush()
 
     def close(self) -> None:
         if self.folder:
             self._file.close()
+            self.flush()
             self._board.close()
 
-    def _draw(self, row: Row) -> None:
-        for name, value in row.items():
-            if name not in ("step", "epoch"):
-                self._board.add_scalar(name if "/" in name else f"train/{name}", value, row["step"])
+    def _draw(self, row: Row, moment: float | None = None) -> None:
+        """One event for the whole row: `add_scalar` would open the file for each value."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        tags = {name: name if "/" in name else f"train/{name}" for name in row if name not in ("step", "epoch")}
+        values = [Summary.Value(tag=tag, simple_value=row[name]) for name, tag in tags.items()]
+        assert self._board.file_writer
+        self._board.file_writer.add_summary(Summary(value=values), row["step"], moment)

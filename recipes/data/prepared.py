@@ -127,7 +127,9 @@ def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.nd
     anchors = sample_surface(solid.vertices, np.vstack([solid.boundary, solid.sheets]), num_anchors, random).points
     near = [anchors + random.normal(0, variance**0.5, anchors.shape) for variance in NOISE_VARIANCES]
     points = np.vstack([*near, random.uniform(-1, 1, (count - len(near) * num_anchors, 3))]).astype(np.float32)
-    rows = np.column_stack([points, solid.signed_distance(points).astype(np.float32)])
+    order, sdf = np.lexsort((16 * points).astype(np.int8).T), np.empty(count, np.float32)
+    sdf[order] = solid.signed_distance(points[order])  # Neighbours in turn take the same way through libigl's trees.
+    rows = np.column_stack([points, sdf])
     return rows[random.permutation(count)]  # The original reads runs of rows as if they were random draws.
 
 

@@ -1,18 +1,38 @@
-"""`F.linear` by the quickest way that the device has."""
+"""Matrix products by the quickest way that the device has.
+
+PyTorch gives them to Intel's MKL, which is slow on AMD's processors, and convolutions to oneDNN, which is not. So
+there, a large product is posed as a 1×1 convolution.
+"""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 ON_AMD = torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """PyTorch gives matrix products to Intel's MKL, which is slow on AMD's processors, and convolutions to oneDNN,
-    which is not. So there, a large product is posed as a 1×1 convolution.
-    """
-    large = min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
-    if not (ON_AMD and x.is_cpu and large):
+    if not _convolves(x, weight):
         return F.linear(x, weight, bias)
-    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return F.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
+    """Add to the [C′, C] `total` that of `linear` on [N, C] rows, given the [N, C′] gradient of its result."""
+    if _convolves(x, total):
+        total += nn.grad.conv2d_weight(_image(x), (*total.shape, 1, 1), _image(gradient))[:, :, 0, 0]
+    else:
+        total.addmm_(gradient.T, x)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def _convolves(x: Tensor, weight: Tensor) -> bool:
+    return ON_AMD and x.is_cpu and min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
+
+
+def _image(x: Tensor) -> Tensor:
+    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)

@@ -26,3 +26,10 @@ def test_an_epoch_too_long_to_store_still_shows_each_item_once():
     first, second = seen[: clock.num_items], seen[clock.num_items :]
     assert sorted(first) == sorted(second) == list(range(clock.num_items))
     assert first != second
+
+
+def test_a_clock_that_starts_anywhere_in_a_long_order_gives_the_same_batch():
+    clock = Clock(spec := RunSpec(steps=12, batch_size=7000), MAX_STORED_ORDER + 5)
+    while not clock.finished:
+        assert clock.next_batch().equal(Clock(spec, clock.num_items, **clock.state_dict()).next_batch())
+        clock.advance(0.0)

@@ -71,3 +71,6 @@ def test_a_product_posed_as_a_convolution_is_the_product(monkeypatch):
         (y := product(*inputs), torch.autograd.grad(y.square().mean(), inputs)) for product in (linear.linear, F.linear)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    x, gradient, total = inputs[0].detach().flatten(0, 1), expected[0].detach().flatten(0, 1), torch.ones(140, 130)
+    linear.add_weight_gradient(total, x, gradient)
+    torch.testing.assert_close(total, 1 + gradient.T @ x, rtol=1e-4, atol=1e-2)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipes.models.flow.lattice import Level, Links, kernel_size, link, offsets
+from recipes.models.linear import Linear, add_weight_gradient, linear
 from recipes.models.lookup import WeightedRows
 
 CPU_ROWS = 2048
@@ -28,7 +29,7 @@ class SparseConvolution(torch.autograd.Function):
         ctx.save_for_backward(features, weight)
         ctx.links, result = links, features.new_zeros(count, weight.shape[1])
         for offset, places, vertices in _pieces(links):
-            result.index_add_(0, places, features.index_select(0, vertices) @ weight[offset].T)
+            result.index_add_(0, places, linear(features.index_select(0, vertices), weight[offset]))
         return result
 
     @staticmethod
@@ -37,8 +38,8 @@ class SparseConvolution(torch.autograd.Function):
         of_features, of_weight = torch.zeros_like(features), torch.zeros_like(weight)
         for offset, places, vertices in _pieces(ctx.links):
             rows = gradient.index_select(0, places)
-            of_features.index_add_(0, vertices, rows @ weight[offset])
-            of_weight[offset].addmm_(rows.T, features.index_select(0, vertices))
+            of_features.index_add_(0, vertices, linear(rows, weight[offset].T))
+            add_weight_gradient(of_weight[offset], features.index_select(0, vertices), rows)
         return of_features, of_weight, None, None
 
 
@@ -84,8 +85,8 @@ class Stack(nn.ModuleList):
     """
 
     def __init__(self, widths: Sequence[int], slope: float, closed: bool, radius: int | None = None) -> None:
-        first = nn.Linear(*widths[:2]) if radius is None else Kernel(radius, *widths[:2])  # type: ignore[arg-type]
-        super().__init__([first, *(nn.Linear(a, b) for a, b in pairwise(widths[1:]))])
+        first = Linear(*widths[:2]) if radius is None else Kernel(radius, *widths[:2])  # type: ignore[arg-type]
+        super().__init__([first, *(Linear(a, b) for a, b in pairwise(widths[1:]))])
         self.slope, self.closed = slope, closed
 
     @property

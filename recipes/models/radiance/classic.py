@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from recipes.models.linear import linear
 from recipes.models.radiance import mlp
 from recipes.models.radiance.rendering import Draw, Rays, Rendering, Scene
 
@@ -75,7 +76,7 @@ class Network(nn.Module):
             of_feature, of_direction = self.view.weight[:, : self.width], self.view.weight[:, self.width :]
             directions = torch.cat([directions, mlp.encode(directions, spec.direction_frequencies)], dim=-1)
             per_ray = F.linear(directions, of_direction, self.view.bias + of_feature @ self.feature.bias)
-            per_sample = F.linear(hidden, of_feature @ self.feature.weight).view(*shape, -1)
+            per_sample = linear(hidden, of_feature @ self.feature.weight).view(*shape, -1)
             hidden = self.trunk.activation(per_sample + per_ray[:, None])
         return density.float(), self.color(hidden).view(*shape, 3).float().sigmoid()
 

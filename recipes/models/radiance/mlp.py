@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from common.spec import Settings
+from recipes.models.linear import Linear
 from recipes.models.radiance.rendering import Draw, Rays, Rendering, compositing_weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -51,7 +52,7 @@ class Trunk(nn.ModuleList):
 
     def __init__(self, inputs: int, depth: int, width: int, skips: tuple[int, ...], activation: str) -> None:
         widths = [inputs] + [width + inputs * (index in skips) for index in range(depth - 1)]
-        super().__init__(nn.Linear(size, width) for size in widths)
+        super().__init__(Linear(size, width) for size in widths)
         self.skips, self.activation = skips, ACTIVATIONS[activation]
 
     def forward(self, inputs: Tensor) -> Tensor:
