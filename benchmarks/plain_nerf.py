@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipes.models.radiance.classic import Network
 
@@ -18,6 +18,7 @@ def query(network: Network, points: Tensor, directions: Tensor) -> tuple[Tensor,
     spec, directions = network.spec, directions[:, None].expand_as(points)
     inputs = hidden = encode(points.flatten(0, 1), spec.frequencies)
     for index, layer in enumerate(network.trunk):
+        assert isinstance(layer, nn.Linear)
         hidden = F.linear(hidden, layer.weight, layer.bias).relu_()
         hidden = torch.cat([inputs, hidden], -1) if index == 4 else hidden
     seen = torch.cat([network.feature(hidden), encode(directions.flatten(0, 1), spec.direction_frequencies)], -1)

@@ -87,7 +87,8 @@ class Turns:
 
 def race(contestants: dict[str, Callable[[Turns], None]], rounds: int = 5, warm_ups: int = 1) -> dict[str, Result]:
     """The median seconds of each contestant's turns. Taking turns lets a busy spell hit them alike."""
-    context, connections, results = multiprocessing.get_context("forkserver"), {}, {}
+    context, results = multiprocessing.get_context("forkserver"), {}
+    connections: dict[str, Connection] = {}
 
     def turn(name: str) -> tuple[float, float]:
         connections[name].send(True)

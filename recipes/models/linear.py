@@ -7,6 +7,7 @@ there, a large product is posed as a 1×1 convolution.
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 ON_AMD = torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
@@ -20,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
     """Add to the [C′, C] `total` that of `linear` on [N, C] rows, given the [N, C′] gradient of its result."""
     if _convolves(x, total):
-        total += nn.grad.conv2d_weight(_image(x), (*total.shape, 1, 1), _image(gradient))[:, :, 0, 0]
+        total += conv2d_weight(_image(x), (*total.shape, 1, 1), _image(gradient))[:, :, 0, 0]
     else:
         total.addmm_(gradient.T, x)
 
