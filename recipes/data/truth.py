@@ -8,7 +8,7 @@ from common.console import log
 from common.metrics import Gaps, Surface, iou
 from common.pictures import BLUE, BONE
 from common.turntable import Panel
-from recipes.data.meshes import sample_surface
+from recipes.data.meshes import areas_and_normals
 from recipes.data.prepared import Shape
 from recipes.data.solids import Solid
 
@@ -21,9 +21,13 @@ OCCUPANCY_POINTS = 100_000
 
 def gaps_to(truth: Surface, mesh: "Trimesh", count: int) -> Gaps:
     """With `count` points on the mesh. An empty mesh counts as one point at the origin, and so scores badly."""
+    from trimesh.sample import sample_surface
+
     if not len(mesh.faces):
         return Gaps.between(Surface(np.zeros((1, 3)), np.zeros((1, 3))), truth)
-    return Gaps.between(sample_surface(mesh.vertices, mesh.faces, count, np.random.default_rng(1)), truth)
+    # trimesh places each point by itself, so a mesh that differs by rounding gets the same points and scores.
+    points, faces = sample_surface(mesh, count, seed=1)
+    return Gaps.between(Surface(points, areas_and_normals(mesh.vertices, mesh.faces)[1][faces]), truth)
 
 
 def overlap_with(truth: Solid, mesh: "Trimesh") -> float:

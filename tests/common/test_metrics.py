@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import trimesh
 
 from common.metrics import Gaps, Surface, iou
+from recipes.data.truth import gaps_to
 
 
 def test_scores_match_all_pairs_of_points():
@@ -20,3 +22,10 @@ def test_scores_match_all_pairs_of_points():
 
 def test_iou_counts_shared_over_all():
     assert iou(np.array([True, True, False, False]), np.array([False, True, True, False])) == pytest.approx(1 / 3)
+
+
+def test_a_sliver_more_in_a_mesh_does_not_redraw_the_points_that_score_it():
+    mesh, ball = trimesh.creation.icosphere(3), trimesh.creation.icosphere(1)
+    sliver = trimesh.Trimesh(mesh.vertices[0] + 1e-5 * np.eye(3), [[0, 1, 2]], process=False)
+    first, second = (gaps_to(Surface(ball.vertices), x, 2000).accuracy for x in (mesh, sliver + mesh))
+    np.testing.assert_allclose(first, second, atol=1e-9)
