@@ -161,7 +161,7 @@ class Run(Generic[Spec]):
         write_json(self.folder / "results.json", results)
         write_report(self.folder, self.args.recipe, self.spec.model_dump(mode="json"), results, pictures)
         if metrics:
-            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} items:")
+            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} item{'s' * (len(items) != 1)}:")
         for name, value, variants in grouped(metrics):
             others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
             log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())

@@ -15,7 +15,9 @@ ON_AMD = torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabiliti
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _convolves(x, weight):
         return F.linear(x, weight, bias)
-    return F.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    rows = F.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
+    count = x.shape[:-1].numel()
+    return (rows[:count] if count < len(rows) else rows).unflatten(0, x.shape[:-1])
 
 
 def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
@@ -36,4 +38,7 @@ def _convolves(x: Tensor, weight: Tensor) -> bool:
 
 
 def _image(x: Tensor) -> Tensor:
-    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    """oneDNN builds and keeps a kernel for each size, so rows of zeros bring sizes to a multiple of 64."""
+    rows = x.flatten(0, -2)
+    rows = F.pad(rows, (0, 0, 0, -len(rows) % 64)) if len(rows) % 64 else rows
+    return rows.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
