@@ -14,9 +14,12 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import joblib
+
 from benchmarks import sceneflow
 from benchmarks.shapes import toy_shapes
-from benchmarks.timing import Result, Row, Turns, race, side_by_side
+from benchmarks.timing import DEVICE, Result, Row, Turns, race, side_by_side
+from common.devices import emulates_bf16
 from common.logbook import Logbook
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.prepared import Shape
@@ -71,6 +74,7 @@ class Training:
         with (
             tempfile.TemporaryDirectory() as run,
             mock.patch.object(Logbook, "record_step", record_and_wait),
+            joblib.parallel_config(backend="sequential"),  # Idle workers would keep this process alive for minutes.
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.suppress(SystemExit),
         ):
@@ -109,8 +113,10 @@ def switches() -> Iterator[Row]:
         Training("sceneflow", "paper", "generated_pairs=2 val_share=0", 1),
     ]
     for training in trainings:
-        plain, *others = steps_of([training, *(replace(training, environment=x) for x in SWITCHES.values())], 5, 3)
-        for name, result in zip(SWITCHES, others, strict=True):
+        takes_hours = emulates_bf16(DEVICE) and training.spec == "paper"
+        names = [name for name in SWITCHES if not (name == "bf16" and takes_hours)]
+        plain, *others = steps_of([training, *(replace(training, environment=SWITCHES[x]) for x in names)], 3, 3)
+        for name, result in zip(names, others, strict=True):
             yield Row(f"`{training.recipe}` step of `{training.spec}`, {name}", result, plain)
 
 

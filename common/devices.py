@@ -38,6 +38,12 @@ def accelerator_options() -> dict[str, Any]:
     return {"cpu": cpu, "kwargs_handlers": [patience]}
 
 
+def emulates_bf16(device: torch.device) -> bool:
+    """Whether it is a processor without instructions for bf16, on which that is many times slower than float32."""
+    has = torch.cpu.get_capabilities()
+    return device.type == "cpu" and not any(has[name] for name in has if name.endswith("bf16"))
+
+
 def compile_if_asked(accelerator: Accelerator, module: nn.Module) -> None:
     """Obey `accelerate launch --dynamo_backend`. It is done in place, so the names of the weights stay."""
     if (plugin := accelerator.state.dynamo_plugin).backend != DynamoBackend.NO:

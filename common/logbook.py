@@ -17,6 +17,7 @@ from common.batches import Diverged
 from common.checkpoints import Checkpoint
 from common.clock import Clock
 from common.console import log, progress
+from common.devices import emulates_bf16
 from common.errors import UserError
 from common.profiling import WARM_UP_STEPS, Stopwatch
 from common.report import Pictures, write_report
@@ -85,6 +86,8 @@ class Logbook:
                 log.warning(
                     f"batch_size is the whole batch, so with {clock.batch_size} some of the {processes} are idle."
                 )
+            if run.accelerator.mixed_precision == "bf16" and emulates_bf16(run.accelerator.device):
+                log.warning("This processor has no bf16 instructions, so --mixed_precision no is much faster.")
             self._advance = opened.enter_context(progress("Training", clock.last_step, clock.step, run.is_main))
             self._open = opened.pop_all()
         self._step_began = time.perf_counter()

@@ -5,18 +5,29 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+from common.devices import emulates_bf16
 from tests.helpers import losses, weights
 from tests.promises import faults
 
 
 def test_bf16_trains_much_as_float32_does(model):
     model.call(run="exact", steps=8)
-    model.finish(steps=8, before=faults.bf16)
+    said = model.finish(steps=8, before=faults.bf16)
+    assert ("no bf16 instructions" in said) == emulates_bf16(torch.device("cpu"))
     assert losses("run") != losses("exact")
     np.testing.assert_allclose(losses("run"), losses("exact"), rtol=0.05)
     assert {x.dtype for x in weights("run").values()} == {x.dtype for x in weights("exact").values()}
+
+
+@pytest.mark.parametrize("instructions", ["avx512_bf16", "amx_bf16", "bf16"])
+@pytest.mark.parametrize("present", [True, False])
+def test_emulated_bf16_is_told_from_the_instructions_of_the_processor(monkeypatch, instructions, present):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, instructions: present})
+    assert emulates_bf16(torch.device("cpu")) != present
+    assert not emulates_bf16(torch.device("cuda"))
 
 
 def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scaler_is_saved(model):

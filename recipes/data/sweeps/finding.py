@@ -58,7 +58,7 @@ def pairs_to_score(run: Run, note: dict[str, Any] | None) -> list[Entry]:
     if not val and (is_its_own or train[0].dataset):
         log.warning(f"{data} has only training pairs, so these may not be scores of unseen ones.")
     elif not val:
-        log.info(f"Scoring all {len(train)} pairs of {data}.")
+        log.info(f"Scoring every pair of {data}.")
     return val or train
 
 
