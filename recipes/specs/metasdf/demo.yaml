@@ -11,6 +11,6 @@ augment: {rotation: 15, stretch: 0.1, mirror: true}
 encoder: {kind: five_level, voxels: 32, width: 0.25}
 decoder: {dims: [64, 64]}
 inner: {steps: 3, lr: 2e-3, divisor: 1000}
-lr: {kind: cosine, initial: 3e-3, final: 1e-5, ramp: 100}
+lr: {kind: cosine, initial: 1.5e-3, final: 1e-5, ramp: 100}
 eval_every: 250
 resolution: 96
