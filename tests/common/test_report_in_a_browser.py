@@ -4,6 +4,7 @@ import io
 import resource
 import shlex
 import shutil
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -100,6 +101,6 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
         assert len(widths) == len(outcome["items"]) and all(widths)
 
     _, python, script, *arguments = shlex.split(command)
-    assert (python, script) == ("python", recipe.__file__)
+    assert (Path(shutil.which(python)).parent, script) == (Path(sys.executable).parent, recipe.__file__)
     call(recipe, *arguments)
     assert any(Path("my run/predictions").iterdir())

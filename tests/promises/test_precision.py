@@ -14,8 +14,10 @@ from tests.promises import faults
 
 
 def test_bf16_trains_much_as_float32_does(model):
-    model.call(run="exact", steps=8)
-    said = model.finish(steps=8, before=faults.bf16)
+    # With the tiny spec's 16 voxels, the last volume is one node, whose norm magnifies rounding eight times.
+    settings = {"encoder__voxels": 32} if model.name == "metasdf" else {}
+    model.call(run="exact", steps=8, **settings)
+    said = model.finish(steps=8, before=faults.bf16, **settings)
     assert ("no bf16 instructions" in said) == emulates_bf16(torch.device("cpu"))
     assert losses("run") != losses("exact")
     np.testing.assert_allclose(losses("run"), losses("exact"), rtol=0.05)
