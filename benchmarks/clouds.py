@@ -19,13 +19,13 @@ from PIL import Image
 from benchmarks.pictures import picture_beside, render_mesh
 from common.checkpoints import Shelf
 from common.metrics import means
-from common.pictures import BLUE
+from common.report.pictures import BLUE
 from common.spec import make_spec
 from recipes import deepsdf, metasdf
-from recipes.data.contexts import read_context
+from recipes.data.shapes.contexts import read_context
 from recipes.data.meshes import Frame
-from recipes.data.observations import observe
-from recipes.data.prepared import Shape
+from recipes.data.shapes.observations import observe
+from recipes.data.shapes.prepared import Shape
 from recipes.data.truth import occupancy_scores
 from recipes.models.deepsdf import ShapeSpace
 from recipes.models.metasdf import MetaSDF

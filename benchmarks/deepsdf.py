@@ -21,9 +21,9 @@ from common.clock import Clock
 from common.profiling import Stopwatch
 from common.schedules import Schedule
 from recipes import deepsdf
-from recipes.data.observations import Observations
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.observations import Observations
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.verdicts import Verdict
 from recipes.models.deepsdf import DecoderSpec, ShapeSpace
 

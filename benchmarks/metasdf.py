@@ -17,8 +17,8 @@ from common.clock import Clock
 from common.profiling import Stopwatch
 from common.schedules import Schedule
 from recipes import metasdf
-from recipes.data.prepared import Shape
-from recipes.data.tasks import Tasks
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.tasks import Tasks
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.metasdf import MetaSDF
 

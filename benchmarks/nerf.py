@@ -15,7 +15,7 @@ from benchmarks.timing import DEVICE, Result, Row, Turns, race, seconds, side_by
 from common.batches import Cut
 from common.clock import Clock
 from common.files import write_json
-from common.pictures import new_figure
+from common.report.pictures import new_figure
 from common.profiling import Stopwatch
 from common.spec import make_spec, read_settings
 from recipes import SPECS, nerf

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.meshing import SignedDistance
+from recipes.models.meshing import SignedDistance
 
 
 class PlainDecoder(nn.Module):

@@ -22,7 +22,7 @@ from benchmarks.timing import DEVICE, Result, Row, Turns, race, side_by_side
 from common.devices import emulates_bf16
 from common.logbook import Logbook
 from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.prepared import Shape
+from recipes.data.shapes.prepared import Shape
 
 GENERATED = {
     "deepsdf": "generated_shapes=20",

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from recipes.data.prepared import Shape
-from recipes.data.toy_shapes import write_toy_shapes
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.toy_shapes import write_toy_shapes
 
 
 @contextmanager

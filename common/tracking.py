@@ -88,7 +88,7 @@ class Tracker:
 
     def figure(self, step: int, name: str, figure: "Figure") -> None:
         if self.folder:
-            from common.pictures import rasterize
+            from common.report.pictures import rasterize
 
             self._board.add_image(name, rasterize(figure), step, dataformats="HWC")
 

@@ -30,17 +30,17 @@ from common.console import log, progress
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
-from common.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
+from recipes.models.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
 from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Settings
 from recipes import SPECS
 from recipes.data.meshes import RADIUS, Frame
-from recipes.data.observations import Observations, observe
+from recipes.data.shapes.observations import Observations, observe
 from recipes.data.outputs import Outputs
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.shapes import Shapes, ShapeSpec, example_input, warn_of_leaks
 from recipes.data.splits import seeded_share
 from recipes.data.verdicts import Verdict, figures, pictures_of, sdf_error, summarize, worst_first

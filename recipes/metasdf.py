@@ -31,19 +31,19 @@ from common.console import log, progress
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.logbook import Logbook
-from common.meshing import MAX_RESOLUTION, extract_mesh
+from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
 from common.metrics import means
 from common.profiling import Stopwatch
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Location
 from recipes import SPECS
-from recipes.data.contexts import read_context
+from recipes.data.shapes.contexts import read_context
 from recipes.data.outputs import Outputs
-from recipes.data.prepared import Shape
+from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes import example_input, warn_of_leaks
 from recipes.data.splits import seeded_share
-from recipes.data.tasks import Tasks, TaskSpec, find_shapes, prepare
+from recipes.data.shapes.tasks import Tasks, TaskSpec, find_shapes, prepare
 from recipes.data.truth import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
 from recipes.models.ifnet import EncoderSpec

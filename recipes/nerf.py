@@ -42,11 +42,11 @@ from recipes.data.photos.bounds import is_of_another_capture, scene_for, view_de
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, find_capture, prepare
 from recipes.data.photos.flight import fly_through, write_video
-from recipes.data.photos.fusion import fuse
+from recipes.outputs.fusion import fuse
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.pixels import Pixels, blend
-from recipes.data.photos.renders import Shot, refuse_to_replace, write_png
-from recipes.data.photos.scores import image_scores
+from recipes.outputs.images import Shot, refuse_to_replace, write_png
+from recipes.evaluation.images import image_scores
 from recipes.data.photos.transforms import read_cameras
 from recipes.data.photos.views import without_suffix
 from recipes.legacy import nerf as legacy

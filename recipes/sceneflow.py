@@ -41,7 +41,7 @@ from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.finding import find_pairs, note_of, pairs_to_score
 from recipes.data.sweeps.pairs import Pair
-from recipes.data.sweeps.scores import beside_baselines, flow_scores, picture_from_above
+from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
 from recipes.data.sweeps.sequences import Inputs
 from recipes.legacy import sceneflow as legacy
 from recipes.models.flow import label_free, lattice

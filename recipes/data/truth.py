@@ -6,11 +6,11 @@ import numpy as np
 
 from common.console import log
 from common.metrics import Gaps, Surface, iou
-from common.pictures import BLUE, BONE
-from common.turntable import Panel
+from common.report.pictures import BLUE, BONE
+from common.report.turntable import Panel
 from recipes.data.meshes import areas_and_normals
-from recipes.data.prepared import Shape
-from recipes.data.solids import Solid
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.solids import Solid
 
 if TYPE_CHECKING:
     from trimesh import Trimesh

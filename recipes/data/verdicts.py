@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from common.meshing import SignedDistance
+from recipes.models.meshing import SignedDistance
 from common.metrics import means
-from common.pictures import new_figure
-from common.turntable import Panel
+from common.report.pictures import new_figure
+from common.report.turntable import Panel
 from recipes.data.meshes import Frame
-from recipes.data.prepared import SURFACE_POINTS, Shape
+from recipes.data.shapes.prepared import SURFACE_POINTS, Shape
 from recipes.data.truth import gaps_to, overlap_with, panels_beside
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import pytest
 import trimesh
 
 from common.report import grouped, write_report
-from common.turntable import MAX_FACES, simplified
+from common.report.turntable import MAX_FACES, simplified
 from recipes import nerf
 from tests.helpers import call, rows
 

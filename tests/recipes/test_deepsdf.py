@@ -16,8 +16,8 @@ from common import draws
 from common.clock import Clock
 from recipes import deepsdf
 from recipes.data.meshes import write_ply
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import read_split
 from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, steps, weights
 

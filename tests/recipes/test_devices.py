@@ -14,8 +14,8 @@ from accelerate import Accelerator
 from benchmarks.deepsdf import trainer
 from common import draws
 from recipes import deepsdf, metasdf, nerf
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import read_split
 from recipes.models import linear
 from recipes.models.deepsdf import Decoder

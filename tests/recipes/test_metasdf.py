@@ -14,10 +14,10 @@ from benchmarks.plain_metasdf import PlainFsSdf
 from common import checkpoints
 from common.clock import Clock
 from recipes import metasdf
-from recipes.data.prepared import Shape
-from recipes.data.solids import Solid
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.solids import Solid
 from recipes.data.splits import read_split
-from recipes.data.tasks import Tasks
+from recipes.data.shapes.tasks import Tasks
 from recipes.data.truth import occupancy_scores
 from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, weights
 

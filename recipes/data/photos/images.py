@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from common.errors import OverLimit, UserError, reading, require_at_most
 from recipes.data.photos.cameras import MAX_PIXELS, Camera
-from recipes.data.photos.renders import to_bytes
+from recipes.outputs.images import to_bytes
 from recipes.data.photos.views import View
 
 QUARTER_TURNS = {8: 1, 3: 2, 6: 3}

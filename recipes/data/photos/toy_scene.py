@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from common.files import atomic_folder, write_json
-from recipes.data.photos.renders import to_bytes, write_png
+from recipes.outputs.images import to_bytes, write_png
 
 BALLS = np.array([[0.0, 0.1, 0.1, 0.5], [0.65, -0.45, -0.12, 0.28], [-0.6, -0.5, -0.18, 0.22], [-0.35, 0.7, -0.1, 0.3]])
 """x, y, z and radius."""

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.flight import fly_through
-from recipes.data.photos.fusion import fuse
-from recipes.data.photos.renders import Shot
+from recipes.outputs.fusion import fuse
+from recipes.outputs.images import Shot
 from recipes.models.radiance.rendering import Scene
 
 LEVEL = np.eye(4)[:3]

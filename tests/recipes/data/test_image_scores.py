@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from recipes.data.photos.scores import image_scores
+from recipes.evaluation.images import image_scores
 
 
 def test_psnr_and_ssim_follow_their_definitions():

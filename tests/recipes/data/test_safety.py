@@ -10,12 +10,12 @@ import torch
 
 from common.errors import UserError
 from recipes import metasdf
-from recipes.data import ifnet
+from recipes.data.shapes import ifnet
 from recipes.data.clouds import read_geometry, read_rows
 from recipes.data.outputs import short_names
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.transforms import read_cameras
-from recipes.data.prepared import Shape
+from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import read_list, read_split
 from recipes.data.sweeps import datasets
 from recipes.data.sweeps.pairs import read_pair

@@ -11,8 +11,8 @@ import torch
 import trimesh
 
 from recipes import deepsdf
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import MeshFolder, read_split, seeded_share
 from tests.helpers import call, contents, refusal, steps
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from common.metrics import iou
 from recipes.data.meshes import MESH_SUFFIXES, Frame, read_mesh
-from recipes.data.solids import SHEET_RADIUS, Solid
+from recipes.data.shapes.solids import SHEET_RADIUS, Solid
 
 POINTS = np.random.default_rng(0).uniform(-0.9, 0.9, (4000, 3))
 

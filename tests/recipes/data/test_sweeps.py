@@ -14,7 +14,7 @@ from recipes.data.sweeps.collection import Pairs, PairSpec
 from recipes.data.sweeps.datasets import FLYINGTHINGS_CAMERA
 from recipes.data.sweeps.finding import find_pairs
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
-from recipes.data.sweeps.scores import flow_scores, moving_points
+from recipes.evaluation.flow import flow_scores, moving_points
 from recipes.data.sweeps.toy_streets import toy_street
 from tests.helpers import REFERENCE, RunsCode
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common import draws
-from common.meshing import extract_mesh
+from recipes.models.meshing import extract_mesh
 from recipes.data.meshes import write_ply
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.console import log
-from recipes.data.prepared import Shape
+from recipes.data.shapes.prepared import Shape
 
 DISK_READERS = 8
 CPU_GB = 2.0

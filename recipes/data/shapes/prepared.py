@@ -17,7 +17,7 @@ from common.metrics import Surface
 from recipes.data.arrays import Archive
 from recipes.data.clouds import read_cloud
 from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
-from recipes.data.solids import Solid
+from recipes.data.shapes.solids import Solid
 
 SURFACE_POINTS = 30_000
 NEAR_SHARE = 0.94

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.plain_deepsdf import dense_grid
-from common.meshing import extract_mesh, marching_cubes
+from recipes.models.meshing import extract_mesh, marching_cubes
 
 
 def ball(centre, radius):

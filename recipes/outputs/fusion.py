@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.data.photos.renders import Shot, to_bytes
+from recipes.outputs.images import Shot, to_bytes
 from recipes.models.radiance.rendering import Scene
 
 BAND_CELLS = 3

@@ -4,7 +4,7 @@
 
 import numpy as np
 
-from common.pictures import new_figure, rasterize
+from common.report.pictures import new_figure, rasterize
 from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.rigid import icp_flow, thin
 

@@ -13,8 +13,8 @@ from common.metrics import Surface
 from recipes.data.arrays import Archive
 from recipes.data.clouds import read_geometry, require_volume
 from recipes.data.meshes import Frame, sample_surface
-from recipes.data.prepared import Shape, draw_samples, read_samples
-from recipes.data.solids import Solid
+from recipes.data.shapes.prepared import Shape, draw_samples, read_samples
+from recipes.data.shapes.solids import Solid
 
 NUM_POINTS = 30_000
 """A larger cloud is thinned to this many points."""

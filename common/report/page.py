@@ -14,7 +14,7 @@ import numpy as np
 from common.files import write_bytes
 from common.spec import flatten
 from common.tracking import read_rows
-from common.turntable import Panel
+from common.report.turntable import Panel
 
 if TYPE_CHECKING:
     from jinja2 import Template

@@ -11,7 +11,7 @@ from common.errors import UserError, reading, require_at_most, some
 from common.metrics import Surface
 from recipes.data.arrays import Archive
 from recipes.data.meshes import Frame
-from recipes.data.prepared import Shape
+from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import MAX_SPLIT_BYTES, name_inside
 
 SIGMAS = ("0.1", "0.01")

@@ -17,9 +17,9 @@ from common.files import visible_files, write_bytes, write_json
 from common.run import Run
 from common.spec import Location, RunSpec
 from recipes.data.meshes import MESH_SUFFIXES
-from recipes.data.prepared import Shape, start_worker
+from recipes.data.shapes.prepared import Shape, start_worker
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
-from recipes.data.toy_shapes import write_toy_shapes
+from recipes.data.shapes.toy_shapes import write_toy_shapes
 
 UNFINISHED = ".unfinished"
 

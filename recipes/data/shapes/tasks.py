@@ -18,10 +18,10 @@ from common.console import log
 from common.errors import UserError
 from common.run import Run
 from common.spec import Location, Settings
-from recipes.data import ifnet
+from recipes.data.shapes import ifnet
 from recipes.data.meshes import RADIUS, Frame
-from recipes.data.prepared import Shape
-from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.shapes import Shapes, ShapeSpec
 from recipes.data.splits import seeded_share
 from recipes.models.ifnet import EncoderSpec

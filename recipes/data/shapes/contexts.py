@@ -11,9 +11,9 @@ from common.errors import UserError, reading
 from common.metrics import Surface
 from recipes.data.clouds import read_geometry, require_volume
 from recipes.data.meshes import Frame
-from recipes.data.prepared import draw_samples
-from recipes.data.solids import Solid
-from recipes.data.tasks import TaskSpec, frame_of
+from recipes.data.shapes.prepared import draw_samples
+from recipes.data.shapes.solids import Solid
+from recipes.data.shapes.tasks import TaskSpec, frame_of
 
 
 def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:
