@@ -152,7 +152,7 @@ def test_bare_photos_get_the_poses_of_the_published_capture(real_data):
     assert procrustes(*([side[name] for name in centers[0]] for side in centers))[2] < 0.002
     assert "COLMAP" not in call(nerf, "--spec", "fast", data="photos", steps=2, max_image_side=30)
     Path("photos/blank.jpg").unlink()
-    assert "other photos: blank.jpg" in refusal(nerf, "--spec", "fast", data="photos")
+    assert "deleted: blank.jpg" in call(nerf, "evaluate", "--run", "runs/nerf/fast")
 
 
 def test_a_batch_too_large_for_a_real_memory_cap_gives_the_same_losses(tiny_spec):

@@ -2,7 +2,9 @@
 
 # Axes: V views, P points.
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,20 +29,32 @@ CARVING_VIEWS = 32
 CARVING_CELLS = 48
 
 
-def scene_for(
-    run: Run, checkpoint: Checkpoint | None, capture: Capture | None = None, pixels: Pixels | None = None
+def choose_scene(
+    spec: Any,
+    state: dict[str, Any],
+    capture_of: Callable[[], Capture],
+    pixels: Pixels | None = None,
+    cameras_given: bool = False,
 ) -> Scene:
-    """The checkpoint's scene, or else that of the capture and its training `pixels`, which are read if need be."""
-    spec, state = run.spec, checkpoint.state if checkpoint else {}
+    """The scene in a checkpoint's `state`, or else that of the capture.
+
+    Args:
+        spec: a `PhotoSpec` that also has the keys `model` and `nerf`.
+        state: a checkpoint's state, or {} for a new model.
+        capture_of: gives the capture. It is called only if `state` does not say enough.
+        pixels: those of the training views, if they have been read already.
+        cameras_given: whether the scene is only to be rendered from cameras that are not the capture's.
+    """
     learnt = (state["scene"]["near"], state["scene"]["far"]) if "scene" in state else state.get("bounds")
     if "scene" in state:
         scene = Scene(**state["scene"])
-    elif run.args.input and not spec.nerf.ndc and all(known := learnt or (spec.near, spec.far)):
+    elif cameras_given and not spec.nerf.ndc and all(known := learnt or (spec.near, spec.far)):
         # An original's checkpoint renders given cameras without its data.
         scene = Scene(known[0], known[1], [0.0] * 3, [known[1]] * 3, False, [800, 800], [])
     else:
-        capture = capture or find_capture(run)
-        scene = find_scene(pixels or Pixels(capture.train, spec, "cpu"), learnt or capture.bounds)
+        capture = capture_of()
+        pixels = pixels or Pixels(capture.train, spec, "cpu")
+        scene = find_scene(pixels, learnt or capture.bounds)
     scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
     if not 0 < scene.near < scene.far:
         raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")
@@ -50,7 +64,7 @@ def scene_for(
         if spec.model == "spheres":
             raise UserError(f"{message} They are the radii of its spheres, so set them back.")
         log.warning(message)
-    turned = [view.name for view in capture.train if view.camera.forward[2] >= 0] if capture else []
+    turned = [view.name for view in pixels.views if view.camera.forward[2] >= 0] if pixels else []
     if turned and spec.model == "nerf" and spec.nerf.ndc:
         raise UserError(f"nerf.ndc is for cameras that look along −z, and {some(turned, 3)} do not. Switch it off.")
     return scene
@@ -138,3 +152,11 @@ def _holds_all_that_is_seen(pixels: Pixels, center: np.ndarray, half: np.ndarray
     if (rgba[:, 3] == 0).float().mean() < LEAST_CLEAR:
         return False
     return bool(hits[rgba[:, 3] * counted > 0.5].float().mean() > 0.995)
+
+
+def scene_for(
+    run: Run, checkpoint: Checkpoint | None, capture: Capture | None = None, pixels: Pixels | None = None
+) -> Scene:
+    """`choose_scene` for a run."""
+    state = checkpoint.state if checkpoint else {}
+    return choose_scene(run.spec, state, lambda: capture or find_capture(run), pixels, bool(run.args.input))

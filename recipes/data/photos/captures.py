@@ -1,26 +1,26 @@
 """From a spec's `data` to a capture that is split into training and held-out views."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from accelerate.utils import gather_object
+from accelerate import PartialState
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from common.console import log
 from common.devices import cores_per_process
-from common.errors import UserError, reading, some
-from common.files import any_case, visible_files, write_json
+from common.errors import UserError, some
+from common.files import any_case
 from common.run import Run
 from common.spec import Location, RunSpec
 from recipes.data.photos import colmap, transforms
+from recipes.data.photos.bare_photos import read_bare_photos
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
+from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 
@@ -58,10 +58,14 @@ class PhotoSpec(RunSpec):
         return self
 
 
-def find_capture(run: Run) -> Capture:
-    """Call it on all processes. Poses are found, or the scene is generated, if that has not been done."""
-    spec: PhotoSpec = run.spec
-    capture = _read(run, data := _data(run))
+def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capture:
+    """Call it on all processes. Poses are found, or the scene is generated, if `cache` does not have them yet.
+
+    Args:
+        cache: the folder that keeps a generated scene in `generated-N`, and bare photos' poses in `prepared`.
+        keep_poses: whether a model depends on the poses in `cache`. Photos that differ from those are then left out.
+    """
+    capture = _read(spec, data := _data(spec, cache), cache, keep_poses)
     if capture.val and not data.is_dir() and "val" in data.stem.lower():  # The file of that split was named.
         capture = replace(capture, test=[])
     if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
@@ -78,26 +82,15 @@ def find_capture(run: Run) -> Capture:
     return capture
 
 
-def prepare(run: Run) -> None:
-    """The `prepare` command. Given `--output`, it writes the cameras as they are used, for any layout."""
-    capture, output = find_capture(run), run.args.output
-    log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
-    if output and run.is_main:
-        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
-        if file.exists():
-            raise UserError(f"{file} exists. Name another --output, or delete it.")
-        transforms.write_transforms(file, capture, file.resolve().parent)
-        log.info(f"Cameras: {file}")
-
-
-def _data(run: Run) -> Path:
-    spec: PhotoSpec = run.spec
+def _data(spec: PhotoSpec, cache: Path) -> Path:
     if spec.data is None:
         if not spec.generated_views:
             raise UserError("`data` is not set. Name your folder of photos with --set data=DIR.")
-        return run.made_once(
-            f"generated-{spec.generated_views}", lambda folder: write_toy_scene(folder, spec.generated_views)
-        )
+        folder, processes = cache / f"generated-{spec.generated_views}", PartialState()
+        if processes.is_main_process and not folder.exists():
+            write_toy_scene(folder, spec.generated_views)
+        processes.wait_for_everyone()
+        return folder
     if _lists_cameras(file := Path(f"{spec.data}.json")):  # FoV-NeRF leaves the suffix off; that folder has the images.
         return file
     if spec.data.exists():
@@ -105,8 +98,7 @@ def _data(run: Run) -> Path:
     raise UserError(f"data: there is no {spec.data}. Check the path.")
 
 
-def _read(run: Run, data: Path) -> Capture:
-    spec: PhotoSpec = run.spec
+def _read(spec: PhotoSpec, data: Path, cache: Path, keep_poses: bool) -> Capture:
     folder = data if data.is_dir() else data.parent
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.name[0] != "."}
     asked = files.keys() if data.is_dir() else {data.name.lower()}
@@ -131,7 +123,9 @@ def _read(run: Run, data: Path) -> Capture:
     training = [path for path in described if "train" in path.name.lower()] or described
     if len(training) > 1:
         raise UserError(f"{folder} has several camera files: {some(x.name for x in training)}. Set `data` to one.")
-    return _read(run, training[0]) if training else _bare_photos(run, images)
+    if training:
+        return _read(spec, training[0], cache, keep_poses)
+    return read_bare_photos(images, cache / "prepared", keep_poses, spec.threads or cores_per_process())
 
 
 def _lists_cameras(path: Path) -> bool:
@@ -159,33 +153,18 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
     return replace(capture, val=read_fovnerf(val).train if val else [], test=read_fovnerf(test).train if test else [])
 
 
-def _bare_photos(run: Run, folder: Path) -> Capture:
-    """Poses are found once and kept in the run, since a model means nothing in another frame."""
-    photos = visible_files(folder, IMAGE_SUFFIXES)
-    photos = [path for path in photos if path.parent == folder] or photos
-    if not photos:
-        raise UserError(
-            f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), transforms.json, poses_bounds.npy or sparse/0. "
-            "Check `data`."
-        )
-    poses, record = run.folder / "prepared" / "transforms.json", run.folder / "prepared" / "photos.json"
-    sizes, problem = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}, None
-    try:
-        if run.is_main and not (poses.exists() and _are_the_photos(record, sizes, run)):
-            poses.unlink(missing_ok=True)
-            write_json(record, sizes)
-            capture = colmap.find_poses(folder, photos, poses.parent, run.spec.threads or cores_per_process())
-            transforms.write_transforms(poses, capture, folder)
-    except UserError as error:
-        problem = str(error)
-    if problem := gather_object([problem])[0]:
-        raise UserError(problem)
-    return transforms.read_transforms(poses, 1, root=folder)
+def find_capture(run: Run) -> Capture:
+    """`read_capture` for a run."""
+    return read_capture(run.spec, run.folder, keep_poses=bool(run.shelf.steps()))
 
 
-def _are_the_photos(record: Path, sizes: dict[str, int], run: Run) -> bool:
-    with reading(record, "the list of photos that have poses"):
-        changed = sorted({name for name, _ in json.loads(record.read_bytes()).items() ^ sizes.items()})
-    if changed and run.shelf.steps():
-        raise UserError(f"{run.folder} was trained on other photos: {some(changed)} differ. Start another --run.")
-    return not changed
+def prepare(run: Run) -> None:
+    """The `prepare` command. Given `--output`, it writes the cameras as they are used, for any layout."""
+    capture, output = find_capture(run), run.args.output
+    log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
+    if output and run.is_main:
+        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
+        if file.exists():
+            raise UserError(f"{file} exists. Name another --output, or delete it.")
+        transforms.write_transforms(file, capture, file.resolve().parent)
+        log.info(f"Cameras: {file}")

@@ -46,9 +46,10 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     )
 
 
-def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Capture:
-    """From one file, whose paths start at `root` or else at its own folder."""
+def read_transforms(file: Path, downscale: int, root: Path | None = None, only: set[str] | None = None) -> Capture:
+    """From one file, whose paths start at `root` or else at its own folder. `only` names the frames to take."""
     (top, frames), root = _read(file), root or file.parent
+    frames = [frame for frame in frames if only is None or _name(frame.get("file_path")) in only]
     views = sorted(_views(file, frames, root, downscale, tolerated=True), key=lambda view: view.name)
     splits, known = {}, {_name(frame["file_path"]) for frame in frames}
     with reading(file, "a camera file"):
@@ -61,6 +62,11 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Cap
     held_out = {view.name for view in splits["val"] + splits["test"]}
     train = splits["train"] or [view for view in views if view.name not in held_out]
     return Capture(train, splits["val"], splits["test"], bounds)
+
+
+def listed_images(file: Path) -> list[str]:
+    """The path in each frame, with forward slashes."""
+    return [_name(frame.get("file_path")) for frame in _read(file)[1]]
 
 
 def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:

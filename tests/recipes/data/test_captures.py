@@ -2,7 +2,6 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pycolmap
@@ -13,7 +12,7 @@ from PIL import ExifTags, Image
 from common.errors import UserError
 from recipes.data.photos import toy_scene
 from recipes.data.photos.bounds import find_scene
-from recipes.data.photos.captures import PhotoSpec, find_capture
+from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import write_transforms
 from tests.helpers import REFERENCE
@@ -23,8 +22,7 @@ RGB = np.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=np.uint8)
 
 
 def capture_of(data, **settings):
-    spec = PhotoSpec(data=data, **settings)
-    return find_capture(SimpleNamespace(spec=spec, folder=Path("run"), is_main=True, shelf=SimpleNamespace(steps=list)))
+    return read_capture(PhotoSpec(data=data, **settings), Path("run"))
 
 
 def pixels_of(data, **settings):

@@ -1,0 +1,58 @@
+"""A folder of photos without cameras. Poses are found once and kept, since a model means nothing in another frame."""
+
+import json
+from pathlib import Path
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from common.console import log
+from common.errors import UserError, reading, some
+from common.files import visible_files, write_json
+from recipes.data.photos import colmap, transforms
+from recipes.data.photos.views import IMAGE_SUFFIXES, Capture
+
+
+def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int) -> Capture:
+    """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`."""
+    photos = visible_files(folder, IMAGE_SUFFIXES)
+    photos = [path for path in photos if path.parent == folder] or photos
+    if not photos:
+        raise UserError(
+            f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), transforms.json, poses_bounds.npy or sparse/0. "
+            "Check `data`."
+        )
+    poses, record = kept / "transforms.json", kept / "photos.json"
+    sizes, problem = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}, None
+    try:
+        if PartialState().is_main_process and not (poses.exists() and (keep_poses or _recorded(record) == sizes)):
+            poses.unlink(missing_ok=True)
+            write_json(record, sizes)
+            transforms.write_transforms(poses, colmap.find_poses(folder, photos, kept, threads), folder)
+    except UserError as error:
+        problem = str(error)
+    if problem := gather_object([problem])[0]:
+        raise UserError(problem)
+
+    recorded = _recorded(record)
+    differences = {
+        "deleted": sorted(recorded.keys() - sizes.keys()),
+        "added": sorted(sizes.keys() - recorded.keys()),
+        "changed": sorted(name for name in sizes if recorded.get(name, sizes[name]) != sizes[name]),
+    }
+    told = "; ".join(f"{how}: {some(names)}" for how, names in differences.items() if names)
+    unchanged = {name for name in sizes if recorded.get(name) == sizes[name]}
+    if not unchanged & set(transforms.listed_images(poses)):
+        raise UserError(f"{kept.parent} was trained on other photos than {folder} has ({told}). Start another --run.")
+    if told:
+        log.warning(
+            f"Photos in {folder} differ from those whose poses were found ({told}). They are left out; "
+            "to use them, start another --run."
+        )
+    return transforms.read_transforms(poses, 1, root=folder, only=unchanged)
+
+
+def _recorded(record: Path) -> dict[str, int]:
+    """The size in bytes of each photo, when the poses were found."""
+    with reading(record, "the list of photos that have poses"):
+        return dict(json.loads(record.read_bytes()).items())

@@ -1,0 +1,41 @@
+"""Photos without cameras, whose poses are found once and kept."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from common.errors import UserError
+from recipes.data.photos.captures import PhotoSpec, read_capture
+from tests.recipes.data.test_captures import write_capture
+
+
+def write_photos_with_kept_poses(count):
+    """As a run leaves them once COLMAP has placed them all."""
+    write_capture([{}] * count)
+    Path("run/prepared").mkdir(parents=True)
+    Path("run/prepared/transforms.json").write_text(Path("data/transforms.json").read_text().replace("images/", ""))
+    Path("data/transforms.json").unlink()
+    sizes = {photo.name: photo.stat().st_size for photo in Path("data/images").iterdir()}
+    Path("run/prepared/photos.json").write_text(json.dumps(sizes))
+
+
+def kept_views():
+    return [x.name for x in read_capture(PhotoSpec(data="data", holdout_every=None), Path("run"), True).train]
+
+
+def test_photos_that_differ_from_those_that_were_trained_on_are_named_and_left_out(caplog):
+    write_photos_with_kept_poses(4)
+    assert kept_views() == ["00.png", "01.png", "02.png", "03.png"] and not caplog.text
+    Path("data/images/01.png").rename("data/images/new.png")
+    Path("data/images/02.png").write_bytes(Path("data/images/02.png").read_bytes() + b"edited")
+    assert kept_views() == ["00.png", "03.png"]
+    (warning,) = caplog.messages
+    assert "deleted: 01.png; added: new.png; changed: 02.png" in warning
+
+
+def test_kept_poses_are_refused_when_none_of_their_photos_is_left():
+    write_photos_with_kept_poses(1)
+    Path("data/images/00.png").rename("data/images/other.png")
+    with pytest.raises(UserError, match=r"other photos.*deleted: 00\.png; added: other\.png"):
+        kept_views()
