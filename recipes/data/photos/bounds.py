@@ -1,6 +1,6 @@
 """Finding where the scene is, from the training views alone."""
 
-# Axes: V views, P points.
+# Axes: V views, P points. While a box is sought, positions count from the scene's origin.
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +16,9 @@ from common.console import log
 from common.errors import UserError, some
 from common.run import Run
 from recipes.data.photos.captures import find_capture
-from recipes.data.photos.llff import nearest_to_axes
 from recipes.data.photos.pixels import Pixels
-from recipes.data.photos.views import Capture, View
+from recipes.data.photos.placement import origin_of, view_depths
+from recipes.data.photos.views import Capture
 from recipes.models.radiance.rendering import Scene
 
 OUTSIDE = 6
@@ -46,15 +46,18 @@ def choose_scene(
         cameras_given: whether the scene is only to be rendered from cameras that are not the capture's.
     """
     learnt = (state["scene"]["near"], state["scene"]["far"]) if "scene" in state else state.get("bounds")
+    # An original's weights are for the cameras as they are, unless `export` wrote them with an origin.
+    origin = state.get("origin", [0.0] * 3)
     if "scene" in state:
         scene = Scene(**state["scene"])
     elif cameras_given and not spec.nerf.ndc and all(known := learnt or (spec.near, spec.far)):
         # An original's checkpoint renders given cameras without its data.
-        scene = Scene(known[0], known[1], [0.0] * 3, [known[1]] * 3, False, [800, 800], [])
+        scene = Scene(known[0], known[1], origin, [known[1]] * 3, False, [800, 800], [], origin=origin)
     else:
         capture = capture_of()
         pixels = pixels or Pixels(capture.train, spec, "cpu")
         scene = find_scene(pixels, learnt or capture.bounds)
+        scene = replace(scene, origin=origin) if state else scene
     scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
     if not 0 < scene.near < scene.far:
         raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")
@@ -64,6 +67,11 @@ def choose_scene(
         if spec.model == "spheres":
             raise UserError(f"{message} They are the radii of its spheres, so set them back.")
         log.warning(message)
+    if pixels and not any(scene.origin) and any(far_away := origin_of(pixels.views)):
+        log.warning(
+            f"The cameras are {np.linalg.norm(far_away):,.0f} from zero, and the checkpoint learnt with positions of "
+            "that size, which costs detail. A run that starts without it counts from the scene instead."
+        )
     turned = [view.name for view in pixels.views if view.camera.forward[2] >= 0] if pixels else []
     if turned and spec.model == "nerf" and spec.nerf.ndc:
         raise UserError(f"nerf.ndc is for cameras that look along −z, and {some(turned, 3)} do not. Switch it off.")
@@ -82,40 +90,27 @@ def is_of_another_capture(checkpoint: Checkpoint, capture: Capture, must_share_v
 def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
     """The box is that of the silhouettes, if the images have alpha, and else holds what most views look at."""
     depths, first = view_depths(pixels.views), pixels.cameras[0]
-    seen = []
-    for camera, depth in zip(pixels.cameras, depths[:, 1], strict=True):
+    origin, seen = origin_of(pixels.views), []
+    for camera, depth in zip((x.relative_to(origin) for x in pixels.cameras), depths[:, 1], strict=True):
         x = ((np.linspace(0, camera.width, 9) - camera.cx) / camera.fx).clip(-1.5, 1.5)
         y = ((np.linspace(0, camera.height, 9) - camera.cy) / camera.fy).clip(-1.5, 1.5)
         directions = np.stack(np.broadcast_arrays(x, -y[:, None], -1), axis=-1).reshape(-1, 3)
         seen.append(camera.position + depth * directions @ camera.camera_to_world[:, :3].T)
     low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
     center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
-    hull = _silhouettes_box(pixels, center, 3 * half_sides)
-    hull = hull and (_silhouettes_box(pixels, hull[0], 1.3 * hull[1]) or hull)
-    if is_object := bool(hull and _holds_all_that_is_seen(pixels, *hull)):
+    hull = _silhouettes_box(pixels, origin, center, 3 * half_sides)
+    hull = hull and (_silhouettes_box(pixels, origin, hull[0], 1.3 * hull[1]) or hull)
+    if is_object := bool(hull and _holds_all_that_is_seen(pixels, origin, *hull)):
         center, half_sides = hull or (center, half_sides)
     near, far = bounds or (0.8 * float(depths[:, 0].min()), 1.2 * float(depths[:, 2].max()))
     size, focal = [first.width, first.height], [first.fx, first.fy]
     landmarks = {view.name: view.camera.position.tolist() for view in pixels.views[:: -(-len(pixels.views) // 8)]}
-    return Scene(near, far, center.tolist(), half_sides.tolist(), is_object, size, focal, landmarks)
+    return Scene(near, far, (center + origin).tolist(), half_sides.tolist(), is_object, size, focal, landmarks, origin)
 
 
-def view_depths(views: list[View]) -> np.ndarray:
-    """[V, 3] nearest, typical and farthest depths: as the data tells, or else guessed from where the axes meet."""
-    if known := [view.depths for view in views if view.depths]:
-        return np.array([view.depths or np.median(known, axis=0) for view in views])
-    positions, forwards = (np.stack([getattr(x.camera, name) for x in views]) for name in ("position", "forward"))
-    forwards = forwards / np.square(forwards).sum(axis=1, keepdims=True)
-    depths = ((nearest_to_axes(positions, forwards) - positions) * forwards).sum(axis=1)
-    spread = float(np.linalg.norm(positions - positions.mean(axis=0), axis=1).max()) or 1.0
-    if (depths > spread / 10).mean() < 0.9 or np.median(depths) > 20 * spread:
-        # Cameras that look outward, or all one way: the farther they moved, the farther away things will be.
-        parallel = np.linalg.norm(forwards.mean(axis=0)) / np.linalg.norm(forwards, axis=1).mean() > 0.9
-        depths = np.full(len(positions), (4 if parallel else 1) * spread)
-    return depths.clip(min=np.median(depths) / 4)[:, None] * [0.4, 1, 2.5]
-
-
-def _silhouettes_box(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _silhouettes_box(
+    pixels: Pixels, origin: list[float], center: np.ndarray, half: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
     """Centre and half sides of what is in most views and in front of no clear pixel; None unless in the given box."""
     axis = torch.linspace(-1, 1, CARVING_CELLS)
     nodes = torch.cartesian_prod(axis, axis, axis)  # [P, 3]
@@ -123,7 +118,7 @@ def _silhouettes_box(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> tu
     carved, sightings = torch.zeros(len(points), dtype=torch.bool), torch.zeros(len(points))
     chosen = np.unique(np.linspace(0, len(pixels.cameras) - 1, CARVING_VIEWS).astype(int)).tolist()
     for index in chosen:
-        camera, (rgba, counted) = pixels.cameras[index], pixels.image(index)
+        camera, (rgba, counted) = pixels.cameras[index].relative_to(origin), pixels.image(index)
         solid = ((rgba[..., 3] > 0) | ~counted).cpu()
         if solid.all():
             continue
@@ -143,11 +138,12 @@ def _silhouettes_box(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> tu
     return center + half * (low + high) / 2, half * ((high - low) / 2 + 1 / (CARVING_CELLS - 1))
 
 
-def _holds_all_that_is_seen(pixels: Pixels, center: np.ndarray, half: np.ndarray) -> bool:
+def _holds_all_that_is_seen(pixels: Pixels, origin: list[float], center: np.ndarray, half: np.ndarray) -> bool:
     """A room may have clear pixels too, such as the corners of undistorted photos or a sky that was cut out."""
     ids = draws.shuffled(np.arange(min(len(pixels), 20_000)), len(pixels), "box")
     rays, rgba, counted = pixels[torch.from_numpy(ids).to(pixels.device)]
-    walls = (rgba.new_tensor(np.stack([center - half, center + half]))[:, None] - rays.origins) / rays.directions
+    corners = rgba.new_tensor(np.stack([center - half, center + half]).tolist())
+    walls = (corners[:, None] - rays.relative_to(origin).origins) / rays.directions
     hits = walls.amin(dim=0).amax(dim=1).clamp(min=0) < walls.amax(dim=0).amin(dim=1)
     if (rgba[:, 3] == 0).float().mean() < LEAST_CLEAR:
         return False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.models.radiance.rendering import Rays
+from recipes.models.radiance.rendering import Rays, split_in_float32
 
 MAX_PIXELS = 1 << 27
 OPENCV_AXES = np.diag([1.0, -1.0, -1.0, 1.0])
@@ -56,6 +56,10 @@ class Camera:
     @property
     def forward(self) -> np.ndarray:
         return -self.camera_to_world[:, 2]
+
+    def relative_to(self, origin: Sequence[float]) -> "Camera":
+        """The same camera in the frame that has its zero at `origin`."""
+        return replace(self, camera_to_world=self.camera_to_world - np.outer(origin, [0, 0, 0, 1]))
 
     def resized(self, width: int, height: int) -> "Camera":
         """The same view in another number of pixels."""
@@ -105,7 +109,9 @@ class Cameras:
     def __init__(self, cameras: Sequence[Camera], pixel_center: float, device: torch.device | str = "cpu") -> None:
         """The ray of column i and row j goes through (i + `pixel_center`, j + `pixel_center`)."""
         self.pixel_center = pixel_center
-        self.poses = torch.tensor(np.stack([x.camera_to_world for x in cameras]), dtype=torch.float32, device=device)
+        poses, remainders = split_in_float32(np.stack([x.camera_to_world for x in cameras]))
+        self.poses = torch.tensor(poses, device=device)
+        self._remainders = torch.tensor(remainders[..., 3], device=device)
         self.lenses = torch.tensor([x.lens for x in cameras], dtype=torch.float32, device=device)
         self.widths = torch.tensor([x.width for x in cameras], device=device)
         self.heights = torch.tensor([x.height for x in cameras], device=device)
@@ -124,7 +130,7 @@ class Cameras:
             angle = torch.hypot(x, y) * fisheye
             x, y, ahead = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
         directions = (poses[..., :3] * torch.stack([x, -y, -ahead], dim=1)[:, None]).sum(dim=2)
-        return Rays(poses[..., 3], directions)
+        return Rays(poses[..., 3], directions, self._remainders[views])
 
 
 Coefficients = Sequence[float] | Sequence[Tensor]

@@ -5,6 +5,8 @@ Unlike a level of the density, this works for any field, and has only the surfac
 
 # Axes: P nodes or vertices.
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,13 +22,17 @@ SPECK = 0.002
 
 
 def fuse(shots: list[Shot], scene: Scene, resolution: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Vertices, faces and 8-bit vertex colours in the scene's box, whose longest side gets `resolution` nodes."""
+    """Vertices, faces and 8-bit vertex colours in the scene's box, whose longest side gets `resolution` nodes.
+
+    The vertices are in the cameras' frame, and in float64.
+    """
     from scipy.ndimage import minimum_filter
     from skimage import measure
 
+    shots = [replace(shot, camera=shot.camera.relative_to(scene.origin)) for shot in shots]
     cell = 2 * max(scene.half_sides) / (resolution - 1)
     shape = tuple(round(2 * half / cell) + 1 + 2 * BAND_CELLS for half in scene.half_sides)
-    corner = np.array(scene.center) - cell * (np.array(shape) - 1) / 2
+    corner = np.array(scene.local_center) - cell * (np.array(shape) - 1) / 2
     pixel = float(np.median([x.depth[x.depth > 0].median().nan_to_num().item() / abs(x.camera.fx) for x in shots]))
     band = BAND_CELLS * max(cell, pixel)
     sums, counts = torch.zeros(2, int(np.prod(shape)))
@@ -48,7 +54,7 @@ def fuse(shots: list[Shot], scene: Scene, resolution: int) -> tuple[np.ndarray, 
     except (ValueError, RuntimeError):  # Its two ways to say that there is no surface.
         return np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
     vertices, faces = _without_specks(vertices * cell + corner, faces)
-    return vertices, faces, _colors(shots, sums.new_tensor(vertices), band)
+    return vertices + scene.origin, faces, _colors(shots, sums.new_tensor(vertices), band)
 
 
 def _gaps(shot: Shot, points: Tensor, blank_is_empty: bool) -> tuple[Tensor, Tensor]:

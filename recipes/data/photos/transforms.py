@@ -14,6 +14,7 @@ from common.errors import reading, some
 from common.files import write_json
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import image_size
+from recipes.data.photos.placement import origin_of
 from recipes.data.photos.views import (
     MAX_CAMERA_BYTES,
     Capture,
@@ -38,7 +39,8 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     for split, file in files.items():
         frames = _read(file)[1][:: 1 if split == "train" else test_every]
         splits[split] = _views(file, frames, file.parent, 1, tolerated="sharpness" in frames[0])
-    radii = np.array([np.linalg.norm(view.camera.position) for view in splits["train"]])
+    positions = np.stack([view.camera.position for view in splits["train"]])
+    radii = np.linalg.norm(positions - origin_of(splits["train"]), axis=1)
     # Blender's near and far hold for its own rig, not for every capture that is saved in its layout.
     on_its_rig = bool(((radii > 3) & (radii < 5)).all()) and not frames[0].keys() & {"fl_x", "aabb_scale"}
     return Capture(

@@ -91,6 +91,7 @@ class ClassicField(nn.Module):
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
         spec, jitter = self.spec, draw if self.spec.jitter else None
+        rays = rays.relative_to(self.scene.origin)
         near, far = (0.0, 1.0) if spec.ndc else (self.scene.near, self.scene.far)
         ends = (near, far) if spec.sampling == "xyz" else (1 / near, 1 / far)
         centers = torch.linspace(*ends, spec.samples, device=rays.origins.device)

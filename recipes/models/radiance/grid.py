@@ -107,7 +107,7 @@ class GridField(nn.Module):
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
         spec, num_rays = self.spec, len(rays)
         jitter, lot = (draw(2, "march") if draw else rays.origins.new_full((num_rays, 2), 0.5)).unbind(1)
-        path = _Paths(rays, self.scene, self.shell)
+        path = _Paths(rays.relative_to(self.scene.origin), self.scene, self.shell)
         step = 2 * (1 + self.shell) / (self.side - 1) / spec.samples_per_cell
 
         with torch.no_grad():
@@ -201,7 +201,7 @@ class _Paths:
     """Rays through the grid. A mark says how far a point is along one, in about even steps of the grid."""
 
     def __init__(self, rays: Rays, scene: Scene, shell: float) -> None:
-        center, half_sides = rays.origins.new_tensor([scene.center, scene.half_sides])
+        center, half_sides = rays.origins.new_tensor([scene.local_center, scene.half_sides])
         origins, directions = (rays.origins - center) / half_sides, rays.directions / half_sides
         speed = directions.norm(dim=1)
         directions = directions / speed[:, None]

@@ -2,7 +2,7 @@
 
 # Axes: R rays, S samples along a ray. A depth is the z of origin + z · direction.
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,12 +19,24 @@ class Rays:
 
     origins: Tensor
     directions: Tensor
+    remainders: Tensor | None = None
+    """[R, 3] what float32 rounded off the origins. In map coordinates, that is up to half a metre."""
 
     def __len__(self) -> int:
         return len(self.origins)
 
     def __getitem__(self, index: slice | Tensor) -> "Rays":
-        return Rays(self.origins[index], self.directions[index])
+        remainders = None if self.remainders is None else self.remainders[index]
+        return Rays(self.origins[index], self.directions[index], remainders)
+
+    def relative_to(self, origin: Sequence[float]) -> "Rays":
+        """The same rays in the frame that has its zero at `origin`, with the precision that float32 has there."""
+        if not any(origin):
+            return self
+        rounded, rest = (torch.from_numpy(x).to(self.origins.device) for x in split_in_float32(np.array(origin)))
+        # Close numbers subtract exactly, so the large parts cancel before the small ones are added.
+        fine = -rest if self.remainders is None else self.remainders - rest
+        return Rays((self.origins - rounded) + fine, self.directions)
 
     def at(self, depths: Tensor) -> Tensor:
         """[R, S, 3] points at [R, S] depths."""
@@ -48,6 +60,13 @@ class Scene:
     """Its focal lengths in pixels, which fix the normalised device coordinates."""
     landmarks: dict[str, list[float]] = field(default_factory=dict)
     """Where a few training views were taken from, by which to know the capture and its frame again."""
+    origin: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+    """The point that a field takes for its zero. It is another only for cameras far from that, as on a map."""
+
+    @property
+    def local_center(self) -> list[float]:
+        """`center`, counted from `origin`."""
+        return [center - origin for center, origin in zip(self.center, self.origin, strict=True)]
 
     def __str__(self) -> str:
         sides, center = (
@@ -83,6 +102,12 @@ class Rendering:
     def on(self, background: Tensor | float) -> Tensor:
         """[R, 3] colours in front of a background."""
         return self.color + (1 - self.opacity[:, None]) * background
+
+
+def split_in_float32(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rounded values and their remainders. Together they keep 48 bits, on devices that have no float64 too."""
+    rounded = values.astype(np.float32)
+    return rounded, (values - rounded).astype(np.float32)
 
 
 def compositing_weights(thickness: Tensor) -> Tensor:

@@ -60,6 +60,7 @@ class SpheresField(nn.Module):
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
         spec, first, last = self.spec, 1 / self.scene.near, 1 / self.scene.far
+        rays = rays.relative_to(self.scene.origin)
         centers = torch.linspace(first, last, spec.samples, device=rays.origins.device)
         inverse_radii = mlp.stratify(centers, len(rays), draw if spec.jitter else None)  # [R, S]
         depths = mlp.sphere_depths(rays, 1 / inverse_radii)

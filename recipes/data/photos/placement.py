@@ -1,0 +1,62 @@
+"""What the cameras alone tell of a scene: how far away it is, and where its zero belongs."""
+
+# Axes: V views.
+
+import numpy as np
+
+from recipes.data.photos.llff import nearest_to_axes
+from recipes.data.photos.views import View
+
+FAR = 10
+"""A capture that lies more than this many times its own size from zero gets an origin of its own."""
+
+
+def view_depths(views: list[View]) -> np.ndarray:
+    """[V, 3] nearest, typical and farthest depths: as the data tells, or else guessed from where the axes meet."""
+    if known := [view.depths for view in views if view.depths]:
+        return np.array([view.depths or np.median(known, axis=0) for view in views])
+    positions, forwards = _axes(views)
+    if (subject := _subject(positions, forwards)) is None:
+        # Cameras that look outward, or all one way: the farther they moved, the farther away things will be.
+        depths = np.full(len(positions), (4 if _are_parallel(forwards) else 1) * _spread(positions))
+    else:
+        depths = ((subject - positions) * forwards).sum(axis=1)
+    return depths.clip(min=np.median(depths) / 4)[:, None] * [0.4, 1, 2.5]
+
+
+def origin_of(views: list[View]) -> list[float]:
+    """Zero, unless the views are far from it. Then it is where the published data sets have theirs.
+
+    That is at the subject for cameras that go round one, and among the cameras if they look outward or one way. The
+    networks that take positions as they are, and FoV-NeRF's spheres, depend on it.
+    """
+    positions, forwards = _axes(views)
+    size = max(_spread(positions), float(np.median(view_depths(views)[:, 1])), 1.0)
+    if np.linalg.norm(middle := positions.mean(axis=0)) <= FAR * size:
+        return [0.0, 0.0, 0.0]
+    subject = None if _are_parallel(forwards) else _subject(positions, forwards)
+    return (middle if subject is None else subject).tolist()
+
+
+def _axes(views: list[View]) -> tuple[np.ndarray, np.ndarray]:
+    """[V, 3] positions, and [V, 3] directions whose product with an offset is its depth."""
+    positions, forwards = (np.stack([getattr(x.camera, name) for x in views]) for name in ("position", "forward"))
+    return positions, forwards / np.square(forwards).sum(axis=1, keepdims=True)
+
+
+def _subject(positions: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:
+    """Where the axes meet, if that is in front of the cameras and not out of all proportion."""
+    point, spread = nearest_to_axes(positions, forwards), _spread(positions)
+    depths = ((point - positions) * forwards).sum(axis=1)
+    return None if (depths > spread / 10).mean() < 0.9 or np.median(depths) > 20 * spread else point
+
+
+def _spread(positions: np.ndarray) -> float:
+    """How far the cameras are from their mean; 1 for a panorama, whose cameras are all in one place."""
+    if (positions == positions[0]).all():
+        return 1.0
+    return float(np.linalg.norm(positions - positions.mean(axis=0), axis=1).max())
+
+
+def _are_parallel(forwards: np.ndarray) -> bool:
+    return bool(np.linalg.norm(forwards.mean(axis=0)) / np.linalg.norm(forwards, axis=1).mean() > 0.9)
