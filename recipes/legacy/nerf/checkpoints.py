@@ -61,7 +61,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         content = pickles.load(path, PATHS)
         if "args" not in content and "network_fn_state_dict" not in content:
             raise ValueError(f"it has neither args nor network_fn_state_dict, only {some(content)}")
-        return _from_fovnerf(content, path) if "args" in content else _from_nerf_pytorch(content, path)
+        checkpoint = _from_fovnerf(content, path) if "args" in content else _from_nerf_pytorch(content, path)
+        if "origin" in content:
+            x, y, z = map(float, content["origin"])
+            checkpoint.state["origin"] = [x, y, z]
+        return checkpoint
 
 
 def _from_fovnerf(content: dict[str, Any], path: Path) -> Checkpoint:
@@ -135,14 +139,18 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
         raise UserError(f"{output} exists. Name another --output, or delete it.")
     lr = Schedule(**settings["lr"])
     decay = lr.factor ** (1 / (lr.interval or 1)) if (lr.kind, lr.unit) == ("exponential", "step") else 1.0
+    origin = {"origin": scene.origin} if any(scene.origin) else {}  # The originals pass over this key.
+    if origin:
+        place = ", ".join(f"{x:.6f}" for x in scene.origin)
+        log.warning(f"This model counts from ({place}). Subtract that from the cameras that an original is given.")
     if to_fovnerf:
-        pickles.save(output, _to_fovnerf(checkpoint, settings, scene, decay))
+        pickles.save(output, _to_fovnerf(checkpoint, settings, scene, decay) | origin)
     else:
         content, config = (
             _to_nerf_pytorch(checkpoint, settings, lr.initial * decay**step),
             _config(settings, scene, output),
         )
-        pickles.save(output, content)
+        pickles.save(output, content | origin)
         if not output.with_name("config.txt").exists():
             write_bytes(output.with_name("config.txt"), config.encode())
     return output
