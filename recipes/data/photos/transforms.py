@@ -14,6 +14,7 @@ from common.errors import reading, some
 from common.files import write_json
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import image_size
+from recipes.data.photos.placement import origin_of
 from recipes.data.photos.views import (
     MAX_CAMERA_BYTES,
     Capture,
@@ -38,7 +39,8 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     for split, file in files.items():
         frames = _read(file)[1][:: 1 if split == "train" else test_every]
         splits[split] = _views(file, frames, file.parent, 1, tolerated="sharpness" in frames[0])
-    radii = np.array([np.linalg.norm(view.camera.position) for view in splits["train"]])
+    positions = np.stack([view.camera.position for view in splits["train"]])
+    radii = np.linalg.norm(positions - origin_of(splits["train"]), axis=1)
     # Blender's near and far hold for its own rig, not for every capture that is saved in its layout.
     on_its_rig = bool(((radii > 3) & (radii < 5)).all()) and not frames[0].keys() & {"fl_x", "aabb_scale"}
     return Capture(
@@ -46,9 +48,10 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     )
 
 
-def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Capture:
-    """From one file, whose paths start at `root` or else at its own folder."""
+def read_transforms(file: Path, downscale: int, root: Path | None = None, only: set[str] | None = None) -> Capture:
+    """From one file, whose paths start at `root` or else at its own folder. `only` names the frames to take."""
     (top, frames), root = _read(file), root or file.parent
+    frames = [frame for frame in frames if only is None or _name(frame.get("file_path")) in only]
     views = sorted(_views(file, frames, root, downscale, tolerated=True), key=lambda view: view.name)
     splits, known = {}, {_name(frame["file_path"]) for frame in frames}
     with reading(file, "a camera file"):
@@ -61,6 +64,11 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None) -> Cap
     held_out = {view.name for view in splits["val"] + splits["test"]}
     train = splits["train"] or [view for view in views if view.name not in held_out]
     return Capture(train, splits["val"], splits["test"], bounds)
+
+
+def listed_images(file: Path) -> list[str]:
+    """The path in each frame, with forward slashes."""
+    return [_name(frame.get("file_path")) for frame in _read(file)[1]]
 
 
 def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
