@@ -1,24 +1,36 @@
-"""Cutting one batch over processes and into parts, without changing its result.
-
-Models are not wrapped in DistributedDataParallel, which averages over equal shares and hangs when one process
-skips or repeats a backward pass. Here each process adds up gradients by itself, over any number of parts (none
-included), and `accelerator.reduce` sums them once per step.
-"""
+"""Splitting one batch over processes and into micro-batches, without changing its result."""
 
 import math
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
-from torch import Tensor
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
 
+from common import draws
+from common.buffers import FIRST_STEPS, BufferWatch, weight_sums
 from common.console import log
-from common.errors import UserError
-from common.stopping import Interrupted, Stop
+from common.errors import UserError, some
+from common.gradients import GradientExchange, prepared_parameters
+from common.memory import ran_out_of_memory
+from common.state import TrainState
+from common.stopping import Interrupted, lost_a_process
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+class Diverged(ArithmeticError):
+    """A loss, gradient or weight is no longer a finite number."""
+
+
+class _Repeat(Exception):
+    """All processes do the step again."""
 
 
 def split_evenly(items: range, num_parts: int) -> list[range]:
@@ -26,110 +38,215 @@ def split_evenly(items: range, num_parts: int) -> list[range]:
     return [items[len(items) * k // num_parts : len(items) * (k + 1) // num_parts] for k in range(num_parts)]
 
 
-def ran_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or should_reduce_batch_size(error) or "std::bad_alloc" in str(error)
+@dataclass
+class MicroBatch:
+    indices: Tensor
+    """[B] of its items in the data, on the device."""
+    positions: Tensor
+    """[B] where those stand in the whole batch. Random draws depend on these, never on the process."""
+    share: float
+    """Its size over that of the whole batch."""
+    weight: float
+    """What to multiply its mean loss by: its share, times the number of processes, as gradients are averaged."""
+    state: TrainState
+    totals: dict[str, Tensor] = field(repr=False)
+
+    def record(self, **means: Tensor | float) -> None:
+        """Add means over this micro-batch, `loss` among them, to those of the whole batch."""
+        for name, mean in means.items():
+            value = torch.as_tensor(mean, dtype=torch.float32, device=self.positions.device).detach().reshape(())
+            self.totals[name] = self.totals.get(name, 0) + value * self.share
+
+    def uniform(self, count: int, purpose: str) -> Tensor:
+        """[B, count] numbers between 0 and 1, the same for an item however the batch is split."""
+        return draws.uniform(self.positions, count, self.state.spec.seed, purpose, self.state.step)
+
+    def normal(self, count: int, purpose: str) -> Tensor:
+        """The same from a standard normal distribution."""
+        return draws.normal(self.positions, count, self.state.spec.seed, purpose, self.state.step)
+
+    def integers(self, count: int, purpose: str) -> Tensor:
+        """The same from the integers below 2⁶²."""
+        return draws.integers(self.positions, count, self.state.spec.seed, purpose, self.state.step)
 
 
-class Cut:
-    """Hands out this process's parts of a batch, and sums losses and gradients over all parts and processes.
+class MicroBatches:
+    """Gradient accumulation that stays exact when the shares are uneven, or a process has none.
 
-    for places in cut.parts(batch_size, parameters):
-        with cut.retry_if_out_of_memory():
-            terms = ...  # sums over the items at `places`, divided by a count for the whole batch
-            accelerator.backward(sum(terms.values()))
-            cut.add(terms)
-    terms = cut.sum()
+        for batch in micro_batches(state.next_batch()):  # All but the last run under `no_sync`.
+            loss = ...  # A mean over the items `batch.indices`.
+            accelerator.backward(loss * batch.weight)
+            batch.record(loss=loss)
+        losses = micro_batches.means
+
+    After the loop, every prepared parameter has the whole batch's gradient on every process, however it was used:
+    through the model's `forward` or not, in one backward pass or in several.
     """
 
     def __init__(
         self,
         accelerator: Accelerator,
-        min_parts: int = 1,
-        max_items: int | None = None,
+        model: nn.Module,
+        state: TrainState,
+        max_size: int | None = None,
         item_size_key: str = "the size of an item",
-        stop: Stop | None = None,
     ) -> None:
-        """A part has at most `max_items`. `item_size_key` is what to lower when a single item does not fit."""
-        self.accelerator, self.min_parts, self.max_items = accelerator, min_parts, max_items
-        self.item_size_key, self.stop = item_size_key, stop or Stop()
-        self._leaves: Sequence[Tensor] = ()
-        self._terms: dict[tuple[str, bool], Tensor] = {}
-        self._part_size, self._ran_out = 0, False
+        """`model` is as `prepare` returned it. `item_size_key` is what to lower when a single item does not fit."""
+        self.accelerator, self.state, self.max_size, self.item_size_key = accelerator, state, max_size, item_size_key
+        self.means: dict[str, float] = {}
+        """What was recorded in the last batch."""
+        self._exchange, self._buffers = GradientExchange(accelerator, model), BufferWatch()
+        self._no_sync = ExitStack()
+        self._leaves: list[Tensor] = []
+        self._size = 0
+        """Of the micro-batch that is being worked on; 0 outside the loop."""
+        self._overlap, self._warned = True, False
 
-    def parts(self, batch_size: int, leaves: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Places in the batch, a part at a time. `leaves` are the tensors whose gradients are wanted."""
-        self._leaves = leaves
-        share = split_evenly(range(batch_size), self.accelerator.num_processes)[self.accelerator.process_index]
-        while True:
-            self._terms, self._ran_out = {}, False
-            for leaf in leaves:
-                leaf.grad = None
-            num_parts = max(min(self.min_parts, batch_size), math.ceil(len(share) / (self.max_items or batch_size)))
-            for part in filter(None, split_evenly(share, num_parts)):
-                if self.stop.signum:  # Launchers allow five seconds, and a step may take longer.
-                    return
-                self._part_size = len(part)
-                yield torch.arange(part.start, part.stop, device=self.accelerator.device)
-                if self._ran_out:
-                    clear_device_cache(garbage_collection=True)
-                    break
-            else:
-                return
+    def __call__(self, indices: Tensor, leaves: Sequence[Tensor] = ()) -> Iterator[MicroBatch]:
+        """This process's share of a batch. `leaves` are tensors, besides parameters, whose gradients are wanted."""
+        accelerator, state, totals = self.accelerator, self.state, dict[str, Tensor]()
+        if self._size:
+            raise UserError("The loop over micro-batches was left early. Use `continue` in it, not `break`.")
+        share = self.share(len(indices))
+        count = max(state.spec.gradient_accumulation_steps, math.ceil(len(share) / (self.max_size or len(indices))))
+        parts = split_evenly(share, min(count, len(share)))
+        indices, self.means = indices.to(accelerator.device), {}
+        self._leaves = [*prepared_parameters(accelerator), *leaves]
+        self._buffers.begin(accelerator._models)
+        self._no_sync.enter_context(self._exchange.no_sync())
+        for part in parts:
+            if state.stop.is_overdue:
+                return self._conclude({}, gave_up=True)
+            if part is parts[-1] and self._overlap:
+                self._exchange.start()
+            draws.seed_global_generators(accelerator.device, state.spec.seed, state.step, part.start)
+            self._size, fraction = len(part), len(part) / len(indices)
+            positions = torch.arange(part.start, part.stop, device=accelerator.device)
+            weight = fraction * accelerator.num_processes
+            yield MicroBatch(indices[part.start : part.stop], positions, fraction, weight, state, totals)
+        draws.seed_global_generators(accelerator.device, state.spec.seed, state.step, "update")
+        self._conclude(totals, was_split=len(parts) > 1)
 
-    @contextmanager
-    def retry_if_out_of_memory(self) -> Iterator[None]:
-        """When memory runs out, `parts` starts this process's share again in parts of half the size."""
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not ran_out_of_memory(error):
-                raise
-            if self._part_size == 1:
+    def share(self, batch_size: int) -> range:
+        """The positions in a batch that are this process's."""
+        return split_evenly(range(batch_size), self.accelerator.num_processes)[self.accelerator.process_index]
+
+    def _conclude(self, totals: dict[str, Tensor], **flags: bool) -> None:
+        """Exchange gradients and news. Raises, on all processes and before any update, if the step does not stand."""
+        accelerator, self._size = self.accelerator, 0
+        self._exchange.finish()
+        self._no_sync.close()
+        reduced = set(self._exchange.reduced)
+        values = torch.stack(list(totals.values())).tolist() if totals else []  # Waits for the device.
+        report: dict[str, Any] = {
+            "totals": dict(zip(totals, values, strict=True)),
+            "unreduced": [k for k, x in enumerate(self._leaves) if x.grad is not None and x not in reduced],
+            "buffers": self._buffers.changed(),
+            "weights": self._weight_sums(),
+            "stop": self.state.stop.report(),
+        }
+        reports = gather_object([report | flags])
+        self.state.stop.agree([x["stop"] for x in reports])
+        if any(x.get("gave_up") for x in reports):
+            self._undo()
+            raise Interrupted(self.state.stop.agreed_signum, agreed=True)
+        if any(x.get("repeat") for x in reports):
+            self._undo()
+            self._exchange.reset()
+            raise _Repeat("A backward pass broke off. Put @retry_on_out_of_memory on the function with this loop.")
+        self._check_replicas(reports)
+        if accelerator.num_processes > 1:
+            self._exchange.average([self._leaves[k] for k in sorted({k for x in reports for k in x["unreduced"]})])
+
+        self.means = {"loss": 0.0}
+        for name, total in (pair for x in reports for pair in x["totals"].items()):
+            self.means[name] = self.means.get(name, 0.0) + total
+        if not math.isfinite(self.means["loss"]):
+            raise Diverged(f"the loss is {self.means['loss']}")
+        if scaler := accelerator.scaler:  # Under fp16 an overflow is routine: the scaler skips that update.
+            scaler.scale(torch.zeros((), device=accelerator.device))  # Sets it up, also on a process with no share.
+        elif sums := [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]:
+            if not torch.stack(sums).sum().isfinite():
+                raise Diverged("a gradient is not finite")
+        self._buffers.num_steps += 1
+
+    def _weight_sums(self) -> list[tuple[str, float]]:
+        if self.accelerator.num_processes == 1 or self._buffers.num_steps >= FIRST_STEPS:
+            return []
+        return weight_sums(self.accelerator._models)
+
+    def _check_replicas(self, reports: list[dict[str, Any]]) -> None:
+        changed, first = {name for x in reports for name in x["buffers"]}, reports[0]["weights"]
+        for report in reports:
+            changed |= {name for (name, a), (_, b) in zip(first, report["weights"], strict=True) if abs(a - b) > 1e-3 * a}
+        if not changed:
+            return
+        message = (
+            f"{some(sorted(changed))} is changed by each micro-batch or process for itself, so it depends on how the "
+            "batch is split. Sum its increments in a local tensor, and after the loop add accelerator.reduce of that."
+        )
+        if len(reports) > 1:
+            self._undo()
+            raise UserError(message)
+        if reports[0].get("was_split") and not self._warned:
+            self._warned = True
+            log.warning(message)
+
+    def _recover(self, error: BaseException) -> bool:
+        """Whether the step may be tried again after this error in a micro-batch."""
+        size, self._size = self._size, 0
+        if size and ran_out_of_memory(error):
+            if size == 1:
+                self._buffers.undo()
                 raise UserError(f"Out of memory on a single item. Lower {self.item_size_key}.") from None
-            self.max_items, self._ran_out = self._part_size // 2, True
+            self.max_size = size // 2
             log.warning(
-                f"Out of memory on process {self.accelerator.process_index}: repeating the step in parts of "
-                f"{self.max_items}. Results do not change.",
+                f"Out of memory on process {self.accelerator.process_index}: repeating the step in micro-batches of "
+                f"{self.max_size}. Results do not change.",
                 extra={"every_process": True},
             )
+            return True
+        if size and self._exchange.started and not lost_a_process(error):
+            # A second backward pass. Any other cause will show again.
+            self._overlap = False
+            return True
+        self._no_sync.close()
+        return False
 
-    def add(self, terms: dict[str, Tensor], **others: Tensor) -> None:
-        """Book a part's terms of the loss, and `others` that are summed in the same way but are not in the loss."""
-        for in_loss, values in ((True, terms), (False, others)):
-            for name, value in values.items():
-                self._terms[name, in_loss] = self._terms.get((name, in_loss), 0) + value.detach().float().reshape(())
+    def _start_over(self) -> None:
+        clear_device_cache(garbage_collection=True)
+        if self._exchange.started:  # The other processes may have been sent gradients.
+            self._conclude({}, repeat=True)
+        self._no_sync.close()
+        self._undo()
 
-    def sum(self) -> dict[str, float]:
-        """Leave the whole batch's gradient on every leaf, and return its `loss` and each term of it.
-
-        Raises before any weight changes if a process was told to stop or a value is not finite.
-        """
-        values = torch.stack(list(self._terms.values())).tolist() if self._terms else []  # Waits for the device.
-        own_terms = dict(zip(self._terms, values, strict=True))
-        reports = gather_object([(own_terms, self.stop.signum, time.monotonic() > self.stop.deadline)])
-        if signum := max(signum for _, signum, _ in reports):
-            raise Interrupted(signum)
-        self.stop.time_is_up = any(late for _, _, late in reports)
-        terms: dict[tuple[str, bool], float] = {}
-        for process_terms, _, _ in reports:
-            terms |= {name: terms.get(name, 0.0) + term for name, term in process_terms.items()}
-
-        gradients: Sequence[Tensor] = [torch.zeros_like(x) if x.grad is None else x.grad for x in self._leaves]
-        if self.accelerator.num_processes > 1:
-            flat = self.accelerator.reduce(torch.cat([gradient.flatten() for gradient in gradients]), "sum")
-            gradients = flat.split([x.numel() for x in self._leaves])
-        for leaf, gradient in zip(self._leaves, gradients, strict=True):
-            leaf.grad = gradient.view_as(leaf)
-
-        loss = sum(term for (_, in_loss), term in terms.items() if in_loss)
-        if not math.isfinite(loss):
-            raise Diverged(f"the loss is {loss}")
-        if scaler := self.accelerator.scaler:  # Under fp16 an overflow is routine: the scaler skips that update.
-            scaler.scale(gradients[0].new_zeros(()))  # Its first use sets it up, and this process may have had no part.
-        elif not torch.stack([x.sum() for x in gradients]).sum().isfinite():
-            raise Diverged("a gradient is not finite")
-        return {"loss": loss} | {name: term for (name, _), term in terms.items()}
+    def _undo(self) -> None:
+        self._buffers.undo()
+        for leaf in self._leaves:
+            leaf.grad = None
 
 
-class Diverged(ArithmeticError):
-    """A loss, gradient or weight is no longer a finite number."""
+def retry_on_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that is given `MicroBatches` and loops over them: call it again with smaller ones.
+
+    It is a function that is retried, because only leaving it frees the tensors and the graph of the failed pass.
+    """
+
+    @wraps(function)
+    def retrying(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        (micro_batches,) = (x for x in (*args, *kwargs.values()) if isinstance(x, MicroBatches))
+        state, failed = micro_batches.state, False
+        while True:
+            try:
+                if failed:
+                    failed = False
+                    micro_batches._start_over()
+                draws.seed_global_generators(micro_batches.accelerator.device, state.spec.seed, state.step, "batch")
+                return function(*args, **kwargs)
+            except _Repeat:
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not (failed := micro_batches._recover(error)):
+                    raise
+
+    return retrying

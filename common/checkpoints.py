@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import atomic_folder, write_bytes, write_json
+from common.serialization import to_safetensors, unpack
 from common.spec import RunSpec, flatten
 from common.tracking import read_rows
 
@@ -39,6 +40,8 @@ class Checkpoint:
     path: Path
     history: list[dict[str, Any]] = field(default_factory=list)
     """Rows for metrics.jsonl, if the checkpoint comes from outside the run."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors of `extra_state`."""
 
     @property
     def step(self) -> int:
@@ -48,6 +51,10 @@ class Checkpoint:
         """The weights of one submodule."""
         weights = {key.removeprefix(f"{name}."): x for key, x in self.model.items() if key.startswith(f"{name}.")}
         return Checkpoint(weights, {}, self.state, self.path)
+
+    def extra_state(self) -> dict[str, Any]:
+        """What else was saved: `weights` outside the model, `optimizers`, and `registered` (class name, state) pairs."""
+        return unpack(self.state.get("extras"), self.extras) or {"weights": {}, "optimizers": [], "registered": []}
 
     def rows(self) -> list[dict[str, Any]]:
         """What was logged up to this step."""
@@ -71,6 +78,10 @@ class Checkpoint:
         return changes
 
     def load_weights(self, model: nn.Module) -> None:
+        """Strictly. A weight that has grown in training since it had its present shape grows again."""
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name in self.model and self.state.get("grown", {}).get(name) == list(tensor.shape):
+                tensor.data = tensor.new_empty(self.model[name].shape)
         if misfits := self._misfits(model):
             raise UserError(
                 f"{self.path} does not fit the model that the spec describes: {some(misfits.values(), 3)}. "
@@ -111,19 +122,21 @@ def moments(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Ten
     """The optimiser's state as `Checkpoint.optimizer` holds it."""
     names = _names(model, optimizer)
     states = optimizer.state_dict()["state"]
-    return {f"{names[index]}/{key}": value for index, state in states.items() for key, value in state.items()}
+    entries = ((names[index], key, value) for index, state in states.items() for key, value in state.items())
+    return {f"{name}/{key}": value for name, key, value in entries if name and isinstance(value, Tensor)}
 
 
-def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str | None]:
     names = {parameter: name for name, parameter in model.named_parameters()}
-    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+    return [names.get(parameter) for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def write(checkpoint: Checkpoint) -> None:
     with atomic_folder(checkpoint.path) as partial:
         checksums = {}
-        for name, tensors in (("model", checkpoint.model), ("optimizer", checkpoint.optimizer)):
-            content = safetensors.torch.save({key: x.detach().cpu().contiguous() for key, x in tensors.items()})
+        files = {"model": checkpoint.model, "optimizer": checkpoint.optimizer}
+        for name, tensors in (files | ({"extras": checkpoint.extras} if checkpoint.extras else {})).items():
+            content = to_safetensors(tensors)
             write_bytes(partial / f"{name}.safetensors", content)
             checksums[name] = zlib.crc32(content)
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **checkpoint.state, "crc32": checksums})
@@ -144,18 +157,18 @@ def read_state(path: Path) -> dict[str, Any]:
 
 def read(path: Path) -> Checkpoint:
     """The checkpoint in the folder `path`."""
-    state, tensors = read_state(path), []
-    for name in ("model", "optimizer"):
+    state, tensors = read_state(path), {}
+    for name in ("model", "optimizer", *{"extras"} & set(state["crc32"])):
         file = path / f"{name}.safetensors"
         with reading(file, "a checkpoint's tensors"):
             content = file.read_bytes()
             if zlib.crc32(content) != state["crc32"][name]:
                 raise ValueError("it is cut short or changed: its checksum differs")
-            tensors.append(safetensors.torch.load(content))
-    return Checkpoint(tensors[0], tensors[1], state, path)
+            tensors[name] = safetensors.torch.load(content)
+    return Checkpoint(tensors["model"], tensors["optimizer"], state, path, extras=tensors.get("extras", {}))
 
 
-class Shelf:
+class CheckpointFolder:
     """A run's `checkpoints` folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -188,9 +201,9 @@ class Shelf:
     def update_state(self, step: int, **entries: Any) -> None:
         write_json(self.path(step) / "state.json", read_state(self.path(step)) | entries)
 
-    def prune(self, keep: int) -> None:
-        """Delete all but the newest `keep`, the best and the snapshots."""
-        snapshots = [step for step, state in self._states() if state.get("snapshot")]
+    def prune(self, keep: int, also: int | None = None) -> None:
+        """Delete all but the newest `keep`, the best, the snapshots and the step `also`."""
+        snapshots = [also, *(step for step, state in self._states() if state.get("snapshot"))]
         doomed = self.folder / ".deleting"
         for step in set(self.steps()[:-keep]) - {*snapshots, *self._ranking()[:1]}:
             shutil.rmtree(doomed, ignore_errors=True)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common import checkpoints
-from common.batches import ran_out_of_memory
 from common.console import logging_to_terminal
 from common.errors import UserError
+from common.memory import ran_out_of_memory
 from common.spec import Spec, describe, make_spec, read_settings
 from common.stopping import Interrupted, Stop, lost_a_process
 
@@ -53,9 +53,13 @@ def command_line() -> Iterator[None]:
         sys.exit(128 + stop.signum if stop.signum else 0)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, OverflowError) as error:
         if lost_a_process(error):
-            sys.exit("error: another process has ended. Its own message, if any, says why. The same command continues.")
+            how = "has not answered in step_timeout_minutes" if "timed out" in str(error).lower() else "has ended"
+            sys.exit(f"error: another process {how}. Its own message, if any, says why. The same command continues.")
+        if isinstance(error, OverflowError) or "overflow" in str(error).lower():
+            print(f"error: a number is too large ({str(error).splitlines()[0]}). Check the spec.", file=sys.stderr)
+            sys.exit(2)
         if ran_out_of_memory(error):
             sys.exit("error: out of memory outside a training step. Use a smaller model, resolution or data.")
         raise
@@ -64,32 +68,46 @@ def command_line() -> Iterator[None]:
 
 
 def parse(
-    spec_type: type[Spec], script: str, usage: str | None, bundled: Path, legacy: Legacy, argv: Sequence[str] | None
+    spec_type: type[Spec],
+    script: str,
+    usage: str | None,
+    bundled: Path,
+    legacy: Legacy | None = None,
+    argv: Sequence[str] | None = None,
+    commands: Sequence[str] = COMMANDS,
 ) -> tuple[argparse.Namespace, Spec]:
-    """The arguments, with `run` filled in, and the checked spec. `bundled` is the folder of named specs."""
+    """The arguments, with `run` filled in, and the checked spec. `bundled` is the folder of named specs.
+
+    A recipe's own `commands` may take --input and --output.
+    """
     names = sorted(path.stem for path in bundled.glob("*.yaml"))
     parser = argparse.ArgumentParser(
         description=usage,
         epilog=f"spec keys, with their defaults:\n{describe(spec_type)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", nargs="?", choices=COMMANDS, default="train", help="default: train")
+    parser.add_argument("command", nargs="?", choices=commands, default="train", help="default: train")
     parser.add_argument("--spec", metavar="FILE|NAME", help=f"our YAML or JSON, an original's, or {', '.join(names)}")
     parser.add_argument("--run", type=Path, metavar="DIR", help="default: runs/<recipe>/<spec name>")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a spec key")
     parser.add_argument("--resume", metavar="latest|best|N|PATH", help="the checkpoint to use; default: latest")
-    parser.add_argument("--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="to predict")
+    parser.add_argument("--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="files, or folders of them")
     parser.add_argument("--output", type=Path, metavar="PATH", help="where prepare, predict or export writes")
-    parser.set_defaults(recipe=Path(script).stem, launch=_launch(script))
-    legacy.add_flags(parser)
+    parser.add_argument("--overwrite", action="store_true", help="replace others' files, instead of moving them aside")
+    parser.set_defaults(recipe=Path(script).stem, launch=_launch(script), source=b"")
+    if Path(script).is_file():
+        parser.set_defaults(source=Path(script).read_bytes())
+    if legacy:
+        legacy.add_flags(parser)
     args = parser.parse_args(argv)
-    if args.input and args.command != "predict":
+    if args.input and args.command != "predict" and args.command in COMMANDS:
         raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")
     if args.output and args.command in ("train", "evaluate"):
         raise UserError(f"--output is for prepare, predict and export; {args.command} writes into --run.")
     if args.command == "export" and not args.output:
         raise UserError("export needs --output, the place to write to.")
-    legacy.translate_flags(args)
+    if legacy:
+        legacy.translate_flags(args)
 
     run_was_named, resumed = args.run is not None, _own_checkpoint(args.resume)
     args.run = run_folder(args)
@@ -111,7 +129,7 @@ def parse(
     if args.spec_file and not run_was_named:
         _refuse_anothers_run(args)
 
-    settings = checkpoints.read_state(source)["spec"] if source.is_dir() else legacy.read_spec(source)
+    settings = checkpoints.read_state(source)["spec"] if source.is_dir() else legacy and legacy.read_spec(source)
     return args, make_spec(spec_type, settings or read_settings(source), args.set, source)
 
 
@@ -133,15 +151,15 @@ def _own_checkpoint(location: str | Path | None) -> Path | None:
     if location is None or (isinstance(location, str) and (location.isdecimal() or location in ("latest", "best"))):
         return None
     path = Path(location).expanduser()
-    shelf = checkpoints.Shelf(path / "checkpoints")
-    folders = [path.parent if path.is_file() else path, *map(shelf.path, reversed(shelf.steps()))]
+    saved = checkpoints.CheckpointFolder(path / "checkpoints")
+    folders = [path.parent if path.is_file() else path, *map(saved.path, reversed(saved.steps()))]
     return next((folder for folder in folders if (folder / "state.json").is_file()), None)
 
 
 def open_run(spec_type: type[Spec], location: str | Path) -> tuple[Spec, checkpoints.Checkpoint]:
     """Outside a command, as in a notebook: the checkpoint that a path names, or a run's latest, and its spec."""
     path = Path(location).expanduser()
-    checkpoint = checkpoints.Shelf(path / "checkpoints").latest()
+    checkpoint = checkpoints.CheckpointFolder(path / "checkpoints").latest()
     if checkpoint is None:
         if (folder := _own_checkpoint(path)) is None:
             raise UserError(f"{path}: no checkpoint there. Give a run's folder, or one in its `checkpoints`.")

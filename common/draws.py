@@ -4,6 +4,7 @@ There is thus no random state to save, and no way of cutting a batch can change 
 """
 
 import hashlib
+import random
 
 import numpy as np
 import torch
@@ -39,7 +40,25 @@ def uniform(places: Tensor, count: int, *labels: int | str) -> Tensor:
 
 def normal(places: Tensor, count: int, *labels: int | str) -> Tensor:
     """[B, count] standard normal numbers."""
-    return torch.special.ndtri(uniform(places, count, *labels))
+    return to_normal(uniform(places, count, *labels))
+
+
+def to_normal(numbers: Tensor) -> Tensor:
+    """Uniform numbers between 0 and 1 as standard normal ones. MPS has no `ndtri`."""
+    return torch.special.ndtri(numbers.cpu()).to(numbers.device) if numbers.is_mps else torch.special.ndtri(numbers)
+
+
+def seed_global_generators(device: torch.device, *labels: int | str) -> None:
+    """For `torch.rand`, `nn.Dropout`, `np.random` and `random`, which then resume exactly with no state saved.
+
+    They still give an item other numbers when its batch is split in another way. `torch.manual_seed` is far slower.
+    """
+    seed = key(*labels)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def shuffled(positions: np.ndarray, count: int, *labels: int | str) -> np.ndarray:

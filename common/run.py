@@ -1,11 +1,14 @@
 """A run's folder: its lock, spec, log and results, and the checkpoint that a command should use."""
 
 import argparse
+import json
 import logging
+import os
 import platform
 import shlex
+import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -14,19 +17,21 @@ import filelock
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import checkpoints
-from common.checkpoints import Checkpoint
+from common import changes, checkpoints, draws, files
+from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log, logging_to_file
 from common.devices import set_threads
 from common.errors import UserError
-from common.files import write_json
-from common.report import Pictures, grouped, write_report
+from common.files import write_bytes, write_json
+from common.ownership import RECORDS, OutputGuard, adopt
+from common.report.page import Pictures, grouped, write_report
 from common.spec import Spec, flatten
+from common.tracking import check_trackers
 
 Item = TypeVar("Item")
 
-# Keys that say how to run, not what: changing them leaves a command the same command.
-OPERATIONAL_KEYS = {"gradient_accumulation_steps", "max_minutes", "threads"}
+BOOKKEEPING_COMMANDS = ("train", "prepare", "evaluate")
+"""Other commands leave the run's spec, results and report alone, and work on a run that is read-only."""
 
 
 class Run(Generic[Spec]):
@@ -37,32 +42,45 @@ class Run(Generic[Spec]):
         args: argparse.Namespace,
         spec: Spec,
         accelerator: Accelerator,
-        read_original: Callable[[Path], Checkpoint],
+        read_original: Callable[[Path], Checkpoint] | None = None,
     ) -> None:
         """`read_original` reads a checkpoint that is not one of ours."""
         self.args, self.spec, self.accelerator, self.read_original = args, spec, accelerator, read_original
         self.folder: Path = args.run
-        self.shelf = checkpoints.Shelf(self.folder / "checkpoints")
+        self.checkpoints = self.shelf = CheckpointFolder(self.folder / "checkpoints")  # `shelf` is its former name.
         self.is_main: bool = accelerator.is_main_process
         self.resume: str | None = None if args.resume == "latest" else args.resume
         if self.resume and self.resume != "best" and not self.resume.isdecimal():
             self.resume = str(Path(self.resume).expanduser().resolve())
         self.went_back = False
         """Whether training starts from a checkpoint that `--resume` chose, rather than from its own latest."""
+        self.changes: list[dict[str, Any]] = []
+        """What the spec went through in training, and from which step each change held."""
+        self.is_read_only = False
+        self._scored_with: dict[str, Any] = {}
+        self._scratch: Path | None = None
         self._open = ExitStack()
+        accelerator.step_scheduler_with_optimizer = False  # Or a prepared scheduler takes a step for each process.
 
     def __enter__(self) -> Self:
         set_threads(self.spec.threads)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.args.command == "train":
+            check_trackers(self.spec.log_with)
         with ExitStack() as opened:
-            if self.is_main and self.args.command in ("train", "prepare"):
-                try:
-                    opened.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-                except filelock.Timeout:
-                    raise UserError(f"{self.folder} is in use by another launch. Stop it, or change --run.") from None
-            opened.enter_context(logging_to_file(self.folder / "train.log"))
-            one_off = self.args.command in ("predict", "export") or self.spec.profile_steps
-            if not (one_off or (self.folder / "spec.json").exists()):
+            problem = None
+            try:
+                self._take_folder(opened)
+            except UserError as error:
+                problem = str(error)
+            problem, self.is_read_only = gather_object([(problem, self.is_read_only)])[0]
+            if problem:
+                raise UserError(problem)
+            if not self.is_read_only:
+                opened.enter_context(logging_to_file(self.folder / "train.log"))
+            self.outputs = self._guard()
+            files.GUARDS.append(self.outputs)
+            opened.callback(files.GUARDS.remove, self.outputs)
+            if self._keeps_books and not (self.folder / "spec.json").exists():
                 self.save_spec()
             self.accelerator.wait_for_everyone()
             self._open = opened.pop_all()
@@ -71,34 +89,98 @@ class Run(Generic[Spec]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             log.debug(f"Failed: {error}", exc_info=not isinstance(error, UserError))
-        self._open.close()
+        with self._open:
+            if error is None:
+                # A process that ends right after a gather can abort, as gloo's threads still hold its tensors. The
+                # launcher would then kill the main process while that writes the report.
+                self.accelerator.wait_for_everyone()
+                if self._scratch and self.is_main:
+                    shutil.rmtree(self._scratch, ignore_errors=True)
         if error is None:
-            # A process that ends right after a gather can abort, as gloo's threads still hold its tensors. The
-            # launcher would then kill the main process while that writes the report.
-            self.accelerator.wait_for_everyone()
             self.accelerator.end_training()
+
+    @property
+    def _keeps_books(self) -> bool:
+        return self.args.command in BOOKKEEPING_COMMANDS and not self.spec.profile_steps
+
+    def _take_folder(self, opened: ExitStack) -> None:
+        if not self.is_main:
+            return
+        if self.folder.is_file():
+            raise UserError(f"--run {self.folder} is a file. Name a folder.")
+        places = [path for path in (self.folder, self.folder / RECORDS, self.folder / "train.log") if path.exists()]
+        self.is_read_only = not all(os.access(path, os.W_OK) for path in places)
+        if self.is_read_only and (self.args.command in BOOKKEEPING_COMMANDS or not self.args.output):
+            way = f"--resume {self.folder} and another --run" if self.args.command in BOOKKEEPING_COMMANDS else "--output"
+            raise UserError(f"{self.folder} is read-only. Give {way}, to write somewhere else.")
+        if not self.is_read_only:
+            adopt(self.folder, self._keeps_books)
+        if self.args.command in ("train", "prepare"):
+            try:
+                opened.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"{self.folder} is in use by another launch. Stop it, or change --run.") from None
+
+    def _guard(self) -> OutputGuard:
+        args, home = self.args, self.folder
+        if self.is_read_only:
+            home = args.output.parent if args.output.suffix and not args.output.is_dir() else args.output
+        named = [x for x in flatten(self.spec.model_dump()).values() if isinstance(x, Path)]
+        named += [Path(x) for x in (args.spec_file, self.resume) if x]
+        with suppress(OSError, ValueError, LookupError, TypeError):  # What it was trained on, if `data` is now set.
+            named.append(Path(json.loads((self.folder / "spec.json").read_bytes())["data"]))
+        inputs = [*args.input, *(path for path in named if path.is_file())]
+        overwrite, rank = getattr(args, "overwrite", False), self.accelerator.process_index
+        return OutputGuard(self.folder, home / RECORDS, inputs, named, self.spec.data_suffixes, overwrite, rank)
 
     def save_spec(self) -> None:
         if self.is_main:
             versions = {name: _version(name) for name in ("neural-3d-recipes", "torch", "accelerate")}
             notes = {
                 "versions": {**versions, "python": platform.python_version()},
-                "provenance": {"recipe": self.args.recipe, "spec_file": self.args.spec_file},
+                "provenance": {"recipe": self.args.recipe, "spec_file": self.args.spec_file, "changes": self.changes},
             }
             write_json(self.folder / "spec.json", self.spec.model_dump(mode="json") | notes)
+
+    def save_source(self, step: int) -> None:
+        """Keep the recipe that takes the steps after this one, unless it is the one that took those before."""
+        if source := self._source():
+            kept = {int(x.parent.name[10:]): x for x in self.folder.glob("source/from-step-*[0-9]/*.py")}
+            before = kept.get(max((first for first in kept if first <= step + 1), default=0))
+            if not (before and before.read_bytes() == source):
+                write_bytes(self.folder / "source" / f"from-step-{step + 1}" / f"{self.args.recipe}.py", source)
+                if before and step:
+                    log.info(f"The recipe has changed since {before}.")
+
+    def _source(self) -> bytes:
+        return getattr(self.args, "source", b"")
+
+    def scratch(self) -> Path:
+        """On all processes: a folder that the same command finds again after a stop. It goes when that succeeds."""
+        if self._scratch is None:
+            settings = {key: x for key, x in self.spec.model_dump(mode="json").items() if key not in changes.OPERATIONAL_KEYS}
+            output = self.args.output and self.args.output.resolve()
+            command = self.args.command, settings, output, self._source()
+            self._scratch = self.outputs.records / "unfinished" / f"{draws.key(repr(command)):x}"
+            if self.is_main:  # The same command, started twice, takes turns.
+                self._open.enter_context(filelock.FileLock(self.outputs.records / f"{self._scratch.name[:1]}.lock"))
+            self.accelerator.wait_for_everyone()
+        return self._scratch
 
     def checkpoint(self) -> Checkpoint:
         """The checkpoint that `--resume` names, by default the latest."""
         if self.resume is None:
-            checkpoint = self.shelf.latest()
+            checkpoint = self.checkpoints.latest()
             if checkpoint is None:
                 raise UserError(f"{self.folder} has no usable checkpoint. Train first, or name one with --resume.")
         elif self.resume == "best":
-            checkpoint = self.shelf.best()
+            checkpoint = self.checkpoints.best()
         else:
-            checkpoint = self.shelf.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
+            checkpoint = self.checkpoints.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
         if self.args.command != "train":
-            self._accept_changes(checkpoint, logging.DEBUG)
+            found = self._accept_changes(checkpoint, logging.DEBUG)
+            self.changes = checkpoint.state.get("changes", [])
+            self._scored_with = {x["key"]: x["now"] for x in changes.history(checkpoint, found)[len(self.changes) :]}
         return checkpoint
 
     def starting_point(self) -> Checkpoint | None:
@@ -107,18 +189,18 @@ class Run(Generic[Spec]):
         `--resume` acts once. If the latest checkpoint came from this very command, that is continued instead, so
         that a requeued job does not go back again.
         """
-        start = self.shelf.latest()
+        start = self.checkpoints.latest()
         if self.resume and not (start and self._is_from_this_command(start)):
             start, self.went_back = self.checkpoint(), True
         if start:
-            changes = self._accept_changes(start, logging.INFO)
-            other_data = "data" in changes and changes["data"][0] and Path(changes["data"][0]).exists()  # Not moved.
-            if other_data and not self.went_back:
-                message = f"{self.folder} was trained on {changes['data'][0]}, not on {self.spec.data}."
-                if start.state.get("finished") and not changes.keys() & {"steps", "epochs"}:
-                    raise UserError(f"{message} Name another --run to train on that, or evaluate to score on it.")
-                log.warning(f"{message} Its training goes on; for a new model, name another --run.")
+            changes.refuse_futile(start, self.spec, start.check_fits(self.spec), self.went_back)
+            self.changes = changes.history(start, self._accept_changes(start, logging.INFO))
         return start
+
+    def lineage(self, start: Checkpoint | None) -> list[Checkpoint]:
+        """Where training takes its weights from: `start`, or for a new run what keys such as `init_from` name."""
+        named = (getattr(self.spec, key, None) for key in self.spec.start_keys)
+        return [start] if start else [self.read(path) for path in named if isinstance(path, Path)]
 
     def read(self, path: Path) -> Checkpoint:
         """A checkpoint of ours, the latest of a run of ours, or an original's."""
@@ -128,7 +210,11 @@ class Run(Generic[Spec]):
             path = path.parent
         if any((path / name).exists() for name in ("state.json", "model.safetensors")):
             return checkpoints.read(path)
-        return checkpoints.Shelf(path / "checkpoints").latest() or self.read_original(path)
+        if latest := CheckpointFolder(path / "checkpoints").latest():
+            return latest
+        if self.read_original is None:
+            raise UserError(f"{path} is not a checkpoint of this recipe. Give a checkpoint's path or a run's folder.")
+        return self.read_original(path)
 
     def made_once(self, name: str, make: Callable[[Path], None]) -> Path:
         """A folder in the run, made by the main process if it is not there. `make` must write it atomically."""
@@ -145,6 +231,11 @@ class Run(Generic[Spec]):
         """The results of all processes, sorted by name."""
         return dict(sorted(gather_object(list(results.items())), key=lambda pair: pair[0]))
 
+    def write_report(self, results: dict[str, Any], pictures: Pictures, last_step: int | None = None) -> None:
+        if self.is_main:
+            settings = self.spec.model_dump(mode="json")
+            write_report(self.folder, self.args.recipe, settings, results, pictures, last_step, self.changes)
+
     def finish(
         self,
         step: int,
@@ -153,19 +244,27 @@ class Run(Generic[Spec]):
         pictures: Pictures,
         written: dict[str, Path] | None = None,
         then: Sequence[object] = (),
+        held_out: bool = True,
     ) -> None:
-        """Write `results.json` and the report. Show the scores, what else is `written`, and what to try `then`."""
+        """Write `results.json` and the report. Show the scores, what else is `written`, and what to try `then`.
+
+        Scores that are not `held_out` are marked as such everywhere.
+        """
         if not self.is_main:
             return
         results: dict[str, Any] = {"step": step, "metrics": metrics, "items": items}
+        results |= {} if held_out else {"held_out": False}
+        results |= {"scored_with": self._scored_with} if self._scored_with else {}
         write_json(self.folder / "results.json", results)
-        write_report(self.folder, self.args.recipe, self.spec.model_dump(mode="json"), results, pictures)
+        self.write_report(results, pictures)
         if metrics:
-            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {len(items)} item{'s' * (len(items) != 1)}:")
+            self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
+            count = f"{len(items)} item{'s' * (len(items) != 1)}{' that it was trained on' * (not held_out)}"
+            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {count}:")
         for name, value, variants in grouped(metrics):
             others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
             log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())
-        checkpoint = {"Checkpoint": self.shelf.path(step)} if self.args.command == "train" else {}
+        checkpoint = {"Checkpoint": self.checkpoints.path(step)} if self.args.command == "train" else {}
         for kind, path in (checkpoint | (written or {}) | {"Report": self.folder / "report.html"}).items():
             if path.exists():
                 log.info(f"{kind}: {path}")
@@ -177,17 +276,17 @@ class Run(Generic[Spec]):
             log.info(f"Next: {shlex.join(map(str, words))}")
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
-        changes = checkpoint.check_fits(self.spec)
-        for key, (was, now) in changes.items():
+        found = checkpoint.check_fits(self.spec)
+        for key, (was, now) in found.items():
             if key in self.spec.input_keys:
                 log.warning(f"{key} is {now}, and the checkpoint learnt with {was}. Expect worse results.")
             else:
                 log.log(level, f"{key} changes from {was} to {now}.")
-        return changes
+        return found
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
         then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
-        same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - OPERATIONAL_KEYS)
+        same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - changes.OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
 
 

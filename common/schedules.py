@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from common.clock import Clock
-from common.spec import Settings
+from common.errors import UserError
+from common.spec import MAX_NUMBER, Settings
+from common.state import TrainState
 
 
 class Schedule(Settings):
@@ -56,14 +57,20 @@ class Schedule(Settings):
             raise ValueError("the times of a table must rise")
         return self
 
-    def rate(self, clock: Clock, since: Sequence[int] = (0, 0)) -> float:
-        """The rate of the clock's next step. Steps and epochs count from 1, after the numbers of both in `since`."""
-        return self._unramped(clock, *since) * min(1.0, (clock.step - since[0] + 1) / max(1, self.ramp))
+    def rate(self, clock: TrainState, since: Sequence[int] = (0, 0)) -> float:
+        """The learning rate of the next step. Steps and epochs count from 1, after the numbers of both in `since`."""
+        try:
+            rate = self._unramped(clock, *since)
+        except OverflowError:
+            rate = math.inf
+        if rate > MAX_NUMBER:
+            raise UserError(f"A learning rate has grown to {rate:.3g}. Its `factor` is {self.factor:g}; lower that.")
+        return rate * min(1.0, (clock.step - since[0] + 1) / max(1, self.ramp))
 
-    def _unramped(self, clock: Clock, steps_before: int, epochs_before: int) -> float:
+    def _unramped(self, clock: TrainState, steps_before: int, epochs_before: int) -> float:
         step = clock.step - steps_before + 1
         time = clock.epochs_done - epochs_before + 1 if self.unit == "epoch" else step
-        share = min(1.0, time / self.length if self.length else step / (clock.last_step - steps_before))
+        share = min(1.0, time / self.length if self.length else step / max(1, clock.last_step - steps_before))
         match self.kind:
             case "step":
                 assert self.interval

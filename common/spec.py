@@ -4,17 +4,18 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
-    NonNegativeInt,
+    Field,
     PlainValidator,
     PositiveFloat,
     PositiveInt,
@@ -27,6 +28,8 @@ from common.errors import OverLimit, UserError, reading
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_SPEC_DEPTH = 32
+MAX_NUMBER = 2**63 - 1
+"""PyTorch's integers end here, and the square of this is still a float32."""
 
 
 def _interval(value: Any) -> int | str:
@@ -57,12 +60,19 @@ class RunSpec(Settings):
     """Keys that give the weights their meaning: a checkpoint made with other values is refused."""
     input_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that shape what the model is given: a checkpoint made with other values is used with a warning."""
+    inference_keys: ClassVar[tuple[str, ...] | None] = None
+    """Keys, or groups of them, that training does not read. Only these may change when no step is left to take.
+    With None, that is asked only of the keys that every recipe has."""
+    start_keys: ClassVar[tuple[str, ...]] = ("init_from",)
+    """Keys that act only when a run begins: another value is refused later."""
+    data_suffixes: ClassVar[tuple[str, ...]] = ("",)
+    """How the names of the files in `data` end that are data, and so must never be replaced. By default, all."""
 
     description: str = ""
     """Free text, shown in the report."""
     data: Location | None = None
     """The data folder. Nothing is written into it."""
-    seed: NonNegativeInt = 0
+    seed: int = Field(default=0, ge=0, lt=2**64)
     """Decides every random draw."""
     batch_size: PositiveInt = 64
     """Items in the whole batch, however many processes share it."""
@@ -71,7 +81,7 @@ class RunSpec(Settings):
     epochs: PositiveInt | None = None
     """Length of the run in epochs. Setting it clears `steps`."""
     gradient_accumulation_steps: PositiveInt = 1
-    """Each process cuts its share of a batch into at least this many parts. Changes memory use, not results."""
+    """Each process splits its share of a batch into at least this many micro-batches. Changes no result."""
     checkpoint_every: Interval | None = 500
     """Steps between checkpoints, or text such as '10 epochs'."""
     keep_checkpoints: PositiveInt = 3
@@ -92,6 +102,12 @@ class RunSpec(Settings):
     """Only time this many steps, after a warm-up, and save nothing."""
     threads: PositiveInt | None = None
     """CPU threads per process. By default the cores are shared among the local processes."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """auto takes a GPU if there is one, but on a Mac the CPU."""
+    log_with: Annotated[tuple[str, ...], BeforeValidator(lambda x: (x,) if isinstance(x, str) else x or ())] = ()
+    """Accelerate's trackers that get the curves as well, such as wandb or mlflow."""
+    step_timeout_minutes: float = Field(default=10.0, gt=0, le=100_000)
+    """In training, a process that has waited this long for another takes it to be dead, and ends the job."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -193,7 +209,7 @@ def make_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[s
             settings.update(steps=None, epochs=None)
         _assign(spec_type, settings, key.split("."), value)
     try:
-        return spec_type.model_validate(settings)
+        spec = spec_type.model_validate(settings)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"])
@@ -204,6 +220,21 @@ def make_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[s
         advice = problem["msg"].removeprefix("Value error, ")
         found = "" if isinstance(problem["input"], dict) else f" is {reprlib.repr(problem['input'])}"
         raise UserError(f"{where}: {key}{found}: {advice}." if key else f"{where}: {advice}.") from None
+    for key, value in flatten(spec.model_dump(exclude={"seed", "split_seed"})).items():
+        if _is_huge(value):
+            raise UserError(f"{key} is {reprlib.repr(value)}, and no number may be over {MAX_NUMBER:.1e}. Lower it.")
+    return spec
+
+
+def _is_huge(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_huge, value))
+    return isinstance(value, int | float) and abs(value) > MAX_NUMBER
+
+
+def is_among(key: str, keys: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `keys`, or in a group that is."""
+    return any(key == other or key.startswith(f"{other}.") for other in keys)
 
 
 def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]:

@@ -10,13 +10,16 @@ from types import FrameType
 from torch.distributed import DistError
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+GRACE_SECONDS = 1.0
+"""After a signal, a step may go on for this long. Launchers kill what has not ended after five seconds."""
 
 
 class Interrupted(BaseException):
     """The run ends early and can be continued. `signum` is 0 when its time was up."""
 
-    def __init__(self, signum: int) -> None:
-        self.signum = signum
+    def __init__(self, signum: int, agreed: bool = False) -> None:
+        """It is `agreed` if all processes raise it at the same place."""
+        self.signum, self.agreed = signum, agreed
 
 
 def lost_a_process(error: BaseException | None) -> bool:
@@ -32,7 +35,22 @@ class Stop:
         self.time_is_up = False
         """Set once any process has passed its deadline, on all of them in the same step."""
         self.deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
-        self._deferring = True
+        self.agreed_signum = 0
+        """The same for a signal."""
+        self.polled = False
+        self._deferring, self._signalled_at = True, 0.0
+
+    @property
+    def is_overdue(self) -> bool:
+        return bool(self.signum) and time.monotonic() > self._signalled_at + GRACE_SECONDS
+
+    def report(self) -> tuple[int, bool]:
+        return self.signum, time.monotonic() > self.deadline
+
+    def agree(self, reports: list[tuple[int, bool]]) -> None:
+        """Take in the `report` of every process."""
+        signums, late = zip(*reports, strict=True)
+        self.agreed_signum, self.time_is_up, self.polled = max(signums), any(late), True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -56,6 +74,6 @@ class Stop:
             self._deferring = True
 
     def _note(self, signum: int, frame: FrameType | None) -> None:
-        self.signum = signum
+        self.signum, self._signalled_at = signum, self._signalled_at or time.monotonic()
         if not self._deferring:
             raise Interrupted(signum)

@@ -9,10 +9,12 @@ One decoder maps a shape's code and a point to the signed distance from that sha
 and the codes of the training shapes are learnt together; a new shape gets its code by gradient descent.
 """
 
-# Axes: B shapes, N samples per shape, L code length. Points are in the unit sphere unless said otherwise.
+# Axes: S training shapes, B of a batch, N samples per shape, L code length.
+# Points are in the unit sphere unless said otherwise.
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -20,32 +22,36 @@ from typing import TYPE_CHECKING, Literal, Self
 import torch
 from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import cli, draws
-from common.batches import Cut
+from common.batches import MicroBatches, retry_on_out_of_memory
+from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
-from common.clock import Clock
-from common.console import log, progress
+from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.logbook import Logbook
-from recipes.models.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
-from common.profiling import Stopwatch
+from common.memory import Chunks
+from common.report.turntable import Panel
+from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Settings
+from common.state import TrainState
 from recipes import SPECS
+from recipes.data.clouds import GEOMETRY_SUFFIXES
+from recipes.data.listing import list_inputs
 from recipes.data.meshes import RADIUS, Frame
+from recipes.data.shapes.collection import ShapeSet, ShapeSpec, example_file, require_same_shapes, shapes_of_codes
 from recipes.data.shapes.observations import Observations, observe
-from recipes.data.outputs import Outputs
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
-from recipes.data.shapes import Shapes, ShapeSpec, example_input, warn_of_leaks
 from recipes.data.splits import seeded_share
-from recipes.data.verdicts import Verdict, figures, pictures_of, sdf_error, summarize, worst_first
+from recipes.evaluation.shapes import ShapeScores, figures, pictures_of, sdf_error, summarize, worst_first
 from recipes.legacy import deepsdf as legacy
-from recipes.models.deepsdf import NUM_BENDS, Decoder, DecoderSpec, ShapeSpace, bent, bounded
+from recipes.models.deepsdf import NUM_BENDS, DecoderSpec, ShapeSpace, bent, bounded
+from recipes.models.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
+from recipes.outputs.meshes import MeshFiles
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -63,7 +69,7 @@ class FitSpec(Settings):
     samples: PositiveInt = 512
     """Fresh samples in each. The paper has 8000."""
     lr: PositiveFloat = 1e-2
-    """The rate, which drops to a tenth half way. The paper has 5e-3."""
+    """The learning rate, which drops to a tenth half way. The paper has 5e-3."""
     code_weight: NonNegativeFloat = 1e-4
     """Weight of the code's mean square."""
     squared: bool = False
@@ -74,6 +80,12 @@ class FitSpec(Settings):
 
 class Spec(ShapeSpec):
     model_keys = ("code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
+    start_keys = ("init_from", "code_init_std")
+    inference_keys = (
+        *("fit", "resolution", "f_score_distance", "partial", "viewpoint", "normalized", "blend", "norms_every"),
+        *("eval_train_every", "eval_train_shapes", "eval_test_shapes", "eval_fit_steps", "eval_resolution"),
+        *("true_meshes", "memory_gb", "test_split"),
+    )
 
     decoder: DecoderSpec = DecoderSpec()
     """The network."""
@@ -137,7 +149,7 @@ class Spec(ShapeSpec):
 
 
 def loss_terms(
-    spec: Spec, decoder: Decoder, codes: Tensor, samples: Tensor, dropout_keys: Tensor, epoch: int
+    spec: Spec, decoder: nn.Module, codes: Tensor, samples: Tensor, dropout_keys: Tensor, epoch: int
 ) -> dict[str, Tensor]:
     """Each term summed over [B, N, 4] samples (x, y, z, distance) of the shapes with [B, L] codes."""
     band = spec.clamp_distance
@@ -168,94 +180,92 @@ def chunk_size(spec: Spec, device: torch.device) -> int:
     return max(256, CPU_CHUNK_BYTES // (4 * max(spec.decoder.dims))) if cached else 1 << 40
 
 
-def train_step(
-    spec: Spec,
-    model: ShapeSpace,
-    optimizer: torch.optim.Optimizer,
-    store: SampleStore,
-    clock: Clock,
-    cut: Cut,
-    stopwatch: Stopwatch,
+@retry_on_out_of_memory
+def forward_backward(
+    spec: Spec, decoder: nn.Module, latents: Tensor, store: SampleStore, state: TrainState, micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """One update. Returns the loss and whatever else is worth a curve."""
-    accelerator, chunk = cut.accelerator, chunk_size(spec, store.device)
-    shape_ids = clock.next_batch().to(accelerator.device)  # [B]
-    num_samples, epoch = len(shape_ids) * spec.samples_per_shape, clock.epochs_done + 1
+    """Leave the next batch's gradient on the decoder and the [S, L] `latents`. Returns the loss and its terms."""
+    accelerator, chunk = micro_batches.accelerator, chunk_size(spec, store.device)
+    shape_ids = state.next_batch().to(accelerator.device)  # [B]
     # Only this copy's gradient goes between processes, not that of the whole table.
-    codes = bounded(model.latents.detach()[shape_ids], spec.code_bound).requires_grad_()  # [B, L]
+    codes = bounded(latents.detach()[shape_ids], spec.code_bound).requires_grad_()  # [B, L]
 
-    for places in cut.parts(len(shape_ids), [*model.decoder.parameters(), codes]):
-        with cut.retry_if_out_of_memory():
-            keys = draws.integers(places, spec.samples_per_shape, spec.seed, "samples", clock.step)  # [B, N]
-            samples = store.draw(shape_ids[places], keys)  # [B, N, 4]
-            stopwatch.lap("data")
-            code_shifts = torch.zeros_like(codes[places])  # [B, L]
-            if spec.warp:
-                # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
-                bends = spec.warp * (2 * draws.uniform(places, NUM_BENDS, spec.seed, "warp", clock.step) - 1)
-                samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
-            # A key's remainder chose the sample; its high bits choose the dropout masks.
-            for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
-                with accelerator.autocast():
-                    sums = loss_terms(spec, model.decoder, codes[places] + code_shifts, rows.detach(), masks, epoch)
-                terms = {name: total / num_samples for name, total in sums.items()}
-                stopwatch.lap("forward")
-                accelerator.backward(sum(terms.values()))
-                cut.add(terms)
-                stopwatch.lap("backward")
-    values = cut.sum()
+    for batch in micro_batches(shape_ids, leaves=[codes]):  # All but the last run under no_sync.
+        keys = batch.integers(spec.samples_per_shape, "samples")  # [B, N]
+        samples = store.draw(batch.indices, keys)  # [B, N, 4]
+        code_shifts = torch.zeros_like(codes[batch.positions])  # [B, L]
+        if spec.warp:
+            # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
+            bends = spec.warp * (2 * batch.uniform(NUM_BENDS, "warp") - 1)
+            samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
+        # A key's remainder chose the sample; its high bits choose the dropout masks.
+        for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
+            with accelerator.autocast():
+                own_codes = codes[batch.positions] + code_shifts
+                sums = loss_terms(spec, decoder, own_codes, rows.detach(), masks, state.epochs_done + 1)
+            terms = {name: total / keys.numel() for name, total in sums.items()}
+            loss = sum(terms.values())
+            accelerator.backward(loss * batch.weight)
+            batch.record(loss=loss, **terms)
 
     with torch.no_grad():
         assert codes.grad is not None
-        model.latents[shape_ids] = codes
-        model.latents.grad = torch.zeros_like(model.latents).index_copy_(0, shape_ids, codes.grad)
-    if spec.max_grad_norm:
-        accelerator.clip_grad_norm_(model.decoder.parameters(), spec.max_grad_norm)
-    rates = {"decoder_lr": spec.decoder_lr.rate(clock), "code_lr": spec.code_lr.rate(clock)}
-    for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-        group["lr"] = rate
-    optimizer.step()
-    stopwatch.lap("update")
-    return values | rates | {"code_norm": model.latents.detach().norm(dim=1).mean().item()}
+        latents[shape_ids] = codes
+        latents.grad = torch.zeros_like(latents) if latents.grad is None else latents.grad
+        latents.grad.index_add_(0, shape_ids, codes.grad)
+    return micro_batches.means
 
 
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
-    start, shapes = run.starting_point(), Shapes(run)
-    train_shapes, test_shapes = shapes.for_training(start.state.get("shapes") if start else None)
-    store = SampleStore(train_shapes, spec.memory_gb, accelerator.device)
+    start = run.starting_point()
+    shapes = ShapeSet(spec, run.folder, past=run.lineage(start))
+    split = shapes.training_split()
+    require_same_shapes(split.train, start.state.get("shapes") if start else None)
+    MeshFiles(run.folder / "meshes", [shape.name for shape in split.held_out]).check()
+    store = SampleStore(split.train, spec.memory_gb, accelerator.device)
     if spec.decoder.has_batch_norm:
         log.warning("With batch normalisation, results depend on the number of processes and on accumulation.")
 
     torch.manual_seed(spec.seed)
-    model = ShapeSpace(spec.decoder, spec.code_length, len(train_shapes), spec.code_init_std).to(accelerator.device)
-    groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
-    optimizer = accelerator.prepare(torch.optim.Adam(groups, fused=True))
-    clock = Clock(spec, len(train_shapes), drop_last=True)
-    evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if test_shapes else None}
-    notes = {"shapes": shapes.note(train_shapes, test_shapes)}
+    model = ShapeSpace(spec.decoder, spec.code_length, len(split.train), spec.code_init_std).to(accelerator.device)
+    optimizer = torch.optim.Adam([{"params": model.decoder.parameters()}, {"params": [model.latents]}], fused=True)
+    decoder, optimizer = accelerator.prepare(model.decoder, optimizer)
+    state = TrainState(spec, len(split.train), drop_last=True)
+    max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
+    micro_batches = MicroBatches(accelerator, decoder, state, max_shapes, "samples_per_shape")
+    evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if split.held_out else None}
+    notes = {"split": split.note, "shapes": shapes.note(split.train, split.held_out)}
 
-    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
-        max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
-        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "samples_per_shape", book.stop)
+    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
         if start is None:
-            book.tracker.graph(model.decoder, [model.latents[:1].detach(), model.latents.new_zeros(1, 8, 3)])
+            checkpointer.tracker.graph(model.decoder, [model.latents[:1].detach(), model.latents.new_zeros(1, 8, 3)])
         if not spec.eikonal_weight:  # Compiled code has no second derivatives.
             compile_if_asked(accelerator, model.decoder)
-        while book.running:
-            if book.due:
-                with book.scoring():
-                    monitor(run, book, model, {"train": train_shapes, "test": test_shapes})
-                continue
-            book.record_step(train_step(spec, model, optimizer, store, clock, cut, book.stopwatch))
-            if clock.every(spec.norms_every):
-                book.tracker.norms(clock.step, model)
-    evaluate(run, model.eval(), clock.step, test_shapes)
+        while True:
+            if checkpointer.should_evaluate:
+                with checkpointer.evaluating():
+                    validate(run, checkpointer, model, {"train": split.train, "test": split.held_out})
+            if state.finished:
+                break
+            optimizer.zero_grad()
+            losses = forward_backward(spec, decoder, model.latents, store, state, micro_batches)
+            if spec.max_grad_norm:
+                accelerator.clip_grad_norm_(decoder.parameters(), spec.max_grad_norm)
+            rates = {"decoder_lr": spec.decoder_lr.rate(state), "code_lr": spec.code_lr.rate(state)}
+            optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = rates.values()
+            optimizer.step()
+            state.advance(losses["loss"])
+            accelerator.log(losses | rates | {"code_norm": model.latents.detach().norm(dim=1).mean()}, step=state.step)
+            if state.every(spec.norms_every):
+                checkpointer.tracker.norms(state.step, model)
+            checkpointer.save_if_due()
+    evaluate(run, model.eval(), state.step, split.held_out, split.is_held_out)
 
 
 def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tuple[Tensor, Frame, list[float]]:
     """The [L] code that best explains `seen`, the frame that takes the input to its shape, and each step's loss."""
-    device, band = model.latents.device, spec.clamp_distance
+    device, band, chunks = model.latents.device, spec.clamp_distance, Chunks(1 << 40)
     groups = [torch.from_numpy(rows).float().to(device) for rows in seen.groups]
     # Where the frame is a guess, a shift and the logarithm of a scale are fitted too.
     pose = torch.zeros(4, device=device, requires_grad=seen.frame_is_a_guess)
@@ -271,7 +281,7 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
 
     def error(code: Tensor, rows: Tensor) -> Tensor:
         # Distances are judged at the input's scale, or shrinking it would always pay.
-        sdf = model.decoder(code[None], placed(rows)[None])[0] / pose[3].exp()
+        sdf = chunks.cat(field_of(model, code), placed(rows)) / pose[3].exp()
         errors = violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band)
         return errors.norm() / len(errors) ** 0.5 if spec.fit.squared else errors.mean()
 
@@ -282,16 +292,20 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
             code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
     unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
     optimizer, losses = torch.optim.Adam(unknowns, fused=True), []
-    for step in range(num_steps):
-        optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
+
+    def backward(rows: Tensor) -> Tensor:
         optimizer.zero_grad()
-        loss = error(code, draw(step, spec.fit.samples)) + spec.fit.code_weight * code.square().mean()
+        loss = error(code, rows) + spec.fit.code_weight * code.square().mean()
         if seen.frame_is_a_guess:  # Like every training shape, the surface must stay in the unit sphere.
             loss = loss + 0.1 * (placed(groups[0]).norm(dim=1).max() - RADIUS).relu()
         loss.backward(inputs=unknowns)
+        return loss.detach()
+
+    for step in range(num_steps):
+        optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
+        losses.append(chunks.retry(partial(backward, draw(step, spec.fit.samples)), spec.fit.samples))
         optimizer.step()
-        losses.append(loss.detach())
-    shift, scale = pose.detach()[:3].double().cpu().numpy(), pose[3].exp().item()
+    shift, scale = pose.detach()[:3].cpu().double().numpy(), pose[3].exp().item()
     frame = Frame(seen.frame.offset + shift / seen.frame.scale, seen.frame.scale * scale)
     return code.detach(), frame, torch.stack(losses).tolist()
 
@@ -305,87 +319,93 @@ def mesh_of(spec: Spec, model: ShapeSpace, code: Tensor, resolution: int) -> "Tr
 
 
 def assess(
-    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: Outputs, pictured: bool
-) -> Verdict:
+    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: MeshFiles, pictured: bool
+) -> ShapeScores:
     """Write and score a shape's mesh. Without a `code` of its own, one is fitted to its samples."""
     samples, losses = shape.samples(), list[float]()
     if code is None:
         code, _, losses = fit(spec, model, Observations.of_samples(samples, None), spec.fit.steps)
     mesh = mesh_of(spec, model, code, spec.resolution)
     outputs.write(shape.name, mesh, shape.frame())
-    verdict = Verdict.on(mesh, shape, spec.f_score_distance, losses, pictured)
-    verdict.scores["sdf_error"] = sdf_error(field_of(model, code), samples, spec.clamp_distance, code.device)
-    verdict.scores["code_norm"] = code.norm().item()
-    return verdict
+    result = ShapeScores.of(mesh, shape, spec.f_score_distance, losses, pictured)
+    result.scores["sdf_error"] = sdf_error(field_of(model, code), samples, spec.clamp_distance, code.device)
+    result.scores["code_norm"] = code.norm().item()
+    return result
 
 
-def monitor(run: Run[Spec], book: Logbook, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
+def validate(run: Run[Spec], checkpointer: Checkpointer, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
     """Score a few shapes during training: training shapes by their own codes, held-out ones by a fit."""
-    spec, step, row = run.spec.model_copy(deep=True), book.clock.step, dict[str, float]()
+    spec, step, row = run.spec.model_copy(deep=True), checkpointer.state.step, dict[str, float]()
     spec.fit.steps, spec.resolution = spec.eval_fit_steps or spec.fit.steps, spec.eval_resolution or spec.resolution
-    for part in book.due:
+    for part in checkpointer.should_evaluate:
         began, names = time.perf_counter(), [shape.name for shape in shapes[part]]
         count = spec.eval_train_shapes if part == "train" else spec.eval_test_shapes
-        chosen, verdicts = seeded_share(names, count, spec.split_seed), {}
-        outputs = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen)
+        chosen, results = seeded_share(names, count, spec.split_seed), {}
+        meshes = MeshFiles(run.folder / "meshes" / f"step-{step}" / part, chosen)
         for name in run.share(chosen):
             index = names.index(name)
             code = bounded(model.latents.detach()[index], spec.code_bound) if part == "train" else None
-            verdicts[name] = assess(spec, model, shapes[part][index], code, outputs, name in chosen[:NUM_PICTURES])
-        verdicts = run.gather(verdicts)
-        for name, figure in figures(list(verdicts.values())).items():
-            book.tracker.figure(step, f"{part}/{name}", figure)
-        scores = summarize(list(verdicts.values())) | {"seconds": time.perf_counter() - began}
+            results[name] = assess(spec, model, shapes[part][index], code, meshes, name in chosen[:NUM_PICTURES])
+        results = run.gather(results)
+        for name, figure in figures(list(results.values())).items():
+            checkpointer.tracker.figure(step, f"{part}/{name}", figure)
+        scores = summarize(list(results.values())) | {"seconds": time.perf_counter() - began}
         row |= {f"{part}/{name}": value for name, value in scores.items()}
+    run.accelerator.log(row, step=step)
     error = row.get("test/chamfer_x1000", row.get("test/sdf_error"))
-    book.record_scores(row, error, worst_first(verdicts), pictures_of(verdicts, outputs.stems))
+    checkpointer.record_evaluation(error, worst_first(results), pictures_of(results, meshes.stems))
 
 
-def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape]) -> None:
+def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape], held_out: bool = True) -> None:
     """Fit, mesh and score every held-out shape, and write the report."""
-    spec, names, verdicts = run.spec, [shape.name for shape in shapes], {}
-    outputs, pictured = Outputs(run.folder / "meshes", names), seeded_share(names, NUM_PICTURES, spec.split_seed)
-    with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
-        for shape in run.share(shapes):
-            verdicts[shape.name] = assess(spec, model, shape, None, outputs, shape.name in pictured)
-            advance(shape.name)
-    verdicts, then = run.gather(verdicts), ["predict", "--input", example_input(shapes)]
-    scores, pictures = summarize(list(verdicts.values())), pictures_of(verdicts, outputs.stems)
-    if not all("chamfer_x1000" in verdict.scores for verdict in verdicts.values()):
+    spec, by_name = run.spec, {shape.name: shape for shape in shapes}
+    meshes = MeshFiles(run.folder / "meshes", list(by_name)).check()
+    pictured = seeded_share(list(by_name), NUM_PICTURES, spec.split_seed)
+    sources = [file for shape in shapes for file in shape.sources()]
+    work = Results[ShapeScores](run, "Evaluating", sorted(by_name), model, sources, [ShapeScores, Panel])
+    for name in work.remaining():
+        work[name] = assess(spec, model, by_name[name], None, meshes, name in pictured)
+    results, example = work.gather(), example_file(shapes)
+    scores, pictures = summarize(list(results.values())), pictures_of(results, meshes.stems)
+    if not all("chamfer_x1000" in result.scores for result in results.values()):
         log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
-    run.finish(step, scores, worst_first(verdicts), pictures, {"Meshes": outputs.folder}, then)
+    then = ["predict", "--input", example] if example else ["predict"]
+    run.finish(step, scores, worst_first(results), pictures, {"Meshes": meshes.folder}, then, held_out)
 
 
 def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     """A mesh for each input at its own position and scale; without inputs, for each training shape."""
-    spec, inputs = run.spec, list(dict.fromkeys(run.args.input))
+    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
-    outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
-    seen = {str(path): observe(path, spec.partial, spec.viewpoint, spec.normalized) for path in run.share(inputs)}
-    found = {}
-    with progress("Fitting", len(seen), show=run.is_main) as advance:
-        for name, observations in seen.items():
-            code, frame, _ = fit(spec, model, observations, spec.fit.steps)
-            found[name] = code.cpu(), frame
-            advance(name)
-    found = run.gather(found)
+    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
+    blends = {
+        meshes.add_between(first, second, index): (first, second, index / (spec.blend + 1))
+        for first, second in pairwise(map(str, inputs))
+        for index in range(1, spec.blend + 1)
+    }
+    known = {}  # Codes and frames that need no fit.
     if not inputs:
-        shapes = Shapes.trained_on(run, checkpoint.state.get("shapes"), len(model.latents))
+        shapes = shapes_of_codes(spec, run.folder, checkpoint.state.get("shapes"), len(model.latents))
         codes = bounded(model.latents.detach(), spec.code_bound)
-        found = {shape.name: (code, shape.frame() or Frame()) for shape, code in zip(shapes, codes, strict=True)}
-        outputs = Outputs(outputs.folder, list(found))
-    for first, second in pairwise(map(str, inputs)):
-        (code, frame), (other_code, other_frame) = found[first], found[second]
-        for index in range(1, spec.blend + 1):
-            name, share = outputs.add_between(first, second, index), index / (spec.blend + 1)
-            found[name] = code.lerp(other_code, share), frame.towards(other_frame, share)
+        known = {shape.name: (code, shape.frame() or Frame()) for shape, code in zip(shapes, codes, strict=True)}
+        meshes = MeshFiles(meshes.folder, list(known))
+    meshes.check()
 
-    with progress("Meshing", len(run.share(list(found))), show=run.is_main) as advance:
-        for name, (code, frame) in run.share(list(found.items())):
-            outputs.write(name, mesh_of(spec, model, code, spec.resolution), frame)
-            advance(name)
-    outputs.conclude()
+    fitting = Results[tuple[Tensor, Frame, bool]](run, "Fitting", list(map(str, inputs)), model, inputs, [Frame])
+    seen = {name: observe(Path(name), spec.partial, spec.viewpoint, spec.normalized) for name in fitting.to_do}
+    for name in fitting.remaining():
+        code, frame, _ = fit(spec, model, seen.pop(name), spec.fit.steps)
+        fitting[name] = code, frame, meshes.write(name, mesh_of(spec, model, code, spec.resolution), frame)
+    fits = fitting.gather()
+    for name, (first, second, share) in blends.items():
+        known[name] = fits[first][0].lerp(fits[second][0], share), fits[first][1].towards(fits[second][1], share)
+
+    meshing = Results[bool](run, "Meshing", list(known), model, inputs)
+    for name in meshing.remaining():
+        code, frame = known[name]
+        meshing[name] = meshes.write(name, mesh_of(spec, model, code, spec.resolution), frame)
+    meshes.announce({name: written for name, (_, _, written) in fits.items()} | meshing.gather())
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
@@ -403,17 +423,16 @@ def load_run(path: str | Path) -> tuple[Spec, ShapeSpace]:
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
-        with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
+        with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":
-                return Shapes(run).prepare_everything()
+                return ShapeSet(spec, run.folder, args.output).prepare_everything()
             checkpoint = run.checkpoint()
             model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
-                shapes = Shapes(run).for_evaluation()
-                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
-                evaluate(run, model, checkpoint.step, shapes)
+                split = ShapeSet(spec, run.folder, past=[checkpoint]).scoring_split()
+                evaluate(run, model, checkpoint.step, split.held_out, split.is_held_out)
             elif args.command == "predict":
                 predict(run, model, checkpoint)
             elif run.is_main:

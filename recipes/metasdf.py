@@ -24,36 +24,39 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor
 
 from common import cli
-from common.batches import Cut
+from common.batches import MicroBatches, retry_on_out_of_memory
+from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
-from common.clock import Clock
-from common.console import log, progress
+from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.logbook import Logbook
-from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
 from common.metrics import means
-from common.profiling import Stopwatch
+from common.report.turntable import Panel
+from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Location
+from common.state import TrainState
 from recipes import SPECS
+from recipes.data.clouds import GEOMETRY_SUFFIXES
+from recipes.data.listing import list_inputs
+from recipes.data.shapes.collection import example_file
 from recipes.data.shapes.contexts import read_context
-from recipes.data.outputs import Outputs
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes import example_input, warn_of_leaks
+from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
 from recipes.data.splits import seeded_share
-from recipes.data.shapes.tasks import Tasks, TaskSpec, find_shapes, prepare
-from recipes.data.truth import occupancy_scores, panels_beside
+from recipes.evaluation.surfaces import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
 from recipes.models.ifnet import EncoderSpec
+from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
 from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights
+from recipes.outputs.meshes import MeshFiles
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
 CPU_QUERIES = 8192
-"""On a CPU, a part of a batch has about this many queries at most."""
+"""On a CPU, a micro-batch has about this many queries at most."""
 CALIBRATION_SHAPES = 4
 NUM_PICTURES = 8
 
@@ -65,6 +68,11 @@ class Spec(TaskSpec):
         "inner.rates",
     )
     input_keys = ("encoder.voxels", "extent", "points", "context", "inner.divisor")
+    start_keys = ("init_from", "encoder_from", "decoder_from")
+    inference_keys = (
+        *("val_batches", "adapt_steps", "max_points", "normalized", "resolution", "f_score_distance"),
+        *("memory_gb", "test_split"),
+    )
 
     batch_size: PositiveInt = 8
     """Shapes in the whole batch, however many processes share it."""
@@ -81,7 +89,7 @@ class Spec(TaskSpec):
     freeze_encoder: bool = False
     """Leave the encoder as encoder_from gives it, or else as pre-training leaves it."""
     lr: Schedule = Schedule(initial=1e-4)
-    """Adam's rate: a number or a schedule over the whole run."""
+    """Adam's learning rate: a number or a schedule over the whole run."""
     max_grad_value: PositiveFloat | None = None
     """Each value of the gradient is clipped to ± this."""
     val_batches: PositiveInt | None = 15
@@ -159,49 +167,22 @@ def task_losses(spec: Spec, model: MetaSDF, context: Tensor, queries: Tensor, nu
     return losses * (queries.shape[1] if model.encoder else 1), wrong_signs  # FS-SDF sums over the queries.
 
 
-def train_step(
-    spec: Spec,
-    model: MetaSDF,
-    optimizer: torch.optim.Optimizer,
-    tasks: Tasks,
-    clock: Clock,
-    cut: Cut,
-    stopwatch: Stopwatch,
+@retry_on_out_of_memory
+def forward_backward(
+    spec: Spec, model: MetaSDF, tasks: Tasks, state: TrainState, micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """One update, supervised or through the inner loop. Returns the loss and whatever else is worth a curve."""
-    accelerator, meta = cut.accelerator, clock.reached(spec.pretrain)
+    """Leave the next batch's gradient on the model, supervised or through the inner loop. Returns the losses."""
+    accelerator, meta = micro_batches.accelerator, state.reached(spec.pretrain)
     if model.encoder:
         model.encoder.requires_grad_(not (spec.freeze_encoder and (meta or spec.encoder_from))).train()
-    optimizer.zero_grad()
-    trained = [
-        x
-        for name, x in model.named_parameters()
-        if x.requires_grad and (meta or not name.startswith(("rates", "inner")))
-    ]
-    shape_ids = clock.next_batch().to(accelerator.device)  # [B]
-
-    for places in cut.parts(len(shape_ids), trained):
-        with cut.retry_if_out_of_memory():
-            context, queries = tasks.draw(shape_ids[places], places, "train", clock.step, augment=True)
-            stopwatch.lap("data")
-            with accelerator.autocast():
-                losses, wrong_signs = task_losses(spec, model, context, queries, spec.inner.steps if meta else 0)
-            loss = losses.sum() / len(shape_ids)
-            stopwatch.lap("forward")
-            accelerator.backward(loss)
-            cut.add({"meta_loss" if meta else "supervised_loss": loss}, sign_error=wrong_signs.sum() / len(shape_ids))
-            stopwatch.lap("backward")
-    values = cut.sum()
-
-    if meta != model.meta_trained:
-        optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
-        model.meta_trained.fill_(meta)
-    if spec.max_grad_value:
-        accelerator.clip_grad_value_(trained, spec.max_grad_value)
-    optimizer.param_groups[0]["lr"] = rate = spec.lr.rate(clock)
-    optimizer.step()
-    stopwatch.lap("update")
-    return values | {"lr": rate}
+    for batch in micro_batches(state.next_batch()):  # All but the last run under no_sync.
+        context, queries = tasks.draw(batch.indices, batch.positions, "train", state.step, augment=True)
+        with accelerator.autocast():
+            losses, wrong_signs = task_losses(spec, model, context, queries, spec.inner.steps if meta else 0)
+        loss = losses.mean()
+        accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **{"meta_loss" if meta else "supervised_loss": loss}, sign_error=wrong_signs.mean())
+    return micro_batches.means
 
 
 def part_size(spec: Spec, device: torch.device) -> int | None:
@@ -237,37 +218,50 @@ def new_model(run: Run[Spec], tasks: Tasks, start: Checkpoint | None) -> MetaSDF
 
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
-    start, shapes = run.starting_point(), find_shapes(run, training=True)
+    start = run.starting_point()
+    shapes = load_parts(spec, run.folder, run.lineage(start), training=True)
+    MeshFiles(run.folder / "meshes", [shape.name for shape in shapes.test]).check()
     tasks = Tasks(spec, shapes.train, accelerator.device)
     names = [shape.name for shape in shapes.val]
     chosen = set(seeded_share(names, spec.batch_size * (spec.val_batches or len(names)), spec.split_seed))
-    val_tasks = (
-        Tasks(spec, [shape for shape in shapes.val if shape.name in chosen], accelerator.device) if names else None
-    )
-    model = new_model(run, tasks, start)
-    if model.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
-        compile_if_asked(accelerator, model.encoder)
-    optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), fused=True))
-    clock = Clock(spec, len(shapes.train))
+    val_tasks = Tasks(spec, [x for x in shapes.val if x.name in chosen], accelerator.device) if names else None
     if spec.uses_batch_statistics:
         log.warning("With encoder.norm: batch, results depend on the number of processes and on accumulation.")
 
+    model = new_model(run, tasks, start)
+    if model.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
+        compile_if_asked(accelerator, model.encoder)
+    # The inner loop calls the model's parts, so it has no use for the wrapper. That still exchanges the gradients.
+    wrapper, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
+    state, max_shapes = TrainState(spec, len(shapes.train)), part_size(spec, accelerator.device)
+    micro_batches = MicroBatches(accelerator, wrapper, state, max_shapes, "queries or encoder.voxels")
     evaluations = {"val": spec.eval_every if val_tasks else None}
-    notes = {"shapes": shapes.note()}
+    notes = {"shapes": shapes.note(), **shapes.splits}
 
-    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
-        if isinstance(spec.pretrain, int) and spec.pretrain >= clock.last_step:
+    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
+        if isinstance(spec.pretrain, int) and spec.pretrain >= state.last_step:
             log.info(f"pretrain is {spec.pretrain}, so all of this run is supervised and nothing is meta-trained.")
-        max_shapes = part_size(spec, accelerator.device)
-        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "queries or encoder.voxels", book.stop)
-        while book.running:
-            if book.due and val_tasks:
-                with book.scoring():
+        while True:
+            if checkpointer.should_evaluate and val_tasks:
+                with checkpointer.evaluating():
                     scores = validate(run, model, val_tasks)
-                    book.record_scores(scores, error=scores["val/loss"])
-            else:
-                book.record_step(train_step(spec, model, optimizer, tasks, clock, cut, book.stopwatch))
-    evaluate(run, model.eval(), clock.step, shapes.test)
+                    accelerator.log(scores, step=state.step)
+                    checkpointer.record_evaluation(scores["val/loss"])
+            if state.finished:
+                break
+            optimizer.zero_grad()
+            losses = forward_backward(spec, model, tasks, state, micro_batches)
+            if state.reached(spec.pretrain) != model.meta_trained:
+                optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
+                model.meta_trained.logical_not_()
+            if spec.max_grad_value:
+                accelerator.clip_grad_value_(model.parameters(), spec.max_grad_value)
+            optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state)
+            optimizer.step()
+            state.advance(losses["loss"])
+            accelerator.log(losses | {"lr": lr}, step=state.step)
+            checkpointer.save_if_due()
+    evaluate(run, model.eval(), state.step, shapes.test, shapes.is_held_out)
 
 
 @torch.no_grad()
@@ -306,49 +300,51 @@ def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
     return mesh
 
 
-def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape]) -> None:
-    """Score every held-out shape from one cloud, before and after adaptation, and write the report."""
-    spec, items, shown = run.spec, {}, {}
-    outputs = Outputs(run.folder / "meshes", [shape.name for shape in shapes])
-    pictured = seeded_share([shape.name for shape in shapes], NUM_PICTURES, spec.split_seed)
+def assess(
+    spec: Spec, model: MetaSDF, shape: Shape, files: MeshFiles, pictured: bool
+) -> tuple[dict[str, float], list[Panel]]:
+    """Write a shape's mesh from one cloud, and score it before and after adaptation."""
+    context, frame = Tasks(spec, [shape], model.meta_trained.device).test_context(0)
+    meshes = {"": reconstruct(spec, model, context), "_unadapted": reconstruct(spec, model, context, adapted=False)}
+    for mesh in meshes.values():
+        mesh.vertices = frame.restore(mesh.vertices)
+    files.write(shape.name, meshes[""], shape.frame())
+    solid = shape.solid()
+    scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
+    panels = panels_beside(solid, meshes[""], frame.restore(context[:, :3].cpu().numpy())) if pictured else []
+    return {name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)}, panels
+
+
+def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape], held_out: bool = True) -> None:
+    """Score every held-out shape, and write the report."""
+    spec, by_name = run.spec, {shape.name: shape for shape in shapes}
+    files = MeshFiles(run.folder / "meshes", list(by_name)).check()
+    pictured = seeded_share(list(by_name), NUM_PICTURES, spec.split_seed)
     if not model.meta_trained:
         log.info("This model is not meta-trained, so nothing is adapted.")
-    with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
-        for shape in run.share(shapes):
-            context, frame = Tasks(spec, [shape], run.accelerator.device).test_context(0)
-            meshes = {
-                "": reconstruct(spec, model, context),
-                "_unadapted": reconstruct(spec, model, context, adapted=False),
-            }
-            for mesh in meshes.values():
-                mesh.vertices = frame.restore(mesh.vertices)
-            outputs.write(shape.name, meshes[""], shape.frame())
-            solid = shape.solid()
-            scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
-            items[shape.name] = {
-                name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)
-            }
-            if shape.name in pictured:
-                cloud = frame.restore(context[:, :3].cpu().numpy())
-                shown[outputs.stems[shape.name]] = panels_beside(solid, meshes[""], cloud)
-            advance(shape.name)
-    items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("chamfer_l1", 0)))
-    then = ["predict", "--input", example_input(shapes)]
-    run.finish(step, means(items.values()), items, run.gather(shown), {"Meshes": outputs.folder}, then)
+    sources = [file for shape in shapes for file in shape.sources()]
+    work = Results[tuple[dict[str, float], list[Panel]]](run, "Evaluating", sorted(by_name), model, sources, [Panel])
+    for name in work.remaining():
+        work[name] = assess(spec, model, by_name[name], files, name in pictured)
+    results, example = work.gather(), example_file(shapes)
+    items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("chamfer_l1", 0))}
+    pictures = {files.stems[name]: panels for name, (_, panels) in results.items() if panels}
+    then = ["predict", "--input", example] if example else []
+    run.finish(step, means(items.values()), items, pictures, {"Meshes": files.folder}, then, held_out)
 
 
 def predict(run: Run[Spec], model: MetaSDF) -> None:
     """A mesh for each input, at its own position and scale."""
-    spec, inputs = run.spec, list(dict.fromkeys(run.args.input))
+    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
     if not inputs:
         raise UserError("predict needs --input with one or more point clouds or meshes.")
-    outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    contexts = {path: read_context(path, spec, spec.max_points, spec.normalized) for path in run.share(inputs)}
-    with progress("Meshing", len(contexts), show=run.is_main) as advance:
-        for path, (context, frame) in contexts.items():
-            outputs.write(str(path), reconstruct(spec, model, context.to(run.accelerator.device)), frame)
-            advance(str(path))
-    outputs.conclude()
+    files = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs).check()
+    work = Results[bool](run, "Meshing", list(map(str, inputs)), model, inputs)
+    contexts = {name: read_context(Path(name), spec, spec.max_points, spec.normalized) for name in work.to_do}
+    for name in work.remaining():
+        context, frame = contexts.pop(name)
+        work[name] = files.write(name, reconstruct(spec, model, context.to(run.accelerator.device)), frame)
+    files.announce(work.gather())
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
@@ -367,17 +363,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
-        with Run(args, spec, Accelerator(**accelerator_options()), read_original) as run:
+        with Run(args, spec, Accelerator(**accelerator_options(spec)), read_original) as run:
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":
-                return prepare(run)
+                return prepare_shapes(spec, run.folder, args.output)
             checkpoint = run.checkpoint()
             model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
-                shapes = find_shapes(run, training=False).test
-                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
-                evaluate(run, model, checkpoint.step, shapes)
+                shapes = load_parts(spec, run.folder, [checkpoint], training=False)
+                evaluate(run, model, checkpoint.step, shapes.test, shapes.is_held_out)
             elif args.command == "predict":
                 predict(run, model)
             elif run.is_main:

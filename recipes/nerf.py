@@ -13,53 +13,58 @@ and the field is trained until those match the photos.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import cli, draws
-from common.batches import Cut
+from common import cli
+from common.batches import MicroBatches, retry_on_out_of_memory
+from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
-from common.clock import Clock
-from common.console import log, progress
+from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.logbook import Logbook
+from common.files import require_writable
+from common.memory import Chunks
 from common.metrics import means
-from common.profiling import Stopwatch
+from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
+from common.state import TrainState
 from recipes import SPECS
-from recipes.data.meshes import write_ply
-from recipes.data.outputs import short_names
-from recipes.data.photos.bounds import is_of_another_capture, scene_for, view_depths
+from recipes.data.listing import list_inputs
+from recipes.data.photos.bounds import choose_scene, is_of_another_capture
 from recipes.data.photos.cameras import Camera, Cameras
-from recipes.data.photos.captures import PhotoSpec, find_capture, prepare
-from recipes.data.photos.flight import fly_through, write_video
-from recipes.outputs.fusion import fuse
+from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
+from recipes.data.photos.flight import fly_through
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.pixels import Pixels, blend
-from recipes.outputs.images import Shot, refuse_to_replace, write_png
+from recipes.data.photos.placement import view_depths
+from recipes.data.photos.split import split_views
+from recipes.data.photos.transforms import photos_named_in, read_cameras
 from recipes.evaluation.images import image_scores
-from recipes.data.photos.transforms import read_cameras
-from recipes.data.photos.views import without_suffix
 from recipes.legacy import nerf as legacy
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
 from recipes.models.radiance.grid import GridField, GridSpec
 from recipes.models.radiance.rendering import Draw, Rendering, Scene, distortion
 from recipes.models.radiance.spheres import SpheresField, SpheresSpec
+from recipes.outputs.fusion import fuse
+from recipes.outputs.images import Shot, from_png, render_paths, to_png, write_png
+from recipes.outputs.meshes import names_a_mesh, write_mesh
+from recipes.outputs.naming import short_names
+from recipes.outputs.video import write_video
 
 Model = GridField | ClassicField | SpheresField
 
 BACKGROUNDS = {"black": 0.0, "white": 1.0}
-ACCELERATOR_FACTOR = 128
-"""Anything but a CPU renders this many times as many rays at once: for classic NeRF, a million samples."""
+ACCELERATOR_FACTOR = 32
+"""Anything but a CPU renders this many times as many rays at once, or fewer if its memory runs out."""
 NUM_PICTURES = 8
 MESH_VIEWS = 48
 
@@ -72,6 +77,7 @@ class Spec(PhotoSpec):
         *(f"spheres.{key}" for key in SpheresSpec.architecture),
     )
     input_keys = ("nerf.sampling", "background")
+    inference_keys = ("val_views", "video_frames", "resolution", "test_every")
 
     model: Literal["grid", "nerf", "spheres"] = "grid"
     """The fast grid, classic NeRF or FoV-NeRF's spheres. Each has the group of keys of its name."""
@@ -102,7 +108,7 @@ class Spec(PhotoSpec):
     roughness_weight: NonNegativeFloat = 0.0
     """Weight of the squared differences between the grid's neighbouring nodes."""
     lr: Schedule = Schedule(initial=5e-4)
-    """Adam's rate: a number or a schedule."""
+    """Adam's learning rate: a number or a schedule."""
     val_views: PositiveInt | None = 4
     """At most this many views are scored at eval_every."""
     video_frames: int = Field(default=120, ge=0, le=100_000)
@@ -132,7 +138,7 @@ def new_model(spec: Spec, scene: Scene, like: Checkpoint | None = None) -> Model
 
 
 def new_optimizer(model: Model) -> torch.optim.Optimizer:
-    """Adam. Each group learns at `scale` times the spec's rate."""
+    """Adam. Each group learns at `scale` times the spec's learning rate."""
     if not isinstance(model, GridField):
         return torch.optim.Adam([{"params": model.parameters(), "scale": 1.0}], fused=True)
     network = [x for layer in model.children() for x in layer.parameters()]
@@ -161,84 +167,78 @@ def ray_losses(
     return terms
 
 
-def train_step(
-    spec: Spec,
-    model: Model,
-    optimizer: torch.optim.Optimizer,
-    pixels: Pixels,
-    clock: Clock,
-    cut: Cut,
-    stopwatch: Stopwatch,
+@retry_on_out_of_memory
+def forward_backward(
+    spec: Spec, model: nn.Module, field: Model, pixels: Pixels, state: TrainState, micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """One update. Returns the loss, its terms and the rate."""
-    accelerator, cropped = cut.accelerator, clock.step < spec.precrop_steps
+    """Leave the next batch's gradient on the `field`, of which `model` is the prepared form. Returns the losses."""
+    accelerator, cropped = micro_batches.accelerator, state.step < spec.precrop_steps
     if spec.rays_from == "one_view" or cropped:
-        ids = pixels.from_one_view(spec.batch_size, spec.precrop_share if cropped else 1, spec.seed, "view", clock.step)
+        ids = pixels.from_one_view(spec.batch_size, spec.precrop_share if cropped else 1, spec.seed, "view", state.step)
     else:
-        ids = clock.next_batch()
+        ids = state.next_batch()
     rays, rgba, counted = pixels[ids.to(accelerator.device)]
-    shares = counted / counted.sum().clamp(min=1)  # [R], of the whole batch's loss
-    stopwatch.lap("data")
+    counted = counted * len(ids) / counted.sum().clamp(min=1)  # [R] with a mean of 1; a masked pixel has 0.
 
-    for places in cut.parts(len(ids), list(model.parameters())):
-
-        def draw(count: int, purpose: str, places: Tensor = places) -> Tensor:
-            return draws.uniform(places, count, spec.seed, purpose, clock.step)
-
-        with cut.retry_if_out_of_memory():
-            with accelerator.autocast():
-                rendering = model(rays[places], draw)
-            stopwatch.lap("forward")
-            losses = ray_losses(spec, model, rendering, rgba[places], draw, clock.step)
-            terms = {name: (values * shares[places]).sum() for name, values in losses.items()}
-            stopwatch.lap("loss")
-            accelerator.backward(sum(terms.values()))
-            cut.add(terms)
-            stopwatch.lap("backward")
-    values = cut.sum()
-
-    rate = spec.lr.rate(clock)
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group["scale"]
-    optimizer.step()
-    if isinstance(model, GridField):
-        model.keep_up(clock.step + 1, optimizer)
-    stopwatch.lap("update")
-    return values | {"lr": rate}
+    for batch in micro_batches(ids):  # All but the last run under no_sync.
+        with accelerator.autocast():
+            rendering = model(rays[batch.positions], batch.uniform)
+        losses = ray_losses(spec, field, rendering, rgba[batch.positions], batch.uniform, state.step)
+        terms = {name: (values * counted[batch.positions]).mean() for name, values in losses.items()}
+        loss = sum(terms.values())
+        accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **terms)
+    return micro_batches.means
 
 
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
-    start, capture = run.starting_point(), find_capture(run)
-    pixels = Pixels(capture.train, spec, accelerator.device)
-    held_out = Pixels(capture.test or capture.val, spec, "cpu") if capture.test or capture.val else None
-    watched = Pixels(capture.val, spec, "cpu") if capture.val and capture.test and spec.eval_every else held_out
+    start = run.starting_point()
+    capture = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
     # Weights mean something only in the scene that they were learnt in, so it comes along with them.
-    source = start or (run.read(spec.init_from) if spec.init_from else None)
-    strange = source and is_of_another_capture(source, capture, must_share_views=True)
-    if start and strange:
+    sources = run.lineage(start)
+    past = [x for x in sources if not is_of_another_capture(x, capture, must_share_views=True)]
+    if start and not past:
         raise UserError(f"{start.path} learnt from other cameras than those of `data`. Name another --run.")
-    scene = scene_for(run, None if strange else source, capture, pixels)
-    model = new_model(spec, scene, source).to(accelerator.device)
-    compile_if_asked(accelerator, model)
-    optimizer = accelerator.prepare(new_optimizer(model))
-    clock, split = Clock(spec, len(pixels)), "val" if capture.val else "test"
-    log.info(f"{len(capture.train)} training views, with {len(pixels):,} pixels, of {scene}.")
+    split = split_views(spec, capture, past, training=True)
+    require_writable(*render_paths(run.folder / "renders", split.held_out))
+    pixels = Pixels(split.train, spec, accelerator.device)
+    held_out = Pixels(split.held_out, spec, "cpu") if split.held_out else None
+    watched = Pixels(capture.val, spec, "cpu") if capture.val and capture.test and spec.eval_every else held_out
+    scene = choose_scene(spec, past[0].state if past else {}, lambda: capture, pixels)
+    log.info(f"{len(split.train)} training views, with {len(pixels):,} pixels, of {scene}.")
 
-    evaluations = {split: spec.eval_every if watched else None}
-    with Logbook(run, model, optimizer, clock, start, evaluations, {"scene": asdict(scene)}) as book:
-        max_rays = model.rays_on_a_cpu if accelerator.device.type == "cpu" else None
-        samples_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
-        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_rays, samples_key, book.stop)
-        while book.running:
-            if book.due and watched:
-                with book.scoring():
-                    items, pictures = assess(run, model, watched, spec.val_views)
-                    scores = {f"{split}/{name}": x for name, x in means(items.values()).items()}
-                    book.record_scores(scores, -scores.get(f"{split}/psnr", 0), items, pictures)
-            else:
-                book.record_step(train_step(spec, model, optimizer, pixels, clock, cut, book.stopwatch))
-    evaluate(run, model.eval(), clock.step, held_out)
+    field = new_model(spec, scene, *sources).to(accelerator.device)
+    compile_if_asked(accelerator, field)
+    model, optimizer = accelerator.prepare(field, new_optimizer(field))
+    state, max_rays = TrainState(spec, len(pixels)), field.rays_on_a_cpu if accelerator.device.type == "cpu" else None
+    samples_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
+    micro_batches = MicroBatches(accelerator, model, state, max_rays, samples_key)
+    part = "val" if capture.val else "test"
+    evaluations, notes = {part: spec.eval_every if watched else None}, {"scene": asdict(scene), "split": split.note}
+
+    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
+        while True:
+            if checkpointer.should_evaluate and watched:
+                with checkpointer.evaluating():
+                    items, pictures = assess(run, field, watched, spec.val_views)
+                    scores = means(items.values())
+                    accelerator.log({f"{part}/{name}": x for name, x in scores.items()}, step=state.step)
+                    checkpointer.record_evaluation(-scores.get("psnr", 0), items, pictures)
+            if state.finished:
+                break
+            optimizer.zero_grad()
+            losses = forward_backward(spec, model, field, pixels, state, micro_batches)
+            lr = spec.lr.rate(state)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group.get("scale", 1)
+            optimizer.step()
+            state.advance(losses["loss"])
+            if isinstance(field, GridField):
+                field.keep_up(state.step, optimizer)  # Grows the grid, and updates the maps of empty space.
+            accelerator.log(losses | {"lr": lr}, step=state.step)
+            checkpointer.save_if_due()
+    evaluate(run, field.eval(), state.step, held_out, split.is_held_out)
 
 
 @torch.no_grad()
@@ -246,11 +246,14 @@ def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None 
     """What a camera sees: colours in front of the background, and depths. Both are on the CPU."""
     device, count = next(model.parameters()).device, camera.width * camera.height
     cameras = Cameras([camera], spec.pixel_center if pixel_center is None else pixel_center, device)
-    parts, chunk = [], model.rays_on_a_cpu * (1 if device.type == "cpu" else ACCELERATOR_FACTOR)
-    for ids in torch.arange(count, device=device).split(chunk):
+
+    def colors_and_depths(part: slice) -> Tensor:
+        ids = torch.arange(part.start, part.stop, device=device)
         rendering = model(cameras.rays(torch.zeros_like(ids), ids))
-        parts.append(torch.cat([rendering.on(BACKGROUNDS[spec.background]), rendering.depth[:, None]], dim=1))
-    image = torch.cat(parts).view(camera.height, camera.width, 4).cpu()
+        return torch.cat([rendering.on(BACKGROUNDS[spec.background]), rendering.depth[:, None]], dim=1).cpu()
+
+    chunks = Chunks(model.rays_on_a_cpu * (1 if device.type == "cpu" else ACCELERATOR_FACTOR))
+    image = torch.cat(chunks.map(colors_and_depths, count)).view(camera.height, camera.width, 4)
     return Shot(camera, image[..., :3], image[..., 3])
 
 
@@ -271,75 +274,83 @@ def assess(
     run: Run[Spec], model: Model, pixels: Pixels, most: int | None = None, folder: Path | None = None
 ) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
     """The scores of at `most` so many views, worst first, and pictures of a few. Renders are saved in `folder`."""
-    chosen, items, shown = spread(len(pixels.views), most), {}, {}
-    stems = short_names([without_suffix(view.name) for view in pixels.views])
+    paths, chosen = render_paths(folder or Path(), pixels.views), spread(len(pixels.views), most)
+    indices = {pixels.views[index].name: index for index in chosen}
     pictured = [chosen[place] for place in spread(len(chosen), NUM_PICTURES)]
-    with progress("Evaluating", len(run.share(chosen)), show=run.is_main and folder is not None) as advance:
-        for index in run.share(chosen):
-            items[pixels.views[index].name], shot, truth = score(run.spec, model, pixels, index)
-            if folder:
-                write_png(folder / f"{stems[index]}.png", shot.image)
-            if index in pictured:
-                shown[f"{stems[index]}: photo, render, depth"] = shot.beside(truth)
-            advance(stems[index])
-    return dict(sorted(run.gather(items).items(), key=lambda item: item[1].get("psnr", np.inf))), run.gather(shown)
+    require_writable(*paths if folder else [])
+    work = Results[tuple[dict[str, float], np.ndarray | None]](
+        run, "Evaluating", sorted(indices), model, [view.image for view in pixels.views], lasting=folder is not None
+    )
+    for name in work.remaining():
+        scores, shot, photo = score(run.spec, model, pixels, indices[name])
+        if folder:
+            write_png(paths[indices[name]], shot.image)
+        work[name] = scores, shot.beside(photo) if indices[name] in pictured else None
+    results = work.gather()
+    items = {name: results[name][0] for name in sorted(results, key=lambda x: results[x][0].get("psnr", np.inf))}
+    captions = {name: f"{paths[index].stem}: photo, render, depth" for name, index in indices.items()}
+    return items, {captions[name]: picture for name, (_, picture) in results.items() if picture is not None}
 
 
-def evaluate(run: Run[Spec], model: Model, step: int, pixels: Pixels | None) -> None:
+def evaluate(run: Run[Spec], model: Model, step: int, pixels: Pixels | None, held_out: bool = True) -> None:
     """Score every held-out view, save its render, and write the report."""
     items, pictures = assess(run, model, pixels, folder=run.folder / "renders") if pixels else ({}, {})
-    run.finish(step, means(items.values()), items, pictures, {"Renders": run.folder / "renders"}, ["predict"])
+    run.finish(step, means(items.values()), items, pictures, {"Renders": run.folder / "renders"}, ["predict"], held_out)
 
 
 def shoot(
-    run: Run[Spec], model: Model, cameras: list[Camera], title: str, center: float | None = None
+    run: Run[Spec], model: Model, cameras: list[Camera], title: str, center: float | None = None, depths: bool = True
 ) -> Iterator[Shot]:
-    """Render cameras in order, each on one process. All processes must take all of the shots."""
-    size = run.accelerator.num_processes
-    with progress(title, -(-len(cameras) // size), show=run.is_main) as advance:
-        for first in range(0, len(cameras), size):
-            yield from gather_object(
-                [render(run.spec, model, x, center) for x in run.share(cameras[first : first + size])]
-            )
-            advance()
+    """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
+    named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
+    work = Results[tuple[np.ndarray, Tensor]](run, title, list(named), model)
+    for name in work.remaining():
+        shot = render(run.spec, model, named[name], center)
+        work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)
+    return (Shot(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
 
 
 def predict_views(run: Run[Spec], model: Model, folder: Path) -> None:
     """An image and its depths for each camera of the input files."""
-    width, height = model.scene.image_size
-    frames = [frame for file in run.args.input for frame in read_cameras(file, (width, height))]
-    stems = short_names([name for name, _ in frames])
-    refuse_to_replace(folder, stems)
-    with progress("Rendering", len(run.share(frames)), show=run.is_main) as advance:
-        for index in run.share(range(len(frames))):
-            render(run.spec, model, frames[index][1]).write(folder, stems[index])
-            advance(stems[index])
+    if folder.suffix.lower() == ".mp4" or names_a_mesh(folder):
+        raise UserError(f"--output {folder}: with --input, each camera gives an image. Name a folder, or drop --input.")
+    (width, height), files = model.scene.image_size, list_inputs(run.args.input, (".json",))
+    frames = [frame for file in files for frame in read_cameras(file, (width, height))]
+    cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
+    # Renders are named like the photos that their cameras took, so a careless --output would replace those.
+    require_writable(*(path for stem in cameras for path in Shot.paths(folder, stem)), labels=photos_named_in(files))
+    work = Results[None](run, "Rendering", list(cameras), model, files)
+    for stem in work.remaining():
+        render(run.spec, model, cameras[stem]).write(folder, stem)
+        work[stem] = None
     log.info(f"Images and depths: {folder}")
 
 
 def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
     """A video along a path through the capture, and a coloured mesh."""
-    spec, views = run.spec, find_capture(run).train
-    cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
-    both = output / "fly-through.mp4", output / "nerf-mesh.ply"
-    asked = {".mp4": (output, None), ".ply": (None, output)}.get(output.suffix.lower(), both)
-    video_file, mesh_file = asked[0] if spec.video_frames else None, asked[1] if spec.resolution else None
+    spec, is_video, is_mesh = run.spec, output.suffix.lower() == ".mp4", names_a_mesh(output)
+    video_file = (output if is_video else output / "fly-through.mp4") if spec.video_frames and not is_mesh else None
+    mesh_file = (output if is_mesh else output / "nerf-mesh.ply") if spec.resolution and not is_video else None
     if not (video_file or mesh_file):
         raise UserError(f"There is nothing to write to {output}: video_frames or resolution is 0.")
+    require_writable(*filter(None, (video_file, mesh_file)))
+    views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
+    cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
     if video_file:
         path = fly_through(cameras, view_depths(views)[:, 1], spec.video_frames)
-        frames = (shot.image for shot in shoot(run, model, path, "Filming"))
-        write_video(video_file if run.is_main else None, frames, path[0].width, path[0].height)
+        frames = (shot.image for shot in shoot(run, model, path, "Filming", depths=False))
+        if run.is_main:
+            write_video(video_file, frames, path[0].width, path[0].height)
         log.info(f"Video: {video_file}")
     if mesh_file:
         chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
         chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
-        shots = list(shoot(run, model, chosen, "Measuring depths", center=0.5))
+        shots = shoot(run, model, chosen, "Measuring depths", center=0.5)
         if run.is_main:
-            vertices, faces, colors = fuse(shots, model.scene, spec.resolution)
+            vertices, faces, colors = fuse(list(shots), model.scene, spec.resolution)
             if not len(faces):
                 raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
-            write_ply(mesh_file, vertices, faces, colors=colors)
+            write_mesh(mesh_file, vertices, faces, colors)
             log.info(f"Mesh: {mesh_file}")
 
 
@@ -363,20 +374,20 @@ def load_run(path: str | Path) -> tuple[Spec, Model]:
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "nerf", legacy, argv)
-        with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
+        with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
             if args.command == "train":
                 return train(run)
+            capture_of = partial(read_capture, spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
             if args.command == "prepare":
-                return prepare(run)
+                return prepare_capture(capture_of(), args.output if run.is_main else None)
             checkpoint = run.checkpoint()
-            model = restore(spec, checkpoint, scene_for(run, checkpoint)).to(run.accelerator.device)
+            scene = choose_scene(spec, checkpoint.state, capture_of, cameras_given=bool(args.input))
+            model = restore(spec, checkpoint, scene).to(run.accelerator.device)
             if args.command == "evaluate":
-                capture = find_capture(run)
-                if is_of_another_capture(checkpoint, capture, must_share_views=False):
+                if is_of_another_capture(checkpoint, capture := capture_of(), must_share_views=False):
                     log.warning(f"{checkpoint.path} learnt from other cameras of the same names. Check `data`.")
-                if not (capture.test or capture.val):
-                    log.warning("No view is held out, so these are scores of all views in `data`.")
-                evaluate(run, model, checkpoint.step, Pixels(capture.test or capture.val or capture.train, spec, "cpu"))
+                split = split_views(spec, capture, [checkpoint], training=False)
+                evaluate(run, model, checkpoint.step, Pixels(split.held_out, spec, "cpu"), split.is_held_out)
             elif args.command == "predict":
                 (predict_views if args.input else predict_tour)(run, model, args.output or run.folder / "predictions")
             elif run.is_main:

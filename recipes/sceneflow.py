@@ -21,41 +21,48 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import cli, draws
-from common.batches import Cut
+from common.batches import MicroBatches, retry_on_out_of_memory
+from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
-from common.clock import Clock
-from common.console import log, progress
+from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.logbook import Logbook
+from common.files import require_writable
 from common.metrics import means
-from common.profiling import Stopwatch
-from common.report import write_report
+from common.report.page import write_report
+from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
+from common.state import TrainState
 from recipes import SPECS
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
-from recipes.data.sweeps.finding import find_pairs, note_of, pairs_to_score
+from recipes.data.sweeps.finding import scoring_split, training_split
 from recipes.data.sweeps.pairs import Pair
+from recipes.data.sweeps.sequences import Sweeps
 from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
-from recipes.data.sweeps.sequences import Inputs
 from recipes.legacy import sceneflow as legacy
 from recipes.models.flow import label_free, lattice
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 from recipes.models.flow.label_free import Aligned, LabelFreeSpec
+from recipes.outputs.flows import FlowFiles
 
 CPU_POINTS = 8192
-"""On a CPU, a part of a batch has about this many source points at most."""
+"""On a CPU, a micro-batch has about this many source points at most."""
 NUM_PICTURES = 4
+
+Outcome = tuple[dict[str, float], np.ndarray | None]
+"""A pair's scores, and a picture if it is one of those shown."""
 
 
 class Spec(PairSpec):
     model_keys = tuple(f"network.{key}" for key in NetworkSpec.architecture)
     input_keys = ("rigid_first",)
+    start_keys = ("init_from", "network.init", "network.gain")
+    inference_keys = ("val_data", "val_dataset")
 
     method: Literal["network", "label_free"] = "network"
     """A trained network, or an optimisation for each pair that needs no checkpoint."""
@@ -72,7 +79,7 @@ class Spec(PairSpec):
     roughness_weight: NonNegativeFloat = 1.0
     """loss: label_free adds this much of the differences between neighbours' flows."""
     lr: Schedule = Schedule(initial=1e-4)
-    """Adam's rate: a number or a schedule."""
+    """Adam's learning rate: a number or a schedule."""
     reset_lr: bool = False
     """Start the schedule again when resuming. Acts once, not again when the same command continues."""
 
@@ -104,7 +111,7 @@ class Task:
         return cls(source, target, known, (rows[0], rows[1]), (rows[2], rows[3]))
 
 
-def residual_flows(model: HPLFlowNet, tasks: list[Task]) -> list[Tensor]:
+def residual_flows(model: nn.Module, tasks: list[Task]) -> list[Tensor]:
     """For each task, the [N, 3] flow on top of its rigid part. It is zero on the rows that the network does not see."""
     flows = model([task.source[task.shown[0]] for task in tasks], [task.target[task.shown[1]] for task in tasks])
     return [torch.zeros_like(task.source).index_copy(0, task.shown[0], x) for task, x in zip(tasks, flows, strict=True)]
@@ -124,41 +131,35 @@ def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[st
     }
 
 
-def train_step(
-    spec: Spec,
-    model: HPLFlowNet,
-    optimizer: torch.optim.Optimizer,
-    pairs: Pairs,
-    clock: Clock,
-    cut: Cut,
-    stopwatch: Stopwatch,
+@retry_on_out_of_memory
+def forward_backward(
+    spec: Spec, model: nn.Module, indices: Tensor, examples: dict[int, tuple[Pair, Task]], micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """One update at the optimiser's rate. Returns the loss, a mean over pairs, and its terms."""
-    accelerator, ids = cut.accelerator, clock.next_batch().tolist()
-    for places in cut.parts(len(ids), list(model.parameters())):
-        with cut.retry_if_out_of_memory():
-            drawn = [
-                pairs.draw(ids[place], spec.loss == "epe", spec.seed, "train", clock.step, place, augment=True)
-                for place in places.tolist()
-            ]
-            if not (drawn := [pair for pair in drawn if not pair.is_empty]):
-                continue
-            stopwatch.lap("data")
-            tasks = [Task.of(spec, pair, accelerator.device) for pair in drawn]
-            stopwatch.lap("align")
-            with accelerator.autocast():
-                residuals = residual_flows(model, tasks)
-            stopwatch.lap("forward")
-            losses = [pair_losses(spec, *members) for members in zip(drawn, tasks, residuals, strict=True)]
-            terms = {name: torch.stack([loss[name] for loss in losses]).sum() / len(ids) for name in losses[0]}
-            stopwatch.lap("loss")
-            accelerator.backward(sum(terms.values()))
-            cut.add(terms)
-            stopwatch.lap("backward")
-    values = cut.sum()
-    optimizer.step()
-    stopwatch.lap("update")
-    return values
+    """Leave a batch's gradient on the model. `examples` are this process's pairs, by position in the batch."""
+    accelerator = micro_batches.accelerator
+    for batch in micro_batches(indices):  # All but the last run under no_sync.
+        if not (chosen := [examples[position] for position in batch.positions.tolist() if position in examples]):
+            continue
+        with accelerator.autocast():
+            residuals = residual_flows(model, [task for _, task in chosen])
+        losses = [pair_losses(spec, *example, residual) for example, residual in zip(chosen, residuals, strict=True)]
+        terms = {name: torch.stack([x[name] for x in losses]).sum() / len(batch.indices) for name in losses[0]}
+        loss = sum(terms.values())
+        accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **terms)
+    return micro_batches.means
+
+
+def load_examples(
+    spec: Spec, pairs: Pairs, indices: Tensor, micro_batches: MicroBatches
+) -> dict[int, tuple[Pair, Task]]:
+    """Read this process's share of a batch, less the pairs of which no point is left."""
+    labels, device = (spec.seed, "train", micro_batches.state.step), micro_batches.accelerator.device
+    drawn = {
+        position: pairs.draw(int(indices[position]), spec.loss == "epe", *labels, position, augment=True)
+        for position in micro_batches.share(len(indices))
+    }
+    return {position: (pair, Task.of(spec, pair, device)) for position, pair in drawn.items() if not pair.is_empty}
 
 
 def part_size(spec: Spec, device: torch.device) -> int:
@@ -182,33 +183,41 @@ def schedule_start(run: Run[Spec], start: Checkpoint | None) -> list[int]:
 
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
-    start, entries = run.starting_point(), find_pairs(run)
-    if not entries[0]:
+    start = run.starting_point()
+    split = training_split(spec, run.folder, run.lineage(start))
+    if not split.train:
         raise UserError(f"{spec.data} has only pairs to score, as KITTI does. Use evaluate, or name other `data`.")
-    pairs, held_out = (open_pairs(spec, part, spec.loss == "epe") for part in entries)
-    torch.manual_seed(spec.seed)
-    model = HPLFlowNet(spec.network).to(accelerator.device)
-    compile_if_asked(accelerator, model.head)  # The rest is sorting and searching, with other sizes at every step.
-    optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), fused=True))
-    clock, since = Clock(spec, len(pairs)), schedule_start(run, start)
+    pairs, held_out = (open_pairs(spec, part, spec.loss == "epe") for part in (split.train, split.held_out))
     log.info(f"{len(pairs)} pairs to train on, and {len(held_out)} held out.")
 
-    evaluations = {"val": spec.eval_every if held_out else None}
-    notes = {"schedule_start": since, "pairs": note_of(*entries)}
-    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
-        cut = Cut(
-            accelerator, spec.gradient_accumulation_steps, part_size(spec, accelerator.device), "points", book.stop
-        )
-        while book.running:
-            if book.due:
-                with book.scoring():
-                    items = validate(run, model, held_out)
-                    scores = {f"val/{name}": value for name, value in means(items.values()).items()}
-                    book.record_scores(scores, scores.get("val/loss"), items)
-            else:
-                optimizer.param_groups[0]["lr"] = rate = spec.lr.rate(clock, since)
-                book.record_step(train_step(spec, model, optimizer, pairs, clock, cut, book.stopwatch) | {"lr": rate})
-    evaluate(run, model.eval(), clock.step, held_out)
+    torch.manual_seed(spec.seed)
+    network = HPLFlowNet(spec.network).to(accelerator.device)
+    compile_if_asked(accelerator, network.head)  # The rest is sorting and searching, with other sizes at every step.
+    model, optimizer = accelerator.prepare(network, torch.optim.Adam(network.parameters(), fused=True))
+    state, since = TrainState(spec, len(pairs)), schedule_start(run, start)
+    micro_batches = MicroBatches(accelerator, model, state, part_size(spec, accelerator.device), "points")
+    evaluations, notes = {"val": spec.eval_every if held_out else None}, {"schedule_start": since, "split": split.note}
+
+    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
+        while True:
+            if checkpointer.should_evaluate:
+                with checkpointer.evaluating():
+                    items = validate(run, network, held_out)
+                    scores = means(items.values())
+                    accelerator.log({f"val/{name}": value for name, value in scores.items()}, step=state.step)
+                    checkpointer.record_evaluation(scores.get("loss"), items)
+            if state.finished:
+                break
+            indices = state.next_batch()
+            examples = load_examples(spec, pairs, indices, micro_batches)
+            optimizer.zero_grad()
+            losses = forward_backward(spec, model, indices, examples, micro_batches)
+            optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state, since)
+            optimizer.step()
+            state.advance(losses["loss"])
+            accelerator.log(losses | {"lr": lr}, step=state.step)
+            checkpointer.save_if_due()
+    evaluate(run, network.eval(), state.step, held_out, split.is_held_out)
 
 
 @torch.no_grad()
@@ -240,48 +249,49 @@ def estimate(spec: Spec, model: HPLFlowNet | None, pair: Pair) -> np.ndarray:
     return sum((residual_flows(model, [share])[0] for share in shares), task.rigid).cpu().numpy()
 
 
-def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs) -> None:
+def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs, held_out: bool = True) -> None:
     """Score every pair beside zero flow and ICP, and write the report."""
-    names, items, shown = [entry.name for entry in pairs.entries], {}, {}
-    pictured = seeded_share(names, NUM_PICTURES, 0)
-    with progress("Evaluating", len(run.share(names)), show=run.is_main) as advance:
-        for index in run.share(range(len(names))):
-            name, pair = names[index], pairs.draw(index, run.spec.loss == "epe", "val", names[index])
-            if not pair.is_empty:
-                items[name], rigid = beside_baselines(pair, flow := estimate(run.spec, model, pair))
-                if name in pictured:
-                    shown[name] = picture_from_above(pair, flow, rigid)
-            items.setdefault(name, {})
-            advance(name)
-    items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("epe3d", np.inf)))
-    then = ["predict", "--input", *pairs.example_input()]
-    run.finish(step, means(items.values()), items if any(items.values()) else {}, run.gather(shown), then=then)
+    indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
+    pictured = seeded_share(list(indices), NUM_PICTURES, 0)
+    work = Results[Outcome](run, "Evaluating", sorted(indices), model, [file for x in pairs.entries for file in x.files])
+    for name in work.remaining():
+        if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).is_empty:
+            work[name] = {}, None
+            continue
+        scores, rigid = beside_baselines(pair, flow := estimate(run.spec, model, pair))
+        work[name] = scores, picture_from_above(pair, flow, rigid) if name in pictured else None
+    results, example = work.gather(), pairs.example_input()
+    items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("epe3d", np.inf))}
+    pictures = {name: picture for name, (_, picture) in results.items() if picture is not None}
+    then = ["predict", "--input", *example] if example else []
+    run.finish(step, means(items.values()), items if any(items.values()) else {}, pictures, None, then, held_out)
 
 
 def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
     """The flow from each input cloud to the next, and a report with pictures of it."""
-    spec, items, shown = run.spec, {}, {}
-    inputs = Inputs(run.args.input, run.args.output or run.folder / "predictions", spec)
-    inputs.check(lattice.farthest(spec.network.scales))
-    with progress("Estimating", len(run.share(inputs.stems)), show=run.is_main) as advance:
-        for index in run.share(range(len(inputs.stems))):
-            stem, (pair, finite) = inputs.stems[index], inputs.read(index)
-            inputs.write(index, flow := estimate(spec, model, pair), finite)
-            if index < NUM_PICTURES or pair.flow is not None:
-                scores, rigid = beside_baselines(pair, flow)
-                if scores:
-                    items[stem] = scores
-                if index < NUM_PICTURES:
-                    shown[stem] = picture_from_above(pair, flow, rigid)
-            advance(stem)
-    items, shown = run.gather(items), run.gather(shown)
-    log.info(f"Flow: {inputs.path(0) if len(inputs.stems) == 1 else inputs.folder}")
-    if not (run.folder / "spec.json").exists():
-        run.finish(0, means(items.values()), items, shown)
-    elif run.is_main:  # The run's own report is that of its training or evaluation.
-        results = {"step": 0, "metrics": means(items.values()), "items": items}
-        (folder := run.folder / "predictions").mkdir(exist_ok=True)
-        write_report(folder, run.args.recipe, spec.model_dump(mode="json"), results, shown)
+    spec, sweeps = run.spec, Sweeps(run.args.input, run.spec)
+    flows = FlowFiles(run.args.output or run.folder / "predictions", sweeps.files).check(sweeps.labels())
+    # A run's own report is that of its training or evaluation, if it has one.
+    is_its_report = not (run.is_read_only or (run.folder / "spec.json").exists())
+    folder = run.folder if is_its_report else flows.folder if run.is_read_only else run.folder / "predictions"
+    require_writable(folder / "report.html", *[folder / "results.json"] * is_its_report)
+    sweeps.check(lattice.farthest(spec.network.scales))
+    indices = {stem: index for index, stem in enumerate(flows.stems)}
+    work = Results[Outcome](run, "Estimating", flows.stems, model, [file for files in sweeps.files for file in files])
+    for stem in work.remaining():
+        (pair, finite), pictured = sweeps.read(indices[stem]), indices[stem] < NUM_PICTURES
+        flows.write(indices[stem], sweeps.as_given(flow := estimate(spec, model, pair), finite))
+        scores, rigid = beside_baselines(pair, flow) if pictured or pair.flow is not None else ({}, flow)
+        work[stem] = scores, picture_from_above(pair, flow, rigid) if pictured else None
+    results = work.gather()
+    items = {stem: scores for stem, (scores, _) in results.items() if scores}
+    pictures = {stem: picture for stem, (_, picture) in results.items() if picture is not None}
+    log.info(f"Flow: {flows.path(0) if len(flows.stems) == 1 else flows.folder}")
+    if is_its_report:
+        run.finish(0, means(items.values()), items, pictures)
+    elif run.is_main:
+        summary = {"step": 0, "metrics": means(items.values()), "items": items}
+        write_report(folder, run.args.recipe, spec.model_dump(mode="json"), summary, pictures)
         log.info(f"Report: {folder / 'report.html'}")
 
 
@@ -302,19 +312,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "sceneflow", legacy, argv)
         if spec.method == "label_free" and args.command in ("train", "export"):
             raise UserError(f"method: label_free has no weights to {args.command}. Use predict or evaluate.")
-        with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
+        with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":
-                counts = [len(open_pairs(spec, entries, labelled=False)) for entries in find_pairs(run)]
+                split = training_split(spec, run.folder)
+                counts = [len(open_pairs(spec, entries, labelled=False)) for entries in (split.train, split.held_out)]
                 return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")
             checkpoint = run.checkpoint() if spec.method == "network" else None
             model = restore(spec, checkpoint).to(run.accelerator.device) if checkpoint else None
             if args.command == "evaluate":
-                trained = checkpoint or run.shelf.latest()  # The solver is scored on what a network is scored on.
-                entries = pairs_to_score(run, trained.state.get("pairs") if trained else None)
-                pairs = open_pairs(spec, entries, labelled=spec.loss == "epe")
-                evaluate(run, model, checkpoint.step if checkpoint else 0, pairs)
+                trained = checkpoint or run.checkpoints.latest()  # The solver is scored on what a network is scored on.
+                split = scoring_split(spec, run.folder, [trained] if trained else [])
+                pairs = open_pairs(spec, split.held_out, labelled=spec.loss == "epe")
+                evaluate(run, model, checkpoint.step if checkpoint else 0, pairs, split.is_held_out or not model)
             elif args.command == "predict":
                 predict(run, model)
             elif checkpoint and run.is_main:

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from common.files import write_bytes
 from common.spec import flatten
-from common.tracking import read_rows
+from common.tracking import MAX_DRAWN_ROWS, read_rows
 from common.report.turntable import Panel
 
 if TYPE_CHECKING:
@@ -34,14 +34,16 @@ def write_report(
     results: dict[str, Any] | None = None,
     pictures: Pictures | None = None,
     last_step: int | None = None,
+    changes: Sequence[dict[str, Any]] = (),
 ) -> None:
     """`results` is the content of `results.json`. Its items are listed in the order given: worst first.
 
     With `last_step`, the run is still on its way there. The page then reloads itself, and has the latest scores.
+    `changes` are those that the spec went through in training.
     """
     series, step = defaultdict(list), 0
     latest: dict[str, Any] = {"step": 0, "metrics": {}, "items": {}}
-    for row in read_rows(folder):
+    for row in read_rows(folder, MAX_DRAWN_ROWS):
         step = row["step"]
         values = {name: x for name, x in row.items() if name not in ("step", "epoch") and not name.endswith("seconds")}
         for name, value in values.items():
@@ -64,6 +66,7 @@ def write_report(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         curves={name: _curve(np.array(points)) for name, points in series.items()},
         settings=flatten(settings),
+        changes=changes,
     )
     write_bytes(folder / "report.html", page.encode(errors="backslashreplace"))
 

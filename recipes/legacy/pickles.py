@@ -1,5 +1,6 @@
 """`torch.save` files, read without running their code."""
 
+import io
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.files import atomic
+from common.files import write_bytes
 
 # Trainers often log NumPy numbers. These names build plain numbers and nothing else.
 _NUMBER = np.float64(0).__reduce__()[0]
@@ -29,8 +30,8 @@ def load(path: Path, stand_ins: Sequence[Any] = ()) -> Any:
 
 
 def save(path: Path, content: Any) -> None:
-    with atomic(path) as file:
-        torch.save(content, file)
+    torch.save(content, buffer := io.BytesIO())  # Given a file, it would turn a full disk into a RuntimeError.
+    write_bytes(path, buffer.getvalue())
 
 
 def moments_by_name(optimizer: dict[str, Any], parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.memory import Chunks
+
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
@@ -48,16 +50,18 @@ def sample_grid(
     stride = 2 ** max(0, round(math.log2((resolution - 1) / COARSEST_CELLS)))
     size = math.ceil((resolution - 1) / stride) + 1
     values, known = np.ones((size,) * 3, np.float32), np.zeros((size,) * 3, bool)
-    chunk = 4096 if torch.device(device).type == "cpu" else 1 << 18
+    chunks = Chunks(4096 if torch.device(device).type == "cpu" else 1 << 18)
 
     def evaluate(nodes: np.ndarray) -> np.ndarray:
         """Fill in these flat indices of the current grid, and return those whose sign was not as presumed."""
         presumed = values.flat[nodes]
-        for start in range(0, len(nodes), chunk):
-            part = nodes[start : start + chunk]
-            points = np.stack(np.unravel_index(part, values.shape), axis=1) * (stride * spacing) - bound
-            with torch.no_grad():
-                values.flat[part] = field(torch.from_numpy(points).float().to(device)).float().cpu().numpy()
+
+        @torch.no_grad()
+        def fill(part: slice) -> None:
+            points = np.stack(np.unravel_index(nodes[part], values.shape), axis=1) * (stride * spacing) - bound
+            values.flat[nodes[part]] = field(torch.from_numpy(points).float().to(device)).float().cpu().numpy()
+
+        chunks.map(fill, len(nodes))
         known.flat[nodes] = True
         return nodes[(values.flat[nodes] < 0) != (presumed < 0)]
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from common.errors import UserError, some
 from common.files import atomic, write_bytes
 from recipes.data.photos.cameras import Camera
+from recipes.data.photos.views import View, without_suffix
+from recipes.outputs.naming import short_names
 
 PICTURE_SIDE = 320
 SIGNATURE = "Neural 3D Recipes"
@@ -29,11 +31,16 @@ class Shot:
     def image(self) -> np.ndarray:
         return to_bytes(self.color.numpy())
 
+    @staticmethod
+    def paths(folder: Path, stem: str) -> tuple[Path, Path, Path]:
+        """Of the image, and of the depths as a picture and as numbers."""
+        return folder / f"{stem}.png", folder / "depth" / f"{stem}.png", folder / "depth" / f"{stem}.npy"
+
     def write(self, folder: Path, stem: str) -> None:
-        """The image, and in `depth` the depths as numbers and as a picture."""
-        write_png(folder / f"{stem}.png", self.image)
-        write_png(folder / "depth" / f"{stem}.png", self._depth_picture())
-        with atomic(folder / "depth" / f"{stem}.npy") as file:
+        image, picture, numbers = self.paths(folder, stem)
+        write_png(image, self.image)
+        write_png(picture, self._depth_picture())
+        with atomic(numbers) as file:
             np.save(file, self.depth.numpy())
 
     def beside(self, truth: Tensor) -> np.ndarray:
@@ -65,12 +72,16 @@ def write_png(path: Path, pixels: np.ndarray, signed: bool = True) -> None:
     write_bytes(path, content.getvalue())
 
 
-def refuse_to_replace(folder: Path, stems: list[str]) -> None:
-    """Renders are named like the photos that their cameras took, so a careless `--output` would destroy those."""
+def to_png(pixels: np.ndarray) -> np.ndarray:
+    """The bytes of a PNG, compressed quickly."""
+    Image.fromarray(pixels).save(content := io.BytesIO(), "png", compress_level=1)
+    return np.frombuffer(content.getvalue(), np.uint8)
 
-    def ours(picture: Path) -> bool:
-        return picture.is_file() and SIGNATURE.encode() in picture.read_bytes()[:100]
 
-    files = [folder / name for stem in stems for name in (f"{stem}.png", f"depth/{stem}.png", f"depth/{stem}.npy")]
-    if others := [path for path in files if path.exists() and not ours(path.with_suffix(".png"))]:
-        raise UserError(f"A render would replace {some(others, 3)}, which is not one. Choose another --output.")
+def from_png(content: np.ndarray) -> Tensor:
+    """[H, W, 3] colours in [0, 1]."""
+    return torch.from_numpy(np.array(Image.open(io.BytesIO(content.tobytes())))) / 255
+
+
+def render_paths(folder: Path, views: list[View]) -> list[Path]:
+    return [folder / f"{stem}.png" for stem in short_names([without_suffix(view.name) for view in views])]

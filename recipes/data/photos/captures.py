@@ -74,11 +74,9 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
         central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
         held_out = range(0, len(views), spec.holdout_every) if spec.holdout_every else [central]
         train = [view for index, view in enumerate(views) if index not in held_out]
-        capture = replace(capture, train=train, test=[views[index] for index in held_out])
+        capture = replace(capture, train=train, test=[views[index] for index in held_out], split_is_drawn=True)
     if not capture.train:
         raise UserError(f"No view of {spec.data} is left to train on. Check holdout_every and the data's split.")
-    if both := {view.image for view in capture.train} & {view.image for view in capture.test or capture.val}:
-        log.warning(f"{len(both)} held-out views are also trained on: {some(sorted(both), 3)}.")
     return capture
 
 

@@ -1,4 +1,4 @@
-"""A smooth path through a capture, and the video along it."""
+"""A smooth path through a capture."""
 
 # Axes: V views, F frames.
 
@@ -14,7 +14,6 @@ from common.errors import UserError
 from common.files import write_bytes
 from recipes.data.photos.cameras import Camera
 
-FRAMES_PER_SECOND = 30
 SHARPNESS = 6.0
 """The larger, the more closely the path keeps to single cameras."""
 
@@ -46,24 +45,3 @@ def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> l
     first = cameras[0]
     even = replace(first, width=first.width + first.width % 2, height=first.height + first.height % 2)  # For H.264.
     return [replace(even, camera_to_world=pose) for pose in poses]
-
-
-def write_video(path: Path | None, frames: Iterable[np.ndarray], width: int, height: int) -> None:
-    """An H.264 MP4 of [H, W, 3] 8-bit frames with even sides. Without a path, the frames are only used up."""
-    import imageio_ffmpeg
-
-    if path is None:
-        deque(frames, maxlen=0)
-        return
-    with tempfile.TemporaryDirectory() as folder:  # ffmpeg reads a meaning into some names, so it never sees `path`.
-        video = Path(folder, "video.mp4")
-        writer = imageio_ffmpeg.write_frames(
-            str(video), (width, height), fps=FRAMES_PER_SECOND, quality=7, macro_block_size=2
-        )
-        writer.send(None)
-        for frame in frames:
-            writer.send(np.ascontiguousarray(frame))
-        writer.close()
-        if not video.is_file():
-            raise UserError(f"{path}: ffmpeg wrote no video. Set IMAGEIO_FFMPEG_EXE to an ffmpeg that has libx264.")
-        write_bytes(path, video.read_bytes())

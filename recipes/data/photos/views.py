@@ -34,6 +34,8 @@ class Capture:
     test: list[View] = field(default_factory=list)
     bounds: tuple[float, float] | None = None
     """Near and far, where the format fixes them."""
+    split_is_drawn: bool = False
+    """Whether `holdout_every` chose the held-out views, rather than the data."""
 
 
 @contextmanager

@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import filelock
+from accelerate import PartialState
 from accelerate.utils import gather_object
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from common.checkpoints import read_state
+from common.checkpoints import Checkpoint
 from common.console import log, progress
 from common.devices import cores_per_process
 from common.errors import UserError, some
-from common.files import visible_files, write_bytes, write_json
-from common.run import Run
+from common.files import require_writable, visible_files, write_json, written_elsewhere
 from common.spec import Location, RunSpec
+from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.meshes import MESH_SUFFIXES
-from recipes.data.shapes.prepared import Shape, start_worker
+from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
 from recipes.data.shapes.toy_shapes import write_toy_shapes
 
@@ -48,15 +51,20 @@ class ShapeSpec(RunSpec):
     By default 2, or on a GPU a third of its free memory."""
 
 
-class Shapes:
-    """A run's training and held-out shapes. Making it checks the folder and the splits, and prepares nothing."""
+class ShapeSet:
+    """The training and held-out shapes of a spec. Making it checks the folder and the splits, and prepares nothing."""
 
-    def __init__(self, run: Run) -> None:
-        spec: ShapeSpec = run.spec
-        self.run, self.data = run, _data_folder(run)
-        output = run.args.output.resolve() if run.args.command == "prepare" and run.args.output else None
+    def __init__(self, spec: ShapeSpec, cache: Path, output: Path | None = None, past: Sequence[Checkpoint] = ()) -> None:
+        """Call it on all processes.
+
+        Args:
+            cache: the folder that keeps generated meshes, and prepared files unless there is an `output` for those.
+            past: the checkpoint in use, or those that a new run takes weights from.
+        """
+        self.spec, self.past, self.data = spec, past, _data_folder(spec, cache)
+        output = output and output.resolve()
         self.is_raw = output == self.data or not (self.data / "SdfSamples").is_dir()
-        self.folder = (output or _cache(run)) if self.is_raw else self.data
+        self.folder = (output or cache.resolve() / "prepared") if self.is_raw else self.data
         if not self.is_raw and (self.data / UNFINISHED).exists():
             raise UserError(f"{self.data} is only partly prepared. Run the same prepare command again to finish it.")
         meshes = self.data if self.is_raw else spec.true_meshes
@@ -73,9 +81,11 @@ class Shapes:
         """Make the files that these shapes lack, on all cores and processes. Returns the usable shapes."""
         if not self.is_raw:
             return shapes
-        run, num_samples = self.run, self.run.spec.prepared_samples
-        own = [shape for shape in run.share(list(dict.fromkeys(shapes))) if not shape.is_prepared(num_samples)]
-        unusable = dict(gather_object(_prepare_all(own, num_samples, run.is_main)))
+        processes, num_samples = PartialState(), self.spec.prepared_samples
+        share = list(dict.fromkeys(shapes))[processes.process_index :: processes.num_processes]
+        own = [shape for shape in share if not shape.is_prepared(num_samples)]
+        with written_elsewhere([shape.files() for shape in own], was_prepared_by_us):
+            unusable = dict(gather_object(_prepare_all(own, num_samples, processes.is_main_process)))
         for problem in unusable.values():
             log.warning(f"Skipping {problem}")
         usable = [shape for shape in shapes if shape.name not in unusable]
@@ -83,60 +93,59 @@ class Shapes:
             raise UserError(f"None of {some(shape.mesh for shape in shapes)} is a usable mesh. Check `data`.")
         return usable
 
-    def for_training(self, note: dict[str, Any] | None = None) -> tuple[list[Shape], list[Shape]]:
-        """The usable training and held-out shapes. They must be those of a checkpoint's `note`, if given."""
-        usable = set(self.prepare(self.train + self.test))
-        train, test = ([shape for shape in shapes if shape in usable] for shapes in (self.train, self.test))
-        if not train:
+    def training_split(self) -> Split[Shape]:
+        """The usable training and held-out shapes, prepared."""
+        split = self._splitter().for_training(drawn=self.spec.test_split is None)
+        usable = set(self.prepare(split.train + split.held_out))
+        split.train, split.held_out = ([x for x in shapes if x in usable] for shapes in (split.train, split.held_out))
+        if not split.train:
             raise UserError(f"No training shape of {self.data} is usable. Check `data`.")
-        for shape in test:
+        for shape in split.held_out:
             shape.check()
-        names = [shape.name for shape in train]
-        if note and note["train"] != names:
-            differing = sorted(set(note["train"]) ^ set(names))
-            raise UserError(
-                f"The checkpoint has codes for other training shapes than `data` and train_split now give "
-                f"({some(differing) if differing else 'the order differs'}). Put that back, or start another --run "
-                "with init_from."
-            )
-        return train, test
+        return split
+
+    def scoring_split(self) -> Split[Shape]:
+        """The held-out shapes alone, prepared."""
+        split = self._splitter().for_scoring(drawn=self.spec.test_split is None)
+        if not split.held_out:
+            raise UserError("No shape is held out, so there is nothing to score. Set test_split or test_share.")
+        if self.is_raw and self.past and self.past[0].state["spec"].get("data") != (self.spec.data and str(self.data)):
+            # Other data must not take the place of what the run has prepared of its own shapes.
+            self.folder = self.folder.with_name("prepared-other")
+        split.held_out = self.prepare([replace(shape, folder=self.folder) for shape in split.held_out])
+        for shape in split.held_out:
+            shape.check()
+        return split
 
     def note(self, train: list[Shape], test: list[Shape]) -> dict[str, Any]:
         """For a checkpoint to say which shapes its codes belong to."""
         return {"folder": str(self.folder), "train": [s.name for s in train], "test": [s.name for s in test]}
 
-    def for_evaluation(self) -> list[Shape]:
-        if not self.test:
-            raise UserError("No shape is held out, so there is nothing to score. Set test_split or test_share.")
-        test = self.prepare(self.test)
-        for shape in test:
-            shape.check()
-        return test
-
-    @staticmethod
-    def trained_on(run: Run, note: dict[str, Any] | None, count: int) -> list[Shape]:
-        """The shapes behind a checkpoint's codes, as far as its `note` or the split tells, else numbered ones."""
-        spec: ShapeSpec = run.spec
-        names = note["train"] if note else []
-        if not names and spec.train_split and spec.train_split.is_file():
-            names = read_split(spec.train_split)
-        folders = [run.folder / "prepared", spec.data, note and Path(note["folder"])]
-        folder = next((path for path in folders if path and (path / "NormalizationParameters").is_dir()), None)
-        if len(names) != count:
-            names = [f"shape-{index:0{len(str(count))}}" for index in range(count)]
-        if folder is None:
-            log.info("The training shapes' own positions and scales are not at hand: meshes are in the unit sphere.")
-        return [Shape(name, folder or run.folder) for name in names]
-
-    def prepare_everything(self) -> None:
-        """The `prepare` command. It also writes the split that it used."""
-        if self.is_raw and self.run.is_main:
-            write_bytes(self.folder / UNFINISHED, b"")
-        usable = set(self.prepare(self.train + self.test))
-        if self.is_raw and self.run.is_main:
-            (self.folder / UNFINISHED).unlink()
-            for part, shapes in (("train", self.train), ("test", self.test)):
-                write_json(self.folder / "splits" / f"{part}.json", as_split([s.name for s in shapes if s in usable]))
+    def prepare_everything(self, also: Sequence[Shape] = ()) -> None:
+        """The `prepare` command. It also writes the split that it used, unless the spec has it from that very place."""
+        writes = self.is_raw and PartialState().is_main_process
+        given = (self.spec.train_split, self.spec.test_split)
+        splits = {self.folder / "splits" / f"{part}.json": getattr(self, part) for part in ("train", "test")}
+        splits = {path: shapes for path, shapes in splits.items() if path.resolve() not in given}
+        with ExitStack() as opened:
+            if writes:
+                require_writable(*(path for path, shapes in splits.items() if not _lists(path, shapes)))
+                self.folder.mkdir(parents=True, exist_ok=True)
+                opened.enter_context(filelock.FileLock(self.folder / ".preparing"))  # Another `prepare` goes first.
+                was_whole = not (self.folder / UNFINISHED).exists()
+                (self.folder / UNFINISHED).touch()
+            PartialState().wait_for_everyone()
+            try:
+                usable = set(self.prepare([*self.train, *self.test, *also]))
+            except UserError:
+                if writes and was_whole:
+                    (self.folder / UNFINISHED).unlink()
+                raise
+            for path, shapes in splits.items() if writes else ():
+                if not _lists(path, shapes := [shape for shape in shapes if shape in usable]):
+                    write_json(path, as_split([shape.name for shape in shapes]))
+            if writes:
+                (self.folder / UNFINISHED).unlink()
         log.info(f"{len(usable)} shapes are ready in {self.folder}.")
 
     def listed(self, split: Path | None) -> list[Shape] | None:
@@ -153,6 +162,9 @@ class Shapes:
             )
         return shapes
 
+    def _splitter(self) -> Splitter[Shape]:
+        return shape_splitter(self.spec, self.train, self.test, self.past)
+
     def _shape(self, name: str) -> Shape:
         return Shape(name, self.folder, self._meshes.find(name) if self._meshes else None)
 
@@ -166,7 +178,7 @@ class Shapes:
         return [self._shape(name) for name in names]
 
     def _split(self, train: list[Shape] | None, test: list[Shape] | None) -> tuple[list[Shape], list[Shape]]:
-        spec: ShapeSpec = self.run.spec
+        spec = self.spec
         if train is None or test is None:
             listed = {shape.mesh or shape.name for shape in train or test or []}
             rest = {shape.name: shape for shape in self._everything() if (shape.mesh or shape.name) not in listed}
@@ -177,41 +189,73 @@ class Shapes:
             train = list(rest.values()) if train is None else train
         if not train:
             raise UserError(f"No shape of {self.data} is left to train on. Check train_split and test_split.")
-        if both := {shape.name for shape in train} & {shape.name for shape in test}:
-            log.warning(f"{len(both)} held-out shapes are also trained on: {some(sorted(both), 3)}.")
         return train, test
 
 
-def warn_of_leaks(test: list[Shape], note: dict[str, Any] | None) -> None:
-    """`note` is a checkpoint's. Ids are compared, since a shape's full name depends on whether a split gave it."""
-    trained = {name.rpartition("/")[2] for name in (note or {}).get("train", [])}
-    held_out = set((note or {}).get("test", []))
-    if leaks := [s.name for s in test if s.name.rpartition("/")[2] in trained and s.name not in held_out]:
-        log.warning(f"The checkpoint was trained on {some(leaks, 3)}, so these scores are not of unseen shapes.")
+def shape_splitter(
+    spec: ShapeSpec, train: list[Shape], held_out: list[Shape], past: Sequence[Checkpoint], part: str = "test"
+) -> Splitter[Shape]:
+    """For the `part` that is held out: test, or val."""
+
+    def record_of(settings: dict[str, Any], *names: list[str]) -> Record:
+        rule = [settings.get(key) for key in ("train_split", f"{part}_split", f"{part}_share", "split_seed", "category")]
+        return Record(settings.get("data"), rule, *(dict.fromkeys(x, "") for x in names))
+
+    records = []
+    for state in (checkpoint.state for checkpoint in past):
+        if note := state.get("split" if part == "test" else f"{part}_split"):
+            records.append(Record(**note))
+        elif (names := state.get("shapes")) and part in names:
+            trained = names["train"] + (names.get("val", []) if part == "test" else [])
+            records.append(record_of(state["spec"], trained, names[part]))
+    today = record_of(spec.model_dump(mode="json"))
+    return Splitter(train, held_out, lambda shape: (shape.name, shape.sources()), today, records, "shapes", "id")
 
 
-def example_input(shapes: list[Shape]) -> Path:
+def require_same_shapes(train: list[Shape], note: dict[str, Any] | None) -> None:
+    """A checkpoint's codes belong to the training shapes of its `note`, in that order."""
+    names = [shape.name for shape in train]
+    if note and note["train"] != names:
+        differing = sorted(set(note["train"]) ^ set(names))
+        raise UserError(
+            f"The checkpoint has codes for other training shapes than `data` and train_split now give "
+            f"({some(differing) if differing else 'the order differs'}). Put that back, or start another --run "
+            "with init_from."
+        )
+
+
+def shapes_of_codes(spec: ShapeSpec, cache: Path, note: dict[str, Any] | None, count: int) -> list[Shape]:
+    """The shapes behind a checkpoint's codes, as far as its `note` or the split tells, else numbered ones."""
+    names = note["train"] if note else []
+    if not names and spec.train_split and spec.train_split.is_file():
+        names = read_split(spec.train_split)
+    folders = [cache / "prepared", spec.data, note and Path(note["folder"])]
+    folder = next((path for path in folders if path and (path / "NormalizationParameters").is_dir()), None)
+    if len(names) != count:
+        names = [f"shape-{index:0{len(str(count))}}" for index in range(count)]
+    if folder is None:
+        log.info("The training shapes' own positions and scales are not at hand: meshes are in the unit sphere.")
+    return [Shape(name, folder or cache) for name in names]
+
+
+def example_file(shapes: list[Shape]) -> Path | None:
     """A file to suggest for `predict`."""
-    files = [path for shape in shapes[:1] for path in (shape.mesh, shape.file("SurfaceSamples")) if path]
-    return next((path for path in files if path.is_file()), Path("YOUR_CLOUD.ply"))
+    files = (path for shape in shapes for path in (shape.mesh, shape.file("SurfaceSamples")) if path)
+    return next((path for path in files if path.is_file()), None)
 
 
-def _cache(run: Run) -> Path:
-    """Where a run keeps prepared files. Scoring on other data must not replace those of its own shapes."""
-    latest = run.shelf.steps()[-1:] if run.args.command == "evaluate" else []
+def _lists(path: Path, shapes: list[Shape]) -> bool:
     with suppress(UserError):
-        if latest and read_state(run.shelf.path(latest[0]))["spec"]["data"] != run.spec.model_dump(mode="json")["data"]:
-            return run.folder.resolve() / "prepared-other"
-    return run.folder.resolve() / "prepared"
+        return read_split(path) == [shape.name for shape in shapes]
+    return False
 
 
-def _data_folder(run: Run) -> Path:
-    spec: ShapeSpec = run.spec
+def _data_folder(spec: ShapeSpec, cache: Path) -> Path:
     if spec.data is None and spec.generated_shapes:
-        folder = run.folder.resolve() / f"generated-{spec.generated_shapes}"
-        if run.is_main:
+        folder = cache.resolve() / f"generated-{spec.generated_shapes}"
+        if PartialState().is_main_process:
             write_toy_shapes(folder, spec.generated_shapes)
-        run.accelerator.wait_for_everyone()
+        PartialState().wait_for_everyone()
         return folder
     if spec.data is None:
         raise UserError("`data` is not set. Name a folder of meshes with --set data=DIR, or try --spec demo.")

@@ -29,6 +29,9 @@ class IfNetShape(Shape):
     def file(self, kind: str) -> Path:
         return self.folder / self.name / kind
 
+    def sources(self) -> list[Path]:
+        return self._sample_files()[:1]
+
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
         """[·, 4] rows of x, y, z and distance: those spread widely around the surface, and those close to it."""
         halves = []

@@ -6,6 +6,7 @@ Worker processes import this module, so it does without torch.
 import os
 import threading
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,14 @@ class Shape:
 
     def file(self, kind: str) -> Path:
         return self.folder / kind / f"{self.name}.{'ply' if kind == 'SurfaceSamples' else 'npz'}"
+
+    def files(self) -> list[Path]:
+        """Those that `prepare` writes. The first vouches for the others."""
+        return [self.file(kind) for kind in ("NormalizationParameters", "SdfSamples", "Solids", "SurfaceSamples")]
+
+    def sources(self) -> list[Path]:
+        """The files by which it is known again."""
+        return [self.mesh] if self.mesh else [self.file("SdfSamples")]
 
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
         return read_samples(self.file("SdfSamples"))
@@ -105,7 +114,7 @@ class Shape:
                 rows, surface = draw_samples(solid, num_samples, random), solid.surface(SURFACE_POINTS, random)
         except UserError as error:
             return str(error)
-        self.file("NormalizationParameters").unlink(missing_ok=True)  # Written last, it vouches for the others.
+        self._save("NormalizationParameters", offset=frame.offset, scale=[frame.scale], source=[])  # Under way.
         self._save("SdfSamples", pos=rows[rows[:, 3] >= 0], neg=rows[rows[:, 3] < 0])
         self._save("Solids", vertices=solid.vertices, shell=solid.shell, boundary=solid.boundary, sheets=solid.sheets)
         write_ply(self.file("SurfaceSamples"), frame.restore(surface.points), normals=surface.normals)
@@ -119,6 +128,13 @@ class Shape:
     def _save(self, kind: str, **arrays: object) -> None:
         with atomic(self.file(kind)) as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def was_prepared_by_us(parameters: Path) -> bool:
+    """DeepSDF's own files of normalisation parameters do not have `source`."""
+    with suppress(Exception), Archive(parameters) as arrays:
+        return "source" in arrays
+    return False
 
 
 def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.ndarray:

@@ -4,9 +4,11 @@ Axes: B shapes, P context points, N queries. Rows are x, y, z and signed distanc
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,13 +18,14 @@ from torch import Tensor
 from common import draws
 from common.console import log
 from common.errors import UserError
-from common.run import Run
+from common.checkpoints import Checkpoint
 from common.spec import Location, Settings
 from recipes.data.shapes import ifnet
 from recipes.data.meshes import RADIUS, Frame
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
-from recipes.data.shapes import Shapes, ShapeSpec
+from recipes.data.held_out import Split
+from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter
 from recipes.data.splits import seeded_share
 from recipes.models.ifnet import EncoderSpec
 
@@ -79,57 +82,65 @@ class Parts:
     train: list[Shape]
     val: list[Shape]
     test: list[Shape]
+    is_held_out: bool = True
+    splits: dict[str, Any] = field(default_factory=dict)
+    """For a checkpoint to know these shapes again."""
 
     def note(self) -> dict[str, list[str]]:
         """For a checkpoint to say which shapes it has seen."""
-        return {part: [shape.name for shape in shapes] for part, shapes in vars(self).items()}
+        return {part: [shape.name for shape in getattr(self, part)] for part in ("train", "val", "test")}
 
 
-def find_shapes(run: Run, training: bool) -> Parts:
-    """The usable shapes, prepared. Unless `training`, only the test shapes."""
-    spec: TaskSpec = run.spec
+def load_parts(spec: TaskSpec, cache: Path, past: Sequence[Checkpoint], training: bool) -> Parts:
+    """The usable shapes, prepared. Unless `training`, only the test shapes. See `ShapeSet` for the arguments."""
     if ifnet.is_ifnet(spec.data):
         assert spec.data
         names = ifnet.read_parts(spec.data, spec.category)
         cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points, spec.noise)
         if not any((spec.data / "data" / name / cloud).exists() for part in names for name in part[:1]):
             cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points)
-        names = names if training else [[], [], names[2]]
-        parts = Parts(*(ifnet.shapes_of(spec.data, part, cloud) for part in names))
-        for shape in parts.test:
+        train, val, test = (ifnet.shapes_of(spec.data, x, cloud) for x in (names if training else [[], [], names[2]]))
+        for shape in test:
             shape.check()
-    elif training:
-        shapes = Shapes(run)
-        listed = shapes.listed(spec.val_split)
-        train, test = shapes.for_training()
-        if listed is None:
-            count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
-            chosen = set(seeded_share([shape.name for shape in train], count, spec.split_seed))
-            listed = [shape for shape in train if shape.name in chosen]
-        taken = {shape.mesh or shape.name for shape in listed}
-        parts = Parts(
-            [shape for shape in train if (shape.mesh or shape.name) not in taken], shapes.prepare(listed), test
-        )
+        splitter = shape_splitter(spec, train, test, past)
+        split = splitter.for_training(drawn=False) if training else splitter.for_scoring(drawn=False, partly=True)
+        listed: list[Shape] | None = val
     else:
-        parts = Parts([], [], Shapes(run).for_evaluation())
+        shapes = ShapeSet(spec, cache, past=past)
+        listed = shapes.listed(spec.val_split) if training else []
+        split = shapes.training_split() if training else shapes.scoring_split()
+        listed = listed and shapes.prepare(listed)
+    parts = Parts([], [], split.held_out, split.is_held_out)
     if training:
-        parts.train, parts.val = (
-            _subset(parts.train, spec.train_subset, "train"),
-            _subset(parts.val, spec.val_subset, "val"),
-        )
+        validation = _validation_split(spec, split.train, listed, past)
+        parts.splits = {"split": split.note, "val_split": validation.note}
+        parts.train = _subset(validation.train, spec.train_subset, "train")
+        parts.val = _subset(validation.held_out, spec.val_subset, "val")
     if not (parts.train if training else parts.test):
         raise UserError(f"{spec.data} has no shape to {'train' if training else 'test'} on. Check the splits.")
     return parts
 
 
-def prepare(run: Run) -> None:
+def _validation_split(
+    spec: TaskSpec, train: list[Shape], listed: list[Shape] | None, past: Sequence[Checkpoint]
+) -> Split[Shape]:
+    val = listed
+    if val is None:
+        count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
+        chosen = set(seeded_share([shape.name for shape in train], count, spec.split_seed))
+        val = [shape for shape in train if shape.name in chosen]
+    taken = set() if ifnet.is_ifnet(spec.data) else {shape.mesh or shape.name for shape in val}
+    train = [shape for shape in train if (shape.mesh or shape.name) not in taken]
+    return shape_splitter(spec, train, val, past, "val").for_training(drawn=listed is None, quiet=True)
+
+
+def prepare_shapes(spec: TaskSpec, cache: Path, output: Path | None) -> None:
     """The `prepare` command."""
-    if ifnet.is_ifnet(run.spec.data):
-        log.info(f"{run.spec.data} is prepared already, as FS-SDF prepares it.")
+    if ifnet.is_ifnet(spec.data):
+        log.info(f"{spec.data} is prepared already, as FS-SDF prepares it.")
     else:
-        shapes = Shapes(run)
-        shapes.prepare(shapes.listed(run.spec.val_split) or [])
-        shapes.prepare_everything()
+        shapes = ShapeSet(spec, cache, output)
+        shapes.prepare_everything(also=shapes.listed(spec.val_split) or [])
 
 
 def _subset(shapes: list[Shape], subset: Subset, part: str) -> list[Shape]:
@@ -234,7 +245,7 @@ def _random_maps(spec: AugmentSpec, uniform: Tensor) -> Tensor:
     scales = 1 + spec.stretch * (2 * uniform[:, :3] - 1)
     if spec.mirror:
         scales[:, 0] *= torch.where(uniform[:, 3] < 0.5, -1, 1)
-    axes = torch.nn.functional.normalize(torch.special.ndtri(uniform[:, 4:7]), dim=1)
+    axes = torch.nn.functional.normalize(draws.to_normal(uniform[:, 4:7]), dim=1)
     angles, eye = math.radians(spec.rotation) * uniform[:, 7, None, None], torch.eye(3, device=uniform.device)
     cross = torch.linalg.cross(eye[None], axes[:, None])
     return scales[:, :, None] * (eye + angles.sin() * cross + (1 - angles.cos()) * cross @ cross)  # Rodrigues.

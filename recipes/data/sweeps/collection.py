@@ -122,9 +122,8 @@ class Pairs:
         return pair.rows(of_source, of_source if spec.same_rows and pair.aligned else rows(len(pair.target)))
 
     def example_input(self) -> tuple[Path, ...]:
-        """Files to suggest for `predict`."""
-        plain = (x.files for x in self.entries[:1] if not x.dataset and all(file.is_file() for file in x.files))
-        return next(plain, (Path("YOUR_FIRST.ply"), Path("YOUR_SECOND.ply")))
+        """Files to suggest for `predict`. None if the pairs are not in plain files."""
+        return next((x.files for x in self.entries[:1] if not x.dataset and all(map(Path.is_file, x.files))), ())
 
     def _tell(self, entry: Entry, message: str) -> None:
         if (told := message if "finite" in message else entry.name) not in self._told:

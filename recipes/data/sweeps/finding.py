@@ -1,18 +1,21 @@
 """From a spec's `data` to the pairs to train on and those to score."""
 
 import math
-import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+
 from common import draws
+from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, visible_files
-from common.run import Run
+from common.files import any_case, natural_order, visible_files
+from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
@@ -25,71 +28,89 @@ NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_label
 HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
 
 
-def find_pairs(run: Run) -> tuple[list[Entry], list[Entry]]:
-    """Training and held-out pairs. Data without a split gives up `val_share`."""
-    spec: PairSpec = run.spec
-    train, val = _listed(_data(run), spec.dataset, spec)
-    if val := _given_apart(run) or val:
-        return train, val
-    count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
-    # Consecutive sweeps share a cloud and a scene, so of those the last ones are held out, not scattered ones.
-    consecutive = any(first.files[-1] == second.files[0] for first, second in pairwise(train))
-    names = [entry.name for entry in train]
-    chosen = set(names[len(names) - count :] if consecutive else seeded_share(names, count, 0))
-    return [x for x in train if x.name not in chosen], [x for x in train if x.name in chosen]
+def training_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
+    """Training and held-out pairs. Data without a split gives up `val_share`. Call it on all processes.
+
+    Args:
+        cache: the folder that keeps generated pairs.
+        past: the checkpoint in use, or those that a new run takes weights from.
+    """
+    train, val = _listed(_data(spec, cache), spec.dataset, spec)
+    if drawn := not (val := _given_apart(spec, cache) or val):
+        count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
+        # Consecutive sweeps share a cloud and a scene, so of those the last ones are held out, not scattered ones.
+        consecutive = any(first.files[-1] == second.files[0] for first, second in pairwise(train))
+        names = [entry.name for entry in train]
+        chosen = set(names[len(names) - count :] if consecutive else seeded_share(names, count, 0))
+        train, val = [x for x in train if x.name not in chosen], [x for x in train if x.name in chosen]
+    return _splitter(spec, train, val, past, apart=bool(spec.val_data or spec.val_dataset)).for_training(drawn)
 
 
-def note_of(train: list[Entry], val: list[Entry]) -> dict[str, Any]:
-    """For a checkpoint to know its data again, wherever that then lies, and which of it was held out."""
-    return {"fingerprint": _fingerprint(train + val), "held_out": [entry.name for entry in val]}
-
-
-def pairs_to_score(run: Run, note: dict[str, Any] | None) -> list[Entry]:
-    """The data's own held-out part; else the pairs that the `note` says were held out of it; else all."""
-    spec: PairSpec = run.spec
-    if val := _given_apart(run):
+def scoring_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
+    """The data's own held-out part; else the pairs that were held out of it; else all that were not trained on."""
+    if val := _given_apart(spec, cache):
         log.info(f"Scoring {spec.val_data or spec.val_dataset}. To score `data`, set val_data and val_dataset to null.")
-        return val
-    train, val = _listed(data := _data(run), spec.dataset, spec)
-    is_its_own = note and not val and note["fingerprint"] == _fingerprint(train)
-    if note and is_its_own:
-        held_out = set(note["held_out"])
-        val = [entry for entry in train if entry.name in held_out]
-    if not val and (is_its_own or train[0].dataset):
-        log.warning(f"{data} has only training pairs, so these may not be scores of unseen ones.")
-    elif not val:
-        log.info(f"Scoring every pair of {data}.")
-    return val or train
+        return _splitter(spec, [], val, past, apart=True).for_scoring(drawn=False, partly=True)
+    train, val = _listed(data := _data(spec, cache), spec.dataset, spec)
+    splitter = _splitter(spec, train if val else [], val or train, past, apart=False)
+    if not (val or splitter.own):
+        if train[0].dataset:
+            log.warning(f"{data} has only training pairs, so these may not be scores of unseen ones.")
+        else:
+            log.info(f"Scoring every pair of {data}.")
+    return splitter.for_scoring(drawn=not val and bool(splitter.own and splitter.own.held_out))
 
 
-def natural_order(path: Path) -> list[str]:
-    """Puts sweep9 before sweep10."""
-    return [part.zfill(32) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name.lower())]
+def _splitter(
+    spec: PairSpec, train: list[Entry], val: list[Entry], past: Sequence[Checkpoint], apart: bool
+) -> Splitter[Entry]:
+    """Pairs that are `apart` come from other data, whose names mean nothing here."""
+    others = set(val if apart else [])
+
+    def describe(entry: Entry) -> tuple[str, Sequence[Path]]:
+        files = [any_case(x, "pc1.npy") if x.is_dir() else x for x in entry.files]
+        return f"val_data:{entry.name}" if entry in others else entry.name, files
+
+    def record_of(settings: dict[str, Any], *names: list[str]) -> Record:
+        rule = [settings.get(key) for key in ("dataset", "val_data", "val_dataset", "val_share", "datasets")]
+        return Record(settings.get("data"), rule, *(dict.fromkeys(x, "") for x in names))
+
+    today, records = record_of(spec.model_dump(mode="json")), []
+    for state in (checkpoint.state for checkpoint in past):
+        if "split" in state:
+            records.append(Record(**state["split"]))
+        elif (note := state.get("pairs")) and not apart:  # Release 0.1 named only the held-out pairs.
+            if state["spec"]["data"] == today.data or note["fingerprint"] == listing_fingerprint(train + val):
+                held_out = set(note["held_out"])
+                listed = sorted(train + val, key=lambda x: (x.files[0].parent, natural_order(x.files[0])))
+                trained = [x.name for x in listed if x.name not in held_out]
+                records.append(record_of(state["spec"], trained, note["held_out"]))
+    return Splitter(train, val, describe, today, records, "pairs")
 
 
-def _fingerprint(entries: list[Entry]) -> int:
+def listing_fingerprint(entries: list[Entry]) -> int:
     sample = min(entries, key=lambda entry: entry.name).files[0]
     content = (any_case(sample, "pc1.npy") if sample.is_dir() else sample).read_bytes()
     return draws.key(zlib.crc32(content), *sorted(entry.name for entry in entries))
 
 
-def _given_apart(run: Run) -> list[Entry]:
-    spec: PairSpec = run.spec
+def _given_apart(spec: PairSpec, cache: Path) -> list[Entry]:
     if not (spec.val_data or spec.val_dataset):
         return []
-    others, val = _listed(spec.val_data or _data(run), spec.val_dataset, spec)
+    others, val = _listed(spec.val_data or _data(spec, cache), spec.val_dataset, spec)
     return val or (others if spec.val_data else [])
 
 
-def _data(run: Run) -> Path:
-    spec: PairSpec = run.spec
+def _data(spec: PairSpec, cache: Path) -> Path:
     if spec.data:
         return spec.data
     if not spec.generated_pairs:
         raise UserError("`data` is not set. Name your folder of pairs with --set data=DIR.")
-    return run.made_once(
-        f"generated-{spec.generated_pairs}", lambda folder: write_toy_streets(folder, spec.generated_pairs)
-    )
+    folder, processes = cache / f"generated-{spec.generated_pairs}", PartialState()
+    if processes.is_main_process and not folder.exists():
+        write_toy_streets(folder, spec.generated_pairs)
+    processes.wait_for_everyone()
+    return folder
 
 
 def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[Entry], list[Entry]]:

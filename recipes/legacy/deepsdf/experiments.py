@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import atomic_folder, write_json
+from common.files import require_writable, write_json
 from common.spec import read_settings
 from common.tracking import Row
 from recipes.data.splits import as_split
@@ -153,17 +153,23 @@ def write_experiment(folder: Path, checkpoint: Checkpoint, settings: dict[str, A
         },
         {"latent_codes": {"weight": checkpoint.model["latents"]}},
     )
-    with atomic_folder(folder) as partial:
-        for kind, content in zip(FOLDERS, contents, strict=True):
-            for name in ("latest", epoch):
-                pickles.save(partial / kind / f"{name}.pth", {"epoch": epoch, **content})
-        if shapes := checkpoint.state.get("shapes"):
-            specs["DataSource"] = shapes["folder"]
-            for part in ("train", "test"):
-                write_json(partial / "splits" / f"{part}.json", as_split(shapes[part]))
-                specs[f"{part.title()}Split"] = str(folder.resolve() / "splits" / f"{part}.json")
-        pickles.save(partial / "Logs.pth", _their_logs(rows, epoch))
-        write_json(partial / "specs.json", specs)
+    saved = {
+        folder / kind / f"{name}.pth": {"epoch": epoch, **content}
+        for kind, content in zip(FOLDERS, contents, strict=True)
+        for name in ("latest", epoch)
+    } | {folder / "Logs.pth": _their_logs(rows, epoch)}
+    texts: dict[Path, Any] = {}
+    if shapes := checkpoint.state.get("shapes"):
+        specs["DataSource"] = shapes["folder"]
+        for part in ("train", "test"):
+            texts[folder / "splits" / f"{part}.json"] = as_split(shapes[part])
+            specs[f"{part.title()}Split"] = str(folder.resolve() / "splits" / f"{part}.json")
+    texts[folder / "specs.json"] = specs  # Last, since it makes the folder an experiment.
+    require_writable(*saved, *texts)
+    for path, content in saved.items():
+        pickles.save(path, content)
+    for path, content in texts.items():
+        write_json(path, content)
 
 
 def _their_weights(ours: dict[str, Tensor], spec: DecoderSpec) -> tuple[dict[str, Tensor], list[str]]:

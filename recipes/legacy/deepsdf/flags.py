@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 from common.cli import run_folder
 from common.errors import UserError, some
 from recipes.legacy.deepsdf.experiments import experiment_of
@@ -37,18 +37,18 @@ def translate_flags(args: argparse.Namespace) -> None:
             break
 
     saved = Path(args.spec or ".").parent / "ModelParameters"
-    shelf = Shelf(run_folder(args) / "checkpoints")
+    own = CheckpointFolder(run_folder(args) / "checkpoints")
     if args.epoch not in (None, "latest"):
         file = saved / f"{args.epoch}.pth"
-        args.resume = str(file) if file.is_file() else _step_of_epoch(shelf, args.epoch, saved)
-    elif args.resume in (None, "latest") and not shelf.steps():
+        args.resume = str(file) if file.is_file() else _step_of_epoch(own, args.epoch, saved)
+    elif args.resume in (None, "latest") and not own.steps():
         wanted = args.epoch or args.resume or args.command != "train" or run_folder(args) == saved.parent
         if args.spec and (args.epoch or (wanted and saved.is_dir())):
             args.resume = str(saved.parent)
 
 
-def _step_of_epoch(shelf: Shelf, epoch: str, saved: Path) -> str:
-    ends = {str(number): step for number, step in shelf.epoch_ends().items()}
+def _step_of_epoch(own: CheckpointFolder, epoch: str, saved: Path) -> str:
+    ends = {str(number): step for number, step in own.epoch_ends().items()}
     if epoch not in ends:
         known = dict.fromkeys([*(path.stem for path in sorted(saved.glob("[!.]*.pth"))), *ends])
         raise UserError(f"-c {epoch}: no checkpoint of that epoch. There are: {some(known, 50) or 'none'}.")

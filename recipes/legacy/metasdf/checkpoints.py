@@ -8,6 +8,7 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
+from common.files import require_writable
 from common.errors import UserError, reading, some
 from recipes.legacy import pickles
 from recipes.legacy.metasdf import names
@@ -79,8 +80,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     epoch, plain = checkpoint.state["clock"]["epochs_done"], encoder.kind == "none"
     if output.suffix.lower() not in SUFFIXES:
         output = output / (f"{epoch:04}.pth" if plain else f"checkpoints/checkpoint_epoch_{epoch}.tar")
-    if output.exists():
-        raise UserError(f"{output} exists. Name another --output, or delete it.")
+    require_writable(output)
     if not plain and (encoder.width != 1 or decoder["dims"] != PUBLISHED_DIMS[encoder.kind]):
         log.warning("FS-SDF's code has fixed sizes. Give it those of encoder.width and decoder.dims to load this.")
     if not plain and settings["extent"] != 1:

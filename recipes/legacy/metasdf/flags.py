@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, some
@@ -111,7 +111,7 @@ def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any], thei
     """Its `train.py` has no first stage, and continues its run if that exists."""
     args.spec = "paper"
     args.set[:0] = ["pretrain=null"] + ([] if flags.get("freeze") else ["freeze_encoder=false"])
-    if not args.resume and epochs_in(their_run) and not Shelf(args.run / "checkpoints").steps():
+    if not args.resume and epochs_in(their_run) and not CheckpointFolder(args.run / "checkpoints").steps():
         args.resume = str(their_run)
         log.info(f"Taking up the original's run {their_run}.")
 
@@ -119,7 +119,7 @@ def _start_as_the_original(args: argparse.Namespace, flags: dict[str, Any], thei
 def _checkpoint_of_epoch(args: argparse.Namespace, epoch: int) -> str:
     if args.resume and epochs_in(Path(args.resume)):
         return str(checkpoint_file(Path(args.resume), epoch))
-    ends = Shelf(run_folder(args) / "checkpoints").epoch_ends()
+    ends = CheckpointFolder(run_folder(args) / "checkpoints").epoch_ends()
     if epoch not in ends:
         raise UserError(f"-checkpoint {epoch}: the run has none of that epoch. It has: {some(ends, 50) or 'none'}.")
     return str(ends[epoch])

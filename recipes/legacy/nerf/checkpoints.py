@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
+from common.files import is_own, require_writable
 from common.errors import UserError, reading, some
 from common.files import write_bytes
 from common.schedules import Schedule
@@ -135,8 +136,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     if output.suffix.lower() != ".tar":
         number = checkpoint.state["clock"]["epochs_done"] if settings["epochs"] else step
         output = output / (f"checkpoint_{number}.tar" if to_fovnerf else f"{step:06}.tar")
-    if output.exists():
-        raise UserError(f"{output} exists. Name another --output, or delete it.")
+    require_writable(output)
     lr = Schedule(**settings["lr"])
     decay = lr.factor ** (1 / (lr.interval or 1)) if (lr.kind, lr.unit) == ("exponential", "step") else 1.0
     origin = {"origin": scene.origin} if any(scene.origin) else {}  # The originals pass over this key.
@@ -151,7 +151,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
             _config(settings, scene, output),
         )
         pickles.save(output, content | origin)
-        if not output.with_name("config.txt").exists():
+        if not output.with_name("config.txt").exists() or is_own(output.with_name("config.txt")):
             write_bytes(output.with_name("config.txt"), config.encode())
     return output
 

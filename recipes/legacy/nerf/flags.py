@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_origin
 
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, some
@@ -86,6 +86,6 @@ def _name_after(folder: Path) -> str:
 
 def _take_up(args: argparse.Namespace, theirs: Path, options: NerfPytorch) -> None:
     """nerf-pytorch continues from what it finds, and so do we until there is a checkpoint of our own."""
-    if (options.ft_path or checkpoints_in(theirs)) and not Shelf(run_folder(args) / "checkpoints").steps():
+    if (options.ft_path or checkpoints_in(theirs)) and not CheckpointFolder(run_folder(args) / "checkpoints").steps():
         args.resume = str(theirs)
         log.info(f"Taking up the original's run {theirs}.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
+from common.files import require_writable
 from common.errors import UserError, reading, some
 from recipes.legacy import pickles
 from recipes.models.flow.hplflownet import FIRST_CORRELATED, HPLFlowNet, NetworkSpec
@@ -96,8 +97,7 @@ def _to_ours(name: str, tensor: Tensor) -> Tensor:
 def write_checkpoint(output: Path, checkpoint: Checkpoint, network: NetworkSpec, first_rate: float) -> Path:
     """Write a checkpoint to a `.tar` file or into a folder. Returns the file."""
     output = output if output.suffix.lower() in (".tar", ".pth") else output / LATEST
-    if output.exists():
-        raise UserError(f"{output} exists. Name another --output, or delete it.")
+    require_writable(output)
     if network.width != 1:
         raise UserError(f"network.width is {network.width:g}, and the originals have only 1, so it cannot be exported.")
     if checkpoint.state["spec"].get("rigid_first"):

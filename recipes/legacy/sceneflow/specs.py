@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, reading, some
@@ -56,7 +56,7 @@ def translate_flags(args: argparse.Namespace) -> None:
         )
     elif args.spec and (config := _config(Path(args.spec).expanduser())):
         args.command = "evaluate" if config.get("evaluate") and args.command == "train" else args.command
-        if config.get("resume") and not (args.resume or Shelf(run_folder(args) / "checkpoints").steps()):
+        if config.get("resume") and not (args.resume or CheckpointFolder(run_folder(args) / "checkpoints").steps()):
             args.resume = str(config["resume"])
             if not Path(args.resume).exists():
                 advice = "Name it with --resume, or give --resume latest to start a new run."

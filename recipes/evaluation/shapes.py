@@ -12,7 +12,7 @@ from common.report.pictures import new_figure
 from common.report.turntable import Panel
 from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import SURFACE_POINTS, Shape
-from recipes.data.truth import gaps_to, overlap_with, panels_beside
+from recipes.evaluation.surfaces import gaps_to, overlap_with, panels_beside
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Verdict:
+class ShapeScores:
     scores: dict[str, float]
     """As many as the shape's files allow."""
     distances: np.ndarray
@@ -30,9 +30,9 @@ class Verdict:
     """For the report, if the shape is pictured."""
 
     @classmethod
-    def on(
+    def of(
         cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float], pictured: bool = False
-    ) -> "Verdict":
+    ) -> "ShapeScores":
         """`mesh` is in the unit sphere, and `near` is the F-score's distance there."""
         scores, distances = {}, np.empty(0)
         if surface := shape.surface():
@@ -56,34 +56,34 @@ def sdf_error(sdf: SignedDistance, samples: tuple[np.ndarray, np.ndarray], band:
     return (sdf(points).clamp(-band, band) - true_sdf[:, 0].clamp(-band, band)).abs().mean().item()
 
 
-def summarize(verdicts: list[Verdict]) -> dict[str, float]:
+def summarize(results: list[ShapeScores]) -> dict[str, float]:
     """Means, the spread of Chamfer distances over shapes, and that of distances over points."""
-    summary = means(verdict.scores for verdict in verdicts)
-    if chamfers := [verdict.scores["chamfer_x1000"] for verdict in verdicts if len(verdict.distances)]:
-        distances = np.concatenate([verdict.distances for verdict in verdicts])
+    summary = means(result.scores for result in results)
+    if chamfers := [result.scores["chamfer_x1000"] for result in results if len(result.distances)]:
+        distances = np.concatenate([result.distances for result in results])
         summary["chamfer_x1000_median"] = float(np.median(chamfers))
         for name, values in (("chamfer_x1000", np.array(chamfers)), ("point_distance", distances)):
             summary |= {f"{name}_p{percent}": float(np.percentile(values, percent)) for percent in (75, 90, 99)}
     return summary
 
 
-def figures(verdicts: list[Verdict]) -> dict[str, "Figure"]:
+def figures(results: list[ShapeScores]) -> dict[str, "Figure"]:
     drawn = {}
-    if len(distances := np.concatenate([verdict.distances for verdict in verdicts])):
+    if len(distances := np.concatenate([result.distances for result in results])):
         drawn["point_distances"] = _violin(distances, "distance to the other surface")
-    if curves := [np.array(verdict.fit_losses) for verdict in verdicts if verdict.fit_losses]:
+    if curves := [np.array(result.fit_losses) for result in results if result.fit_losses]:
         drawn["fits"] = _curves(curves, "step of the fit", "loss")
     return drawn
 
 
-def worst_first(verdicts: dict[str, Verdict]) -> dict[str, dict[str, float]]:
+def worst_first(results: dict[str, ShapeScores]) -> dict[str, dict[str, float]]:
     """Each shape's scores, for the report."""
-    items = {name: verdict.scores for name, verdict in verdicts.items()}
+    items = {name: result.scores for name, result in results.items()}
     return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"])))
 
 
-def pictures_of(verdicts: dict[str, Verdict], captions: dict[str, str]) -> dict[str, list[Panel]]:
-    return {captions[name]: verdict.panels for name, verdict in verdicts.items() if verdict.panels}
+def pictures_of(results: dict[str, ShapeScores], captions: dict[str, str]) -> dict[str, list[Panel]]:
+    return {captions[name]: result.panels for name, result in results.items() if result.panels}
 
 
 def _violin(values: np.ndarray, label: str) -> "Figure":

@@ -10,6 +10,7 @@ from torch import Tensor
 from common import draws
 from common.errors import UserError
 from common.spec import Interval, RunSpec
+from common.stopping import Stop
 
 MAX_STORED_ORDER = 1 << 20
 """The order of more items than this, such as the pixels of a capture, is worked out a stretch at a time."""
@@ -17,7 +18,7 @@ ORDER_AHEAD = 1 << 15
 
 
 @dataclass
-class Clock:
+class TrainState:
     """Counts finished steps and epochs. The place in the epoch is kept in items, so the batch size may change."""
 
     spec: RunSpec
@@ -37,6 +38,11 @@ class Clock:
         if not (self.spec.steps or self.spec.epochs):
             raise UserError("Neither steps nor epochs is set. Give the run a length, such as --set steps=1000.")
         self.batch_size = min(self.spec.batch_size, self.num_items)
+        self.stop = Stop(self.spec.max_minutes)
+        self.loss = 0.0
+        """Of the last finished step."""
+        self.endless = False
+        """For `profile_steps`, which may be more than the run has."""
         self._known, self._order = (-1, range(0)), torch.empty(0)  # An epoch and places in it, and their items.
 
     @property
@@ -50,7 +56,7 @@ class Clock:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.last_step
+        return self.step >= self.last_step and not self.endless
 
     @property
     def epoch(self) -> int:
@@ -58,7 +64,7 @@ class Clock:
         return self.epochs_done + (self.items_done > 0)
 
     def next_batch(self) -> Tensor:
-        """[B] items of the next step, the same on every process. Each epoch has its own order."""
+        """[B] indices of the next step's items, the same on every process. Each epoch has its own order."""
         (epoch, known), first = self._known, self.items_done
         end, labels = min(first + self.batch_size, self.num_items), (self.spec.seed, "order", self.epochs_done)
         if epoch != self.epochs_done or first not in known or end > known.stop:
@@ -71,6 +77,8 @@ class Clock:
         return self._order[first - known.start : end - known.start]
 
     def advance(self, loss: float) -> None:
+        """Count a finished step."""
+        self.loss = loss = float(loss)
         self.step += 1
         self.items_done += self.batch_size
         self.loss_sum += loss
@@ -80,7 +88,7 @@ class Clock:
     def settle(self) -> None:
         """End the epoch if no batch is left in it, as also happens when a resumed run has a larger batch."""
         if self._batches_after(self.items_done) <= 0:
-            self.epoch_losses.append(self.loss_sum / self.steps_in_epoch)
+            self.epoch_losses.append(self.loss_sum / max(1, self.steps_in_epoch))
             self.epochs_done += 1
             self.items_done, self.loss_sum, self.steps_in_epoch = 0, 0.0, 0
 
@@ -106,6 +114,10 @@ class Clock:
         names = ("step", "epochs_done", "items_done", "epoch_losses", "loss_sum", "steps_in_epoch")
         return {name: getattr(self, name) for name in names}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.settle()
+
     def _batches_after(self, items_done: int) -> int:
-        full, rest = divmod(self.num_items - items_done, self.batch_size)
+        full, rest = divmod(max(0, self.num_items - items_done), self.batch_size)
         return full + (rest > 0 and not self.drop_last)

@@ -1,0 +1,55 @@
+"""Which changes to its spec a run can take when its training goes on, and from which step each holds."""
+
+from pathlib import Path
+from typing import Any
+
+from common.checkpoints import Checkpoint
+from common.console import log
+from common.errors import UserError, some
+from common.spec import RunSpec, is_among
+
+OPERATIONAL_KEYS = {"gradient_accumulation_steps", "max_minutes", "threads", "device", "log_with", "step_timeout_minutes"}
+"""Keys that say how to run, not what: changing them leaves a command the same command."""
+BOOKKEEPING_KEYS = {
+    *("description", "profile_steps", "checkpoint_every", "keep_checkpoints"),
+    *("snapshot_every", "snapshots", "eval_every"),
+}
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+def refuse_futile(start: Checkpoint, spec: RunSpec, changes: Changes, went_back: bool) -> None:
+    """A change that cannot take effect would make the run's spec say what is not so."""
+    changes = {key: pair for key, pair in changes.items() if not _has_moved(spec, key, pair[0])}
+    if late := [key for key, (_, now) in changes.items() if is_among(key, spec.start_keys) and now is not None]:
+        raise UserError(f"{some(late)} acts only when a run begins, and {start.path} is past that. Name a new --run.")
+    epochs_done = start.state["clock"]["epochs_done"]
+    finished = epochs_done >= spec.epochs if spec.epochs else start.step >= (spec.steps or 0)
+    if "data" in changes and changes["data"][0] and not went_back:
+        message = f"{start.path.parent.parent} was trained on {changes['data'][0]}, not on {spec.data}."
+        if finished:
+            raise UserError(f"{message} Name another --run to train on that, or evaluate to score on it.")
+        log.warning(f"{message} Its training goes on; for a new model, name another --run.")
+    if not finished or spec.profile_steps:
+        return
+    free = {*OPERATIONAL_KEYS, *BOOKKEEPING_KEYS, *spec.start_keys, *(spec.inference_keys or ())}
+    if spec.steps == start.step or (spec.epochs == epochs_done and not start.state["clock"]["items_done"]):
+        free |= {"steps", "epochs"}  # The run ends where it stands.
+    judged = [key for key in changes if spec.inference_keys is not None or key in RunSpec.model_fields]
+    if futile := [f"{key}={changes[key][1]} (it was {changes[key][0]})" for key in judged if not is_among(key, free)]:
+        raise UserError(
+            f"{start.path} has no step left to take, so {some(futile)} would change nothing. Name a new --run to train "
+            "with that, raise steps to train on, or use evaluate to score with it."
+        )
+
+
+def history(start: Checkpoint, changes: Changes) -> list[dict[str, Any]]:
+    """Every change so far that bears on results, oldest first."""
+    new = {key: pair for key, pair in changes.items() if key not in OPERATIONAL_KEYS | BOOKKEEPING_KEYS}
+    entries = [{"key": key, "was": was, "now": now, "from_step": start.step + 1} for key, (was, now) in new.items()]
+    return start.state.get("changes", []) + entries
+
+
+def _has_moved(spec: RunSpec, key: str, was: Any) -> bool:
+    """A path that is no longer there is taken to be the same files in a new place."""
+    return isinstance(getattr(spec, key, None), Path) and isinstance(was, str) and not Path(was).exists()

@@ -1,0 +1,5 @@
+"""`Shelf`, which is now `CheckpointFolder`."""
+
+from common.checkpoints import CheckpointFolder
+
+Shelf = CheckpointFolder

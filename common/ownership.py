@@ -1,0 +1,231 @@
+"""A command destroys only what its run wrote. This keeps the record of that, and guards every other file."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cached_property
+from itertools import chain, count
+from pathlib import Path
+
+from common.console import log
+from common.errors import UserError, some
+from common.files import write_json
+
+RECORDS = ".written"
+BOOKKEEPING = ("spec.json", "results.json", "metrics.jsonl", "report.html", "tensorboard", "checkpoints/step-*")
+"""What a run rewrites or deletes without asking, and so cannot share with anybody."""
+CACHES = ("checkpoints", "prepared", "prepared-other", "generated-*")
+CLAIMED = "claimed"
+MAX_WARNINGS = 10
+
+
+def is_run(folder: Path) -> bool:
+    """Also the folders of release 0.1, which has no records, and whose `label_free` left only results and a report."""
+    signs = {
+        "spec.json": rb'"provenance": \{\s*"recipe"',
+        "checkpoints/step-*/state.json": rb'"format_version"[\s\S]*"crc32"',
+        "report.html": rb"\.turntable:not\(:has",
+        "train.log": rb"(?m)^[\d :,-]{23} INFO (Meshes: |Flow: |Video: |Images and depths: |Training to step \d+ on )",
+    }
+    for pattern, sign in signs.items():
+        for file in [] if (folder / RECORDS).is_dir() else folder.glob(pattern):
+            with suppress(OSError):
+                if re.search(sign, file.read_bytes()):
+                    return True
+    return (folder / RECORDS).is_dir()
+
+
+def foreign_entries(folder: Path) -> list[str]:
+    """What is in a run's folder and was there before it became one. An empty folder does not count."""
+    entries = [*folder.glob("*"), *folder.glob("checkpoints/step-*")]
+    names = {x.relative_to(folder).as_posix() for x in entries if not x.is_dir() or any(x.glob("*"))}
+    names -= {".lock", RECORDS, "checkpoints"}
+    if is_run(folder):
+        listed = []
+        with suppress(OSError, ValueError):
+            listed = json.loads((folder / RECORDS / "foreign.json").read_bytes())
+        names &= set(listed)
+    return sorted(names)
+
+
+def adopt(folder: Path, keeps_books: bool) -> None:
+    """Make a folder a run's, unless that would replace what is in it."""
+    foreign = foreign_entries(folder)
+    if keeps_books and (taken := [x for x in foreign if any(fnmatch(x.lower(), name) for name in BOOKKEEPING)]):
+        raise UserError(
+            f"{folder} is not a run, and a run would replace {some(folder / name for name in taken)}. "
+            "Name a new or empty folder with --run."
+        )
+    if foreign or (folder / RECORDS / "foreign.json").exists():
+        # The record is there as soon as its folder is, since that folder is what marks a run.
+        staged = folder / (RECORDS if (folder / RECORDS).is_dir() else f"{RECORDS}.{os.getpid()}")
+        write_json(staged / "foreign.json", foreign)
+        staged.rename(folder / RECORDS)
+    (folder / RECORDS).mkdir(parents=True, exist_ok=True)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+class OutputGuard:
+    """While a run is open, `common.files.atomic` asks this before any file takes its place."""
+
+    def __init__(
+        self,
+        run_folder: Path,
+        records: Path,
+        inputs: Iterable[Path] = (),
+        data: Iterable[Path] = (),
+        data_suffixes: tuple[str, ...] = ("",),
+        overwrite: bool = False,
+        rank: int = 0,
+    ) -> None:
+        """`inputs` are never replaced. Nor are files in `data`, unless the run wrote them."""
+        self.run_folder, self.records, self.rank = run_folder.resolve(), records.resolve(), rank
+        self.data, self.data_suffixes, self.overwrite = list(data), data_suffixes, overwrite
+        self._inputs = set(map(_identity, inputs))
+        self.written: list[tuple[str, str]] = []
+        """The name and digest of each file that this process has written."""
+        self._num_moved = 0
+        self._foreign = {name.lower() for name in foreign_entries(run_folder)}
+
+    def protect(self, inputs: Iterable[Path]) -> None:
+        self._inputs.update(map(_identity, inputs))
+
+    def check(self, paths: Iterable[Path], labels: Iterable[Path] = ()) -> None:
+        """Call it before the work. Refuses to write `paths` if one is an input, one of `labels`, or the run's data."""
+        existing = [path for path in paths if self._require_place(path) and not self._is_bookkeeping(path)]
+        if lost := [path for path in existing if _identity(path) in self._inputs]:
+            raise UserError(f"The result would replace the input {some(lost, 3)}. Choose another --output.")
+        others = [path for path in existing if not self.is_own(path)]
+        if lost := [path for path in others if self._entry(path) in self._foreign]:
+            raise UserError(
+                f"The result would replace {some(lost, 3)}, which was there before {self.run_folder} was a run. "
+                "Choose another --run or --output."
+            )
+        kept = self._data_files | {_identity(path) for path in labels} if others else set()
+        if lost := [path for path in others if _identity(path) in kept]:
+            raise UserError(f"The result would replace {some(lost, 3)}, which is data or labels. Choose another --output.")
+
+    def is_own(self, path: Path) -> bool:
+        """Whether the run wrote this file, and nobody has changed it since."""
+        return path.is_file() and bool(known := self._digests.get(self._name(path))) and digest(path) in known
+
+    def are_intact(self, written: Iterable[tuple[str, str]]) -> bool:
+        files = ((self.records.parent / name, wanted) for name, wanted in written)
+        return all(path.is_file() and digest(path) == wanted for path, wanted in files)
+
+    def make_room(self, path: Path) -> None:
+        if self.is_own(path) or self._is_bookkeeping(path):
+            path.unlink(missing_ok=True)
+        elif os.path.lexists(path):
+            self.check([path])
+            if self.overwrite:
+                return path.unlink()
+            aside = next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}")))
+            path.rename(aside)
+            self._num_moved += 1
+            advice = "Any more are listed in train.log." if self._num_moved == MAX_WARNINGS else "--overwrite skips this."
+            level = logging.WARNING if self._num_moved <= MAX_WARNINGS else logging.DEBUG
+            message = f"{path} was not written by this run, and is moved aside to {aside.name}. {advice}"
+            log.log(level, message, extra={"every_process": True})
+
+    def claim(self, groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> None:
+        """See `common.files.written_elsewhere`."""
+        groups = [group for group in groups if not self._is_bookkeeping(group[0])]
+        new = [group for group in groups if not (CLAIMED in self._digests[self._name(group[0])] and is_marked(group[0]))]
+        self.check([path for group in new for path in group])
+        for group in new:
+            for path in group:
+                self.make_room(path)
+            self._record(self._name(group[0]), CLAIMED)
+
+    def before_replacing(self, path: Path, finished: Path) -> None:
+        """`finished` is about to become `path`. It is recorded first, so that a kill in between disowns nothing."""
+        if self._is_bookkeeping(path):
+            return
+        name, new = self._name(path), digest(finished)
+        if os.path.lexists(path) and not self.is_own(path):
+            if path.is_file() and digest(path) == new:  # Nothing is lost, and it stays whose it was.
+                return self.written.append((name, new))
+            self.make_room(path)
+        else:
+            self.check([path])
+        self._record(name, new)
+        self.written.append((name, new))
+
+    def _record(self, name: str, new: str) -> None:
+        if new not in self._digests[name]:
+            self.records.mkdir(parents=True, exist_ok=True)
+            with (self.records / f"process-{self.rank}.jsonl").open("a", encoding="ascii") as record:
+                record.write(f"\n{json.dumps([name, new])}")  # A line that a full disk cut short spoils no other.
+            self._digests[name].add(new)
+
+    @cached_property
+    def _digests(self) -> dict[str, set[str]]:
+        digests = defaultdict(set)
+        for line in chain.from_iterable(x.read_bytes().splitlines() for x in self.records.glob("process-*.jsonl")):
+            with suppress(ValueError, TypeError):
+                name, known = json.loads(line)
+                digests[name].add(known)
+        return digests
+
+    @cached_property
+    def _data_files(self) -> set[tuple[int, int] | None]:
+        caches = [path for pattern in CACHES for path in self.run_folder.glob(pattern)]
+        return {_identity(path) for root in [*self.data, *caches] for path in self._files_under(root)}
+
+    def _files_under(self, root: Path) -> Iterator[Path]:
+        """Links are followed, since a data folder may well be made of them. A run inside the data is not data."""
+        yield root
+        seen = {_identity(self.run_folder)}
+        for parent, folders, names in os.walk(root, followlinks=True):
+            seen.add(_identity(Path(parent)))
+            folders[:] = [name for name in folders if _identity(Path(parent, name)) not in seen]
+            yield from (Path(parent, name) for name in names if name.lower().endswith(self.data_suffixes))
+
+    def _require_place(self, path: Path) -> bool:
+        """Whether a file is there. Refuses a place where none can be."""
+        if path.is_dir():
+            raise UserError(f"{path} is a folder, and a result has that name. Choose another --output.")
+        nearest = next(parent for parent in path.absolute().parents if parent.exists())
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is a file, so {path.name} cannot be written in it. Choose another --output.")
+        if not os.access(nearest, os.W_OK):
+            raise UserError(f"{nearest} is read-only, so {path.name} cannot be written. Choose another --output.")
+        return path.exists()
+
+    def _located(self, path: Path) -> Path:
+        return path.absolute().parent.resolve() / path.name
+
+    def _name(self, path: Path) -> str:
+        """Relative inside the run, which can then be moved."""
+        path = self._located(path)
+        return str(path.relative_to(self.records.parent) if path.is_relative_to(self.records.parent) else path)
+
+    def _entry(self, path: Path) -> str | None:
+        path = self._located(path)
+        return path.relative_to(self.run_folder).parts[0].lower() if path.is_relative_to(self.run_folder) else None
+
+    def _is_bookkeeping(self, path: Path) -> bool:
+        if any(part.endswith(".partial") for part in path.parent.parts) or self._located(path).is_relative_to(self.records):
+            return True
+        entry = self._entry(path)
+        return bool(entry and entry not in self._foreign and any(fnmatch(entry, x) for x in BOOKKEEPING + CACHES))
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for all names of a file: through links, and in any letter case where the disk ignores that."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

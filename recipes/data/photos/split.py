@@ -1,0 +1,55 @@
+"""Which views a run trains on and which it holds out, whatever has happened to the photos since."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from common.checkpoints import Checkpoint
+from common.console import log
+from recipes.data.held_out import Record, Split, Splitter
+from recipes.data.photos.captures import PhotoSpec
+from recipes.data.photos.views import Capture, View
+
+RULE_KEYS = ("holdout_every", "test_every")
+
+
+def split_views(spec: PhotoSpec, capture: Capture, past: Sequence[Checkpoint], training: bool) -> Split[View]:
+    """`past` is the checkpoint in use, if there is one of this capture."""
+    settings = spec.model_dump(mode="json")
+    records = [record for checkpoint in past if (record := _record_of(checkpoint, capture))]
+    splitter = Splitter(
+        capture.train,
+        capture.test or capture.val,
+        lambda view: (view.name, [view.image]),
+        Record(settings["data"], [settings[key] for key in RULE_KEYS]),
+        records,
+        "views",
+        same_if="name",
+    )
+    if training:
+        return splitter.for_training(capture.split_is_drawn)
+    split = splitter.for_scoring(capture.split_is_drawn)
+    if split.held_out:
+        return split
+    log.warning("No view is held out, so these are scores of all views in `data`.")
+    splitter.train, splitter.held_out = [], capture.train
+    return splitter.for_scoring(drawn=False, partly=True) if records else Split([], capture.train, False, {})
+
+
+def _record_of(checkpoint: Checkpoint, capture: Capture) -> Record | None:
+    """Release 0.1 kept the names of a few training views in the checkpoint, and those that it scored in the results."""
+    state: dict[str, Any] = checkpoint.state
+    if "split" in state:
+        return Record(**state["split"])
+    if "scene" not in state or not capture.split_is_drawn:
+        return None
+    trained, scored = set(state["scene"]["landmarks"]), list[str]()
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        scored = sorted(json.loads((checkpoint.path.parents[1] / "results.json").read_bytes())["items"])
+    if not scored or trained & set(scored):
+        same_split = trained == {view.name for view in capture.train[:: -(-len(capture.train) // 8)]}
+        scored = [view.name for view in capture.test if same_split]
+    names = sorted(view.name for view in capture.train + capture.test if view.name not in scored)
+    rule = [state["spec"][key] for key in RULE_KEYS] if scored else []
+    return Record(state["spec"]["data"], rule, dict.fromkeys(names, ""), dict.fromkeys(scored, ""))

@@ -1,0 +1,1 @@
+"""Meshes and clouds as signed distances to learn from."""

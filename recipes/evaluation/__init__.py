@@ -1,0 +1,1 @@
+"""Predictions and ground truth in, scores and figures out."""

@@ -1,0 +1,1 @@
+"""Meshes, images, video and flow to files."""

@@ -1,0 +1,104 @@
+"""Where predicted meshes go: a file each, named briefly, in the format that `--output` asks for."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from common.console import log
+from common.errors import UserError, some
+from common.files import clear, require_writable, write_bytes
+from recipes.data.meshes import MESH_SUFFIXES, Frame, write_ply
+from recipes.outputs.naming import short_names
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+WRITTEN_SUFFIXES = (".ply", ".glb", ".obj", ".stl", ".off")
+OTHER_MESH_SUFFIXES = (*MESH_SUFFIXES, ".gltf", ".fbx", ".dae", ".3mf", ".usd", ".usdz")
+
+
+def names_a_mesh(output: Path) -> bool:
+    """Whether `--output` is a mesh's file rather than a folder."""
+    if output.is_dir() or output.suffix.lower() not in OTHER_MESH_SUFFIXES:
+        return False
+    if output.suffix.lower() not in WRITTEN_SUFFIXES:
+        raise UserError(f"--output {output}: meshes are written as {' '.join(WRITTEN_SUFFIXES)}. Name one, or a folder.")
+    return True
+
+
+def write_mesh(path: Path, vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None = None) -> None:
+    """In the format of the path's suffix. Only STL cannot keep the detail of a small mesh far from the origin."""
+    import trimesh
+
+    if (kind := path.suffix.lower()[1:]) == "ply":
+        return write_ply(path, vertices, faces, colors=colors)
+    mesh = trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
+    far = np.abs(vertices).max() > 100 * mesh.scale
+    if kind == "glb":  # Its vertices are float32, and a node's place is not.
+        center = mesh.bounds.mean(axis=0) * far
+        scene = trimesh.Scene()
+        scene.add_geometry(mesh.apply_translation(-center), transform=trimesh.transformations.translation_matrix(center))
+        content = scene.export(file_type=kind)
+    elif kind == "stl":
+        content = mesh.export(file_type="stl_ascii" if far else "stl")
+    else:
+        content = mesh.export(file_type=kind, digits=max(8, 8 - int(np.log10(mesh.scale))))
+    write_bytes(path, content.encode() if isinstance(content, str) else content)
+
+
+class MeshFiles:
+    def __init__(self, folder: Path, names: list[str]) -> None:
+        self.folder, self.suffix = folder, ".ply"
+        self.stems = dict(zip(names, short_names(names), strict=True))
+
+    @classmethod
+    def of_inputs(cls, target: Path, inputs: list[Path], single: bool = True) -> Self:
+        """Named by each input's stem. `target` is a folder or, if one input gives a `single` mesh, its file."""
+        files = cls(target, [])
+        bare = [path.absolute().parent / path.stem for path in inputs]
+        uses = Counter(bare)
+        names = [
+            f"{name}-{path.suffix[1:]}" if uses[name] > 1 else str(name)
+            for name, path in zip(bare, inputs, strict=True)
+        ]
+        files.stems = dict(zip(map(str, inputs), short_names(names), strict=True))
+        if names_a_mesh(target):
+            if len(inputs) != 1 or not single:
+                raise UserError(f"--output {target} is one file, and there will be several meshes. Name a folder.")
+            files.folder, files.suffix, files.stems = target.parent, target.suffix, {str(inputs[0]): target.stem}
+        return files
+
+    def add_between(self, first: str, second: str, index: int) -> str:
+        """Make room for a blend of two meshes. Returns its name."""
+        name = f"blend {index} of {first} and {second}"
+        self.stems[name] = f"{self.stems[first]}-to-{self.stems[second]}-{index:02}"
+        return name
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{self.stems[name]}{self.suffix}"
+
+    def check(self) -> Self:
+        """Refuse now what could not be written later."""
+        require_writable(*map(self.path, self.stems))
+        return self
+
+    def write(self, name: str, mesh: "Trimesh", frame: Frame | None) -> bool:
+        """Write a mesh in the units that `frame` came from. An empty mesh leaves no file, and gives False."""
+        if len(mesh.faces):
+            write_mesh(self.path(name), (frame or Frame()).restore(mesh.vertices), mesh.faces)
+        else:
+            clear(self.path(name))  # An earlier result would pass for this one.
+            log.warning(f"{name}: the model gives it no surface.", extra={"every_process": True})
+        return bool(len(mesh.faces))
+
+    def announce(self, written: dict[str, bool]) -> None:
+        """Say where the meshes are, and fail if one is missing."""
+        if any(written.values()):
+            log.info(f"Meshes: {self.path(*self.stems) if len(self.stems) == 1 else self.folder}")
+        if empty := [name for name, is_there in written.items() if not is_there]:
+            raise UserError(
+                f"No surface was found for {some(empty)}: the field is nowhere negative. Train longer, or check "
+                "that the input is like the training shapes and turned as they are."
+            )
