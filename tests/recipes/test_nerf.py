@@ -14,6 +14,7 @@ from benchmarks.processes import Job
 from recipes import nerf
 from recipes.data.photos import toy_scene
 from recipes.models.radiance.rendering import Rays, Scene
+from tests.colmap import require_colmap
 from tests.helpers import arguments, assert_identical, call, contents, losses, refusal, results, rows, weights
 from tests.promises import faults
 
@@ -137,6 +138,7 @@ def test_a_loss_that_the_model_cannot_give_is_refused():
 def test_bare_photos_get_the_poses_of_the_published_capture(real_data):
     from scipy.spatial import procrustes
 
+    require_colmap()
     published = json.loads((real_data / "fox" / "transforms.json").read_text())["frames"]
     Path("photos").mkdir()
     for file in sorted((real_data / "fox" / "images").iterdir())[:20:2]:

@@ -8,14 +8,15 @@ from accelerate.utils import gather_object
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import visible_files, write_json
+from common.files import write_json
 from recipes.data.photos import colmap, transforms
-from recipes.data.photos.views import IMAGE_SUFFIXES, Capture
+from recipes.data.photos.listing import IMAGE_SUFFIXES, photos_in
+from recipes.data.photos.views import Capture
 
 
 def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int) -> Capture:
     """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`."""
-    photos = visible_files(folder, IMAGE_SUFFIXES)
+    photos = photos_in(folder)
     photos = [path for path in photos if path.parent == folder] or photos
     if not photos:
         raise UserError(

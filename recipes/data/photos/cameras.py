@@ -86,6 +86,12 @@ class Camera:
             tangential=(-self.tangential[1], self.tangential[0]),
         )
 
+    def mirrored(self) -> "Camera":
+        """For an image whose left and right are swapped."""
+        tangential = (self.tangential[0], -self.tangential[1])
+        pose = self.camera_to_world * [-1, 1, 1, 1]
+        return replace(self, camera_to_world=pose, cx=self.width - self.cx, tangential=tangential)
+
     def project(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For [P, 3] points: [P] pixels that show them, counted row by row, or −1; and [P] depths along the rays."""
         world_to_camera = points.new_tensor(np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]])

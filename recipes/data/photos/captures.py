@@ -12,17 +12,19 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from common.console import log
 from common.devices import cores_per_process
 from common.errors import UserError, some
-from common.files import any_case
 from common.run import Run
 from common.spec import Location, RunSpec
-from recipes.data.photos import colmap, transforms
+from recipes.data.photos import transforms
 from recipes.data.photos.bare_photos import read_bare_photos
+from recipes.data.photos.colmap_folders import MODEL_FILES, find_models, read_largest
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
+from recipes.data.photos.masks import with_masks
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
+"""The usual places of a COLMAP model. `find_models` also knows of other numbers than 0."""
 
 
 class PhotoSpec(RunSpec):
@@ -62,10 +64,10 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
     """Call it on all processes. Poses are found, or the scene is generated, if `cache` does not have them yet.
 
     Args:
-        cache: the folder that keeps a generated scene in `generated-N`, and bare photos' poses in `prepared`.
+        cache: a folder that keeps a generated scene in `generated-N`, and found or chosen poses in `prepared`.
         keep_poses: whether a model depends on the poses in `cache`. Photos that differ from those are then left out.
     """
-    capture = _read(spec, data := _data(spec, cache), cache, keep_poses)
+    capture = _read(spec, data := _data(spec, cache), cache / "prepared", keep_poses)
     if capture.val and not data.is_dir() and "val" in data.stem.lower():  # The file of that split was named.
         capture = replace(capture, test=[])
     if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
@@ -98,9 +100,30 @@ def _data(spec: PhotoSpec, cache: Path) -> Path:
     raise UserError(f"data: there is no {spec.data}. Check the path.")
 
 
-def _read(spec: PhotoSpec, data: Path, cache: Path, keep_poses: bool) -> Capture:
+def _read(spec: PhotoSpec, data: Path, kept: Path, keep_poses: bool) -> Capture:
     folder = data if data.is_dir() else data.parent
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.name[0] != "."}
+    if capture := _read_named(spec, data, files):
+        return with_masks(capture, folder, of_colmap=False)
+    if listings := find_models(folder):
+        capture = read_largest(folder, listings, spec.downscale, kept / "colmap.json", keep_poses)
+        return with_masks(capture, folder, of_colmap=True)
+    if data.is_file():
+        raise UserError(
+            f"{data} is part of a COLMAP model, and there is no cameras.bin or cameras.txt beside it. Restore it."
+        )
+    described = [path for name, path in files.items() if name.endswith(".json") and _lists_cameras(path)]
+    training = [path for path in described if "train" in path.name.lower()] or described
+    if len(training) > 1:
+        raise UserError(f"{folder} has several camera files: {some(x.name for x in training)}. Set `data` to one.")
+    if training:
+        return _read(spec, training[0], kept, keep_poses)
+    capture = read_bare_photos(files.get("images", folder), kept, keep_poses, spec.threads or cores_per_process())
+    return with_masks(capture, folder, of_colmap=True)
+
+
+def _read_named(spec: PhotoSpec, data: Path, files: dict[str, Path]) -> Capture | None:
+    """From the camera file that `data` is, or from one of a known name among its `files`. None leaves it to COLMAP."""
     asked = files.keys() if data.is_dir() else {data.name.lower()}
     blender = {split: files[name] for split in transforms.SPLITS if (name := f"transforms_{split}.json") in files}
     if "train" in blender and asked & {file.name.lower() for file in blender.values()}:
@@ -109,23 +132,9 @@ def _read(spec: PhotoSpec, data: Path, cache: Path, keep_poses: bool) -> Capture
         return transforms.read_transforms(files["transforms.json"], spec.downscale)
     if "poses_bounds.npy" in asked:
         return read_llff(files["poses_bounds.npy"], spec.downscale, spec.spherify)
-    if data.is_file():
-        return (
-            _read_fovnerf(data, files)
-            if _has_key(data, "centers")
-            else transforms.read_transforms(data, spec.downscale)
-        )
-    images = files.get("images", folder)
-    for model in (any_case(folder, f"{name}/cameras.{kind}") for name in COLMAP_FOLDERS for kind in ("bin", "txt")):
-        if model.is_file():
-            return colmap.read_colmap(model, files.get(f"images_{spec.downscale}", images))
-    described = [path for name, path in files.items() if name.endswith(".json") and _lists_cameras(path)]
-    training = [path for path in described if "train" in path.name.lower()] or described
-    if len(training) > 1:
-        raise UserError(f"{folder} has several camera files: {some(x.name for x in training)}. Set `data` to one.")
-    if training:
-        return _read(spec, training[0], cache, keep_poses)
-    return read_bare_photos(images, cache / "prepared", keep_poses, spec.threads or cores_per_process())
+    if data.is_dir() or data.name.lower() in MODEL_FILES:
+        return None
+    return _read_fovnerf(data, files) if _has_key(data, "centers") else transforms.read_transforms(data, spec.downscale)
 
 
 def _lists_cameras(path: Path) -> bool:

@@ -1,4 +1,7 @@
-"""A COLMAP model's files. pycolmap reads on past the end of binary ones, and text only as it writes it itself."""
+"""A COLMAP model's files. pycolmap reads on past the end of binary ones, and text only as it writes it itself.
+
+COLMAP's process imports this, so it must not import torch.
+"""
 
 import mmap
 import tempfile
@@ -7,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from common.errors import require_at_most
-from recipes.data.photos.views import IMAGE_SUFFIXES
+from recipes.data.photos.listing import IMAGE_SUFFIXES
 
 MAX_MODEL_BYTES = 8 << 30
 PARTS = ("cameras", "images", "points3D", "rigs", "frames")

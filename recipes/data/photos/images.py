@@ -1,22 +1,18 @@
 """Image files to 8-bit pixels that fit their cameras."""
 
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from common.errors import OverLimit, UserError, reading, require_at_most
-from recipes.data.photos.cameras import MAX_PIXELS, Camera
-from recipes.data.photos.renders import to_bytes
+from common.errors import UserError
+from recipes.data.photos.cameras import Camera
+from recipes.data.photos.image_files import QUARTER_TURNS, Orientation, image_size, read_header, read_image, read_zeros
 from recipes.data.photos.views import View
 
-QUARTER_TURNS = {8: 1, 3: 2, 6: 3}
-"""By EXIF orientation, the anticlockwise turns that set a photo upright."""
+__all__ = ["QUARTER_TURNS", "Fitted", "image_size", "read_image"]
 
 
 @dataclass(frozen=True)
@@ -27,22 +23,19 @@ class Fitted:
     camera: Camera
     turns: int
     factor: int
+    mirrored: bool = False
 
     @classmethod
     def of(cls, view: View, downscale: int, max_side: int | None) -> "Fitted":
         """Reads no more than the image's header."""
-        with _opened(view.image) as image:
-            size, exif = image.size, Image.Exif()
-            exif.load(image.info.get("exif", b""))
-        camera, turns = view.camera, QUARTER_TURNS.get(exif.get(ExifTags.Base.Orientation, 1), 0)
+        header, camera = read_header(view.image), view.camera
+        size, orientation = header.size, header.orientation
         if view.stretch:
-            turns = 0
+            orientation = Orientation()
         elif _same_shape(size, camera):  # As COLMAP has it: the camera is that of the pixels as they are stored.
-            camera = camera.resized(*size)
-            for _ in range(turns):
-                camera = camera.turned()
-        elif turns % 2 and _same_shape(size[::-1], camera):
-            camera = camera.resized(*size[::-1])
+            camera = orientation.of_camera(camera.resized(*size))
+        elif (orientation.turns + header.applied.turns) % 2 and _same_shape(size[::-1], camera):
+            camera = header.applied.of_camera(camera.resized(*size[::-1]))
         else:
             raise UserError(
                 f"{view.image} is {size[0]}×{size[1]}, and its intrinsics are for {camera.width}×{camera.height}, "
@@ -51,7 +44,7 @@ class Fitted:
         # The file may be a reduced copy already, and `downscale` counts from the size that the intrinsics are for.
         longest, stated = max(camera.width, camera.height), max(view.camera.width, view.camera.height)
         factor = max(1, round(downscale * min(1, longest / stated)), math.ceil(longest / (max_side or longest)))
-        return cls(view, camera.reduced(factor), turns, factor)
+        return cls(view, camera.reduced(factor), orientation.turns, factor, orientation.mirrored)
 
     def pixels(self) -> np.ndarray:
         """[H, W, 4] RGBA, with straight alpha."""
@@ -59,50 +52,33 @@ class Fitted:
 
     def counted(self) -> np.ndarray:
         """[H, W] whether each pixel is learnt from and scored."""
-        if self.view.mask is None:
-            return np.ones((self.camera.height, self.camera.width), bool)
-        mask, size = read_image(self.view.mask), image_size(self.view.image)
-        if not _same_shape(mask.size, replace(self.camera, width=size[0], height=size[1])):
-            raise UserError(f"{self.view.mask} has another shape than {self.view.image}. Make the mask again.")
+        counted = np.ones((self.camera.height, self.camera.width), bool)
+        for path, read in ((self.view.mask, read_image), (self.view.dynamic_mask, read_zeros)):
+            if path:
+                counted &= self._white(path, read(path))
+        return counted
+
+    def _white(self, path: Path, mask: Image.Image) -> np.ndarray:
+        """[H, W] where a mask is white. It may be of any size, and lie as the photo is stored or be upright."""
+        size, own = image_size(self.view.image), read_header(path).orientation
+        stored = replace(self.camera, width=size[0], height=size[1])
+        if own != Orientation() or not _same_shape(mask.size, stored):
+            mask = Orientation(self.mirrored, self.turns).inverse.of_image(own.of_image(mask))
+        if not _same_shape(mask.size, stored):
+            raise UserError(f"{path} has another shape than {self.view.image}. Make the mask again.")
         pixels = self._fit(mask.resize(size, Image.Resampling.NEAREST))
-        return np.minimum(pixels[..., :3].max(axis=-1), pixels[..., 3]) > (
-            0 if np.asarray(mask)[..., :3].max() <= 1 else 127
-        )
+        threshold = 0 if np.asarray(mask)[..., :3].max() <= 1 else 127
+        return np.minimum(pixels[..., :3].max(axis=-1), pixels[..., 3]) > threshold
 
     def _fit(self, image: Image.Image) -> np.ndarray:
         if self.view.stretch:  # The pixel before, not the nearest, as in the original.
             height, width = self.view.camera.height, self.view.camera.width
             rows, columns = np.arange(height) * image.height // height, np.arange(width) * image.width // width
             image = Image.fromarray(np.asarray(image)[rows][:, columns])
-        image = image.rotate(90 * self.turns, expand=True)
+        image = Orientation(self.mirrored, self.turns).of_image(image)
         # Each channel by itself, as the papers do; Pillow would weight the colours by alpha.
         channels = [np.asarray(channel.reduce(self.factor)) for channel in image.split()]
         return np.stack(channels, axis=-1)[: self.camera.height, : self.camera.width]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    """An image of which only the header has been read. Our limit lies between Pillow's warning and its error."""
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    with reading(path, "an image"):
-        try:
-            with Image.open(path) as image:
-                require_at_most(image.width * image.height, MAX_PIXELS, "pixels")
-                yield image
-        except Image.DecompressionBombError:
-            raise OverLimit(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
-
-
-def image_size(path: Path) -> tuple[int, int]:
-    with _opened(path) as image:
-        return image.size
-
-
-def read_image(path: Path) -> Image.Image:
-    with _opened(path) as image:
-        if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey images rather than scale them.
-            return Image.fromarray(to_bytes(np.asarray(image) / (1 if image.mode == "F" else 65535))).convert("RGBA")
-        return image.convert("RGBA")
 
 
 def _same_shape(size: tuple[int, int], camera: Camera) -> bool:

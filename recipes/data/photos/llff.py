@@ -5,12 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError, reading
-from common.files import any_case, visible_files
+from common.console import log
+from common.errors import UserError, reading, some
+from common.files import any_case, plain_name
 from recipes.data.arrays import read_array
 from recipes.data.photos.cameras import Camera
-from recipes.data.photos.images import image_size
-from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture, View, describing
+from recipes.data.photos.colmap import read_models
+from recipes.data.photos.colmap_folders import find_models
+from recipes.data.photos.image_files import image_size
+from recipes.data.photos.listing import photos_in
+from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, View, describing, report_missing
 
 
 def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
@@ -20,9 +24,8 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
             raise ValueError(f"it has shape {list(rows.shape)}, not [N, 17]")
     reduced = any_case(file.parent, f"images_{downscale}")
     folder = reduced if reduced.is_dir() else any_case(file.parent, "images")
-    images = [path for path in visible_files(folder, IMAGE_SUFFIXES) if path.parent == folder]
-    if len(images) != len(rows):
-        raise UserError(f"{file} has {len(rows)} poses, and {folder} has {len(images)} images. They must match.")
+    photos = [path for path in photos_in(folder) if path.parent == folder]
+    images = photos if len(photos) == len(rows) else _images_by_colmap(file, rows, folder, photos)
 
     cameras = []
     for image, row in zip(images, rows, strict=True):
@@ -32,7 +35,7 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
                 raise ValueError(f"its bounds are {row[15]} and {row[16]}")
             pose = np.stack([right, -down, back, position], axis=1)
             camera = Camera(pose, round(width), round(height), focal, focal, width / 2, height / 2)
-            size = np.array(image_size(image))
+            size = np.array(image_size(image) if image in photos else (0, 0))
             if folder == reduced and np.abs(size - np.array([width, height]) / downscale).max() <= 1:
                 # The original divides the focal length by the factor, however the sides were rounded.
                 width, height = (size * downscale).tolist()
@@ -52,7 +55,50 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
         with describing(file, image.name):
             depths = (near, 1 / (0.25 / near + 0.75 / far), far)
             views.append(View(image.name, replace(camera, camera_to_world=pose), image, depths=depths))
-    return Capture(views, bounds=(0.9 * float(bounds.min()), float(bounds.max())))
+    return Capture(
+        sorted((x for x in views if x.image in photos), key=lambda x: x.image),
+        bounds=(0.9 * float(bounds.min()), float(bounds.max())),
+    )
+
+
+def _images_by_colmap(file: Path, rows: np.ndarray, folder: Path, photos: list[Path]) -> list[Path]:
+    """The photo of each row, which may be gone. Rows have no names, but the model that they were copied from has."""
+    counts = f"{file} has {len(rows)} poses, and {folder} has {len(photos)} images."
+    if not (listings := find_models(file.parent)):
+        raise UserError(
+            f"{counts} They must match: take out the photos without a pose, or put COLMAP's sparse/0 beside the file."
+        )
+    matrices = rows[:, :15].reshape(-1, 3, 5)
+    # A copy in images_N may have another suffix than COLMAP saw.
+    by_stem = {plain_name(photo.stem): photo for photo in photos}
+    for listing, model in read_models(listings).items():
+        if len(model) < len(rows):
+            continue
+        theirs = np.array([photo["camera_to_world"] for photo in model])[:, :3]
+        order = _matching(matrices[..., 3], -matrices[..., 2], theirs[..., 3], theirs[..., 2])
+        if order is None:
+            continue
+        names = [Path(model[index]["name"].replace("\\", "/")) for index in order]
+        images = [by_stem.get(plain_name(name.stem), folder / name) for name in names]
+        report_missing(file, [str(image) for image in images if image not in photos], len(images), tolerated=True)
+        if unplaced := [photo.name for photo in photos if photo not in images]:
+            log.warning(f"{counts} By {listing.parent}, there is no pose for {some(unplaced)}, which are left out.")
+        return images
+    model_folder = listings[0].parent
+    raise UserError(
+        f"{counts} {model_folder} has other poses, so cannot tell whose they are. Set `data` to that folder."
+    )
+
+
+def _matching(positions: np.ndarray, axes: np.ndarray, others: np.ndarray, other_axes: np.ndarray) -> list[int] | None:
+    """For each camera, which of the others it is, all given by [·, 3] positions and axes. None if one is not there."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    size = np.ptp(others, axis=0).max() or 1.0
+    gaps = np.nan_to_num(cdist(positions, others) / size + cdist(axes, other_axes), nan=1.0, posinf=1.0)
+    ours, theirs = linear_sum_assignment(gaps)
+    return theirs.tolist() if (gaps[ours, theirs] < 1e-3).all() else None
 
 
 def nearest_to_axes(positions: np.ndarray, directions: np.ndarray) -> np.ndarray:

@@ -27,8 +27,8 @@ class Pixels:
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
         self._ends = torch.tensor(self._starts[1:], device=device)
         self._rgba = torch.empty(len(self), 4, dtype=torch.uint8, device=device)
-        has_masks = any(view.mask for view in views)
-        self._counted = torch.empty(len(self), dtype=torch.bool, device=device) if has_masks else None
+        masks = [mask for view in views for mask in (view.mask, view.dynamic_mask) if mask]
+        self._counted = torch.empty(len(self), dtype=torch.bool, device=device) if masks else None
 
         def load(index: int) -> None:
             self._rgba[self._span(index)] = torch.from_numpy(fitted[index].pixels()).flatten(0, 1)
@@ -38,7 +38,9 @@ class Pixels:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(load, range(len(views))))
         if self._counted is not None and not self._counted.any():
-            raise UserError(f"{views[0].mask} and the other masks are black all over. Black marks what to ignore.")
+            if any(view.dynamic_mask for view in views):
+                raise UserError(f"{masks[0]} and the other masks hide every pixel. In a dynamic_mask, black is kept.")
+            raise UserError(f"{masks[0]} and the other masks are black all over. Black marks what to ignore.")
         if spec.alpha == "drop":
             self._rgba[:, 3] = 255
 

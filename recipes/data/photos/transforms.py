@@ -13,7 +13,7 @@ import numpy as np
 from common.errors import reading, some
 from common.files import write_json
 from recipes.data.photos.cameras import Camera
-from recipes.data.photos.images import image_size
+from recipes.data.photos.image_files import image_size
 from recipes.data.photos.placement import origin_of
 from recipes.data.photos.views import (
     MAX_CAMERA_BYTES,

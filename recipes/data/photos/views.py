@@ -9,8 +9,8 @@ from common.console import log
 from common.errors import UserError, some
 from common.files import plain_name
 from recipes.data.photos.cameras import Camera
+from recipes.data.photos.listing import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
 MAX_CAMERA_BYTES = 256 << 20
 
 
@@ -25,6 +25,8 @@ class View:
     """Of the nearest, the typical and the farthest thing in view, where the data tells."""
     stretch: bool = False
     """Fit an image of any size to the camera, as FoV-NeRF does, rather than the camera to the image."""
+    dynamic_mask: Path | None = None
+    """instant-ngp's kind of mask: an image that is anything but black where this one is to be ignored."""
 
 
 @dataclass

@@ -1,11 +1,9 @@
+import itertools
 import math
 
 import numpy as np
-import pycolmap
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from recipes.data.photos.cameras import Camera, Cameras
@@ -13,6 +11,7 @@ from recipes.data.photos.flight import fly_through
 from recipes.data.photos.fusion import fuse
 from recipes.data.photos.renders import Shot
 from recipes.models.radiance.rendering import Scene
+from tests.colmap import with_pycolmap
 
 LEVEL = np.eye(4)[:3]
 TILTED = np.column_stack([Rotation.from_rotvec([0.3, -0.8, 0.5]).as_matrix(), [1, 2, 3]])
@@ -38,18 +37,21 @@ def test_the_first_pixel_is_up_and_left_of_a_camera_that_looks_along_minus_z(cen
     assert (rays.directions[5] - rays.directions[0]).tolist() == pytest.approx([0.1, -0.05, 0])
 
 
-@given(st.floats(-0.2, 0.3), st.floats(-0.05, 0.05), st.floats(-0.01, 0.01), st.floats(-0.01, 0.01), st.booleans())
-def test_rays_through_a_distorting_lens_go_where_colmap_projects_them(k1, k2, third, fourth, fisheye):
-    radial, tangential = ((k1, k2, third, fourth), (0, 0)) if fisheye else ((k1, k2, 0, 0), (third, fourth))
-    camera = Camera(TILTED, 12, 9, 11, 12, 6.3, 4.2, radial, tangential, fisheye)
-    model = "OPENCV_FISHEYE" if fisheye else "OPENCV"
-    theirs = pycolmap.Camera(model=model, width=12, height=9, params=[11, 12, 6.3, 4.2, k1, k2, third, fourth])
-    rays = rays_of(camera)
-    seen = theirs.img_from_cam(rays.directions.double().numpy() @ TILTED[:, :3] * [1, -1, -1])
-    np.testing.assert_allclose(seen, np.stack(np.divmod(np.arange(108), 12)[::-1], axis=1) + 0.5, atol=1e-3)
-    pixels, depths = camera.project(rays.at(torch.full((108, 1), 2.5))[:, 0])
-    assert pixels.tolist() == list(range(108))
-    np.testing.assert_allclose(depths, 2.5, rtol=1e-5)
+@pytest.mark.parametrize("model", ["OPENCV", "OPENCV_FISHEYE"])
+def test_rays_through_a_distorting_lens_go_where_colmap_projects_them(model):
+    fisheye, cases = model == "OPENCV_FISHEYE", []
+    for k1, k2, *rest in itertools.product([-0.2, 0, 0.3], [-0.05, 0.05], [-0.01, 0.01], [-0.01, 0.01]):
+        radial, tangential = ((k1, k2, *rest), (0, 0)) if fisheye else ((k1, k2, 0, 0), tuple(rest))
+        camera = Camera(TILTED, 12, 9, 11, 12, 6.3, 4.2, radial, tangential, fisheye)
+        rays = rays_of(camera)
+        pixels, depths = camera.project(rays.at(torch.full((108, 1), 2.5))[:, 0])
+        assert pixels.tolist() == list(range(108))
+        np.testing.assert_allclose(depths, 2.5, rtol=1e-5)
+        directions = rays.directions.double().numpy() @ TILTED[:, :3] * [1, -1, -1]
+        cases.append([[11, 12, 6.3, 4.2, k1, k2, *rest], directions.tolist()])
+    theirs = "pycolmap.Camera(model=model, width=12, height=9, params=params).img_from_cam(np.array(directions))"
+    for seen in with_pycolmap(f"[{theirs}.tolist() for params, directions in cases]", model=model, cases=cases):
+        np.testing.assert_allclose(seen, np.stack(np.divmod(np.arange(108), 12)[::-1], axis=1) + 0.5, atol=1e-3)
 
 
 def test_a_turned_or_reduced_camera_has_the_rays_of_its_image():

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pycolmap
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -15,6 +14,7 @@ from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import write_transforms
+from tests.colmap import require_colmap, with_pycolmap
 from tests.helpers import REFERENCE
 
 POSE = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 4], [0, 0, 0, 1]]
@@ -48,6 +48,7 @@ def write_capture(frames=({},), top=None, folder="data", image=None):
 
 def write_colmap(camera="PINHOLE 12 8 10 11 6 4"):
     """One camera at (1, 2, 3) that looks along +x with +z up, and three points before it."""
+    require_colmap()
     write_capture()
     Path("data/transforms.json").unlink()
     (model := Path("data/sparse/0")).mkdir(parents=True)
@@ -205,7 +206,7 @@ def test_a_benchmarks_missing_image_is_an_error(scene, lost, message):
 def test_colmaps_world_to_camera_pose_becomes_ours(binary):
     write_colmap("SIMPLE_RADIAL 12 8 10 6 4 0.1")
     if binary:
-        pycolmap.Reconstruction("data/sparse/0").write_binary("data/sparse")
+        with_pycolmap("pycolmap.Reconstruction('data/sparse/0').write_binary('data/sparse')")
         shutil.rmtree("data/sparse/0")
     (view,) = capture_of("data").train
     np.testing.assert_allclose(view.camera.camera_to_world, [[0, 0, -1, 1], [-1, 0, 0, 2], [0, 1, 0, 3]], atol=1e-12)
@@ -223,11 +224,17 @@ def test_an_unknown_colmap_camera_is_refused(camera, message):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pycolmap", None)
+    write_capture([{}] * 3)
+    Path("data/transforms.json").unlink()
     with pytest.raises(UserError, match=r"pip install 'neural-3d-recipes\[colmap\]'"):
-        capture_of(write_colmap())
+        capture_of("data")
+    Path("data/cameras.txt").touch()
+    with pytest.raises(UserError, match=r"Reading .*data needs pycolmap"):
+        capture_of("data")
 
 
 def test_photos_that_do_not_register_are_named():
+    require_colmap()
     Path("data").mkdir()
     for index in range(3):
         Image.fromarray(np.random.default_rng(index).integers(0, 256, (64, 64), dtype=np.uint8)).save(
@@ -305,9 +312,13 @@ def test_real_captures_load(real_data):
     fox = capture_of(real_data / "fox")
     assert [view.image.stem for view in fox.test] == ["0001", "0012", "0027", "0042", "0073", "0089", "0110"]
     assert len(fox.train) == 43
-    model = pycolmap.Reconstruction(real_data / "colmap_maupertuis" / "sparse" / "0")
+    observations = with_pycolmap(
+        "{image.name: [[*x.xy, *model.point3D(x.point3D_id).xyz] for x in image.get_observation_points2D()]"
+        " for model in [pycolmap.Reconstruction(folder)] for image in model.images.values()}",
+        folder=str(real_data / "colmap_maupertuis" / "sparse" / "0"),
+    )
     for view in capture_of(real_data / "colmap_maupertuis", holdout_every=None).train:
-        seen = model.find_image_with_name(view.name).get_observation_points2D()
-        pixels, _ = view.camera.project(torch.tensor(np.array([model.point3D(x.point3D_id).xyz for x in seen])))
+        seen = np.array(observations[view.name])
+        pixels, _ = view.camera.project(torch.tensor(seen[:, 2:]))
         found = np.stack(np.divmod(pixels.numpy(), view.camera.width)[::-1], axis=1) + 0.5
-        assert np.median(np.linalg.norm(found - [x.xy for x in seen], axis=1)) < 1
+        assert np.median(np.linalg.norm(found - seen[:, :2], axis=1)) < 1

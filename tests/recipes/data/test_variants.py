@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pycolmap
 import pytest
 from PIL import Image
 
@@ -19,6 +18,7 @@ from recipes.data.splits import MeshFolder
 from recipes.data.sweeps.datasets import DatasetSpec, list_pairs
 from recipes.data.sweeps.pairs import read_pair
 from recipes.legacy import nerf
+from tests.colmap import with_pycolmap
 from tests.helpers import REFERENCE
 from tests.recipes.data.test_captures import capture_of, write_capture, write_colmap
 from tests.recipes.data.test_files import BOX, POINTS, box_as, table
@@ -146,7 +146,7 @@ def test_colmaps_text_may_be_saved_by_any_editor_and_name_photos_with_spaces():
 def test_a_colmap_model_that_is_cut_short_is_refused(name):
     write_colmap()
     if name.endswith(".bin"):
-        pycolmap.Reconstruction("data/sparse/0").write_binary("data/sparse/0")
+        with_pycolmap("pycolmap.Reconstruction('data/sparse/0').write_binary('data/sparse/0')")
     file = Path("data/sparse/0", name)
     file.write_bytes(file.read_bytes()[:-24])
     with pytest.raises(UserError, match="cut short" if name.endswith(".bin") else "ID 3 does not exist"):

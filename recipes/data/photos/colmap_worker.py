@@ -1,0 +1,96 @@
+"""The only program that imports pycolmap. It and torch each bring an OpenMP runtime, and the two abort on macOS.
+
+So nothing here may import torch. It does the job in `job.json` of the folder that it is given, and writes
+`answer.json` there. It ends as soon as its standard input closes, which is when its parent has ended.
+"""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError, reading
+from recipes.data.photos.colmap_files import read_model
+
+MAX_EXHAUSTIVE = 200
+"""More photos than this are taken for a video, and each is matched only with its neighbours by name."""
+MATCHING_SIDE = 1600
+MIN_PHOTOS = 3
+
+Posed = dict[str, Any]
+"""A photo's `name`, [4, 4] `camera_to_world` in OpenCV's axes, `depths`, `model`, `params`, `width` and `height`."""
+
+
+def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[list[Posed] | str]:
+    """For each `cameras.bin` or `cameras.txt`, the photos of its model or why it cannot be read."""
+    models: list[list[Posed] | str] = []
+    for listing in map(Path, listings):
+        try:
+            with reading(listing, "a COLMAP model, with `images` and `points3D` beside it"):
+                models.append(_posed(read_model(pycolmap, listing)))  # Only `_posed` finds that points3D is cut short.
+        except UserError as error:
+            models.append(str(error))
+    return models
+
+
+def reconstruct(
+    pycolmap: ModuleType, work: Path, folder: str, names: list[str], one_camera: bool, threads: int
+) -> list[Posed]:
+    """The largest set of the photos that fit together."""
+    database, limits = work / "features.db", {"num_threads": threads}
+    mode = pycolmap.CameraMode.SINGLE if one_camera else pycolmap.CameraMode.AUTO
+    pycolmap.set_random_seed(0)
+    pycolmap.Database.open(database).close()
+    pycolmap.import_images(database, folder, mode, names)  # Numbers them in order, which threads would not.
+    extraction = limits | {"max_image_size": MATCHING_SIDE}
+    pycolmap.extract_features(database, folder, names, mode, extraction_options=extraction)
+    match = pycolmap.match_exhaustive if len(names) <= MAX_EXHAUSTIVE else pycolmap.match_sequential
+    match(database, limits, verification_options={"ransac": {"random_seed": 0}})
+    options = {"num_threads": 1, "random_seed": 0, "min_model_size": MIN_PHOTOS, "extract_colors": False}
+    models = pycolmap.incremental_mapping(database, folder, work, options).values()
+    return _posed(max(models, key=lambda model: model.num_reg_images())) if models else []
+
+
+def _posed(model: Any) -> list[Posed]:
+    photos = []
+    for image in sorted((image for image in model.images.values() if image.has_pose), key=lambda image: image.name):
+        pose, camera = np.linalg.inv(np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])), image.camera
+        points = np.array([model.point3D(seen.point3D_id).xyz for seen in image.get_observation_points2D()])
+        depths = (points.reshape(-1, 3) - pose[:3, 3]) @ pose[:3, 2].copy()
+        photos.append(
+            {
+                "name": image.name,
+                "camera_to_world": pose.tolist(),
+                "depths": np.percentile(depths[depths > 0], [1, 50, 99]).tolist() if (depths > 0).any() else [],
+                "model": camera.model.name,
+                "params": dict(zip(camera.params_info.split(", "), camera.params.tolist(), strict=False)),
+                "width": camera.width,
+                "height": camera.height,
+            }
+        )
+    return photos
+
+
+def _end_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    import pycolmap
+
+    pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
+    work = Path(sys.argv[1])
+    job = json.loads((work / "job.json").read_bytes())
+    answer = (read if "listings" in job else reconstruct)(pycolmap, work, **job)
+    (work / "answer.json").write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

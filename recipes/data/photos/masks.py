@@ -1,0 +1,100 @@
+"""Masks that no camera file lists, and that their makers find by name."""
+
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from common.console import log
+from common.errors import some
+from common.files import plain_name
+from recipes.data.photos.listing import IMAGE_SUFFIXES, MASK_FOLDER, photo_named_by
+from recipes.data.photos.views import Capture, View
+
+PHOTO_FOLDER = re.compile(r"images(_\d+)?|input")
+
+
+def with_masks(capture: Capture, root: Path, of_colmap: bool) -> Capture:
+    """The capture with the masks whose meaning their names tell. Other masks are named in a warning.
+
+    Args:
+        root: the folder of the capture.
+        of_colmap: whether the poses are COLMAP's, so that `masks` is the folder of its masks too.
+    """
+    search, unread = _Search(root), []
+
+    def masked(view: View) -> View:
+        in_folder, beside = search.in_mask_folder(view.image), search.beside(view.image)
+        # `a.jpg.png` is COLMAP's own spelling, and `a.jpg.mask.png` RealityCapture's. In both, black is ignored.
+        name = plain_name(view.image.name)
+        known = [x for x in in_folder if plain_name(x.stem) == name or (of_colmap and _is_in_colmaps_folder(x))]
+        known += [x for x in beside if plain_name(x.stem) == f"{name}.mask"]
+        view = replace(view, mask=view.mask or next(iter(known), None), dynamic_mask=search.dynamic(view.image))
+        if not (view.mask or view.dynamic_mask):
+            unread.extend(in_folder + beside)
+        return view
+
+    train, val, test = ([masked(view) for view in views] for views in (capture.train, capture.val, capture.test))
+    if used := [mask for view in train + val + test for mask in (view.mask, view.dynamic_mask) if mask]:
+        log.info(f"{len(used)} masks say which pixels to ignore: {some(used, 1)}.")
+    if unread:
+        log.warning(
+            f"{some(unread, 2)} may be masks, and are not used, as their names do not tell what they hide. To ignore "
+            "what is black in them, give them as mask_path in a transforms.json; `prepare --output` writes one."
+        )
+    return replace(capture, train=train, val=val, test=test)
+
+
+class _Search:
+    """Looks for the masks of photos, and lists each folder once."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_photo, self._mask_folders = cache(_images_by_photo), cache(_mask_folders)
+
+    def dynamic(self, photo: Path) -> Path | None:
+        """instant-ngp's mask lies beside the photo, or beside the full-sized one of which this is a copy."""
+        top, within = self._place(photo)
+        for folder in (photo.parent, top / "images" / within.parent):
+            if found := self._by_photo(folder).get((f"dynamic_mask_{plain_name(photo.stem)}", False)):
+                return found[0]
+        return None
+
+    def beside(self, photo: Path) -> list[Path]:
+        return self._named_after(photo, photo.parent, alike=False)
+
+    def in_mask_folder(self, photo: Path) -> list[Path]:
+        top, within = self._place(photo)
+        folders = [masks / part for masks in self._mask_folders(top) for part in dict.fromkeys([within.parent, Path()])]
+        return [mask for folder in folders for mask in self._named_after(photo, folder, alike=True)]
+
+    def _named_after(self, photo: Path, folder: Path, alike: bool) -> list[Path]:
+        keys = [(plain_name(photo.name), True), (plain_name(photo.stem), True), (plain_name(photo.stem), False)]
+        return [mask for key in keys[: 2 + alike] for mask in self._by_photo(folder).get(key, [])]
+
+    def _place(self, photo: Path) -> tuple[Path, Path]:
+        """The folder in which a folder of masks would be, and the photo's path among the photos."""
+        for folder in photo.parents[:3]:
+            if PHOTO_FOLDER.fullmatch(plain_name(folder.name)):
+                return folder.parent, photo.relative_to(folder)
+            if folder == self._root:
+                return folder, photo.relative_to(folder)
+        return self._root, Path(photo.name)
+
+
+def _is_in_colmaps_folder(mask: Path) -> bool:
+    return any(re.fullmatch(r"masks(_\d+)?", plain_name(folder.name)) for folder in mask.parents[:3])
+
+
+def _images_by_photo(folder: Path) -> dict[tuple[str, bool], list[Path]]:
+    """A folder's images by the photo that their name refers to and True, or else by their own stem and False."""
+    images: dict[tuple[str, bool], list[Path]] = {}
+    for path in sorted(folder.iterdir()) if folder.is_dir() else []:
+        if path.name[0] != "." and path.suffix.lower() in IMAGE_SUFFIXES:
+            photo = None if plain_name(path.name).startswith("dynamic_mask_") else photo_named_by(path)
+            images.setdefault((photo or plain_name(path.stem), bool(photo)), []).append(path)
+    return images
+
+
+def _mask_folders(top: Path) -> list[Path]:
+    return [path for path in sorted(top.iterdir()) if MASK_FOLDER.fullmatch(plain_name(path.name)) and path.is_dir()]

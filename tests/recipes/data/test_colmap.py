@@ -1,0 +1,188 @@
+"""COLMAP's folders as it leaves them, and its process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import ExifTags, Image
+from scipy.spatial import procrustes
+from scipy.spatial.transform import Rotation
+
+from common.errors import UserError
+from recipes.data.photos import toy_scene
+from recipes.data.photos.captures import PhotoSpec, read_capture
+from recipes.data.photos.images import Fitted
+from tests.colmap import require_colmap
+from tests.helpers import ROOT
+from tests.recipes.data.test_captures import capture_of, write_capture
+from tests.recipes.data.test_photo_files import HIDDEN, UPRIGHT, counted_of, save
+
+POSES = np.stack([toy_scene._pose(angle, 0.3 + angle / 10)[:3] for angle in range(6)])
+
+
+def write_photos():
+    write_capture([{}] * len(POSES))
+    Path("data/transforms.json").unlink()
+
+
+def write_model(folder, placed, offset=0.0):
+    Path(folder).mkdir(parents=True)
+    lines = []
+    for index in placed:
+        rotation = (POSES[index, :, :3] * [1, -1, -1]).T
+        x, y, z, w = Rotation.from_matrix(rotation).as_quat()
+        numbers = " ".join(map(str, [w, x, y, z, *(-rotation @ (POSES[index, :, 3] + offset))]))
+        lines.append(f"{index + 1} {numbers} 1 {index:02}.png\n\n")
+    Path(folder, "images.txt").write_text("".join(lines))
+    Path(folder, "cameras.txt").write_text("1 PINHOLE 12 8 10 10 6 4\n")
+    Path(folder, "points3D.txt").touch()
+
+
+def write_llff(placed):
+    rows = [np.column_stack([-up, right, back, at, [8, 12, 10]]).ravel() for right, up, back, at in POSES[placed].mT]
+    np.save("data/poses_bounds.npy", np.column_stack([rows, [[2, 6]] * len(rows)]))
+
+
+def views_of(data, keep_poses=False):
+    views = read_capture(PhotoSpec(data=data, holdout_every=None), Path("run"), keep_poses).train
+    return {int(view.image.stem): view.camera.camera_to_world for view in views}
+
+
+@pytest.fixture
+def two_models():
+    require_colmap()
+    write_photos()
+    write_model("data/sparse/0", [0, 1])
+    write_model("data/sparse/1", [1, 2, 3, 5], offset=5e6)
+
+
+def test_the_model_with_most_photos_is_taken_and_a_run_keeps_the_one_that_it_began_with(two_models, caplog):
+    assert list(views_of("data", keep_poses=True)) == [0, 1]  # As runs did that have no note of their choice.
+    for keep_poses in (False, True):
+        views = views_of("data", keep_poses)
+        np.testing.assert_allclose(list(views.values()), POSES[[1, 2, 3, 5]] + [0, 0, 0, 5e6], atol=1e-7, rtol=0)
+    assert all(x in caplog.text for x in ("sparse/0 places 2", "sparse/1 places 4", "sparse/1 is used"))
+
+
+@pytest.mark.parametrize(("data", "placed"), [("sparse/0", 2), ("sparse/1/images.txt", 4), ("sparse", 4)])
+def test_a_model_that_is_named_finds_its_photos_above_it(two_models, data, placed):
+    assert len(views_of(f"data/{data}")) == placed
+
+
+def test_a_damaged_spare_model_is_left_out_and_colmaps_masks_are_used(two_models, caplog):
+    Path("data/sparse/1/points3D.txt").unlink()
+    save("data/masks/00.png", 255 * HIDDEN)
+    np.testing.assert_array_equal(counted_of("data"), HIDDEN > 0)
+    assert "sparse/1/cameras.txt: cannot be read" in caplog.text
+
+
+def test_llffs_rows_find_their_photos_through_the_model(two_models, caplog):
+    write_model("data/sparse/2", [0, 2, 3, 5])
+    write_llff([5, 0, 2, 3])
+    Path("data/images/03.png").unlink()
+    found = views_of("data")
+    assert "no pose for 01.png, 04.png" in caplog.text and "03.png" in caplog.text
+    gaps = [np.linalg.norm(found[0][:, 3] - found[index][:, 3]) for index in (2, 5)]
+    # LLFF's frame is scaled so that the nearest depth, 2, becomes 4/3.
+    assert list(found) == [0, 2, 5]
+    assert gaps == pytest.approx(np.linalg.norm(POSES[0, :, 3] - POSES[[2, 5], :, 3], axis=1) / 1.5)
+
+
+def test_llffs_rows_are_not_guessed_from_a_model_of_other_poses(two_models):
+    write_llff([1, 2, 3, 5])
+    with pytest.raises(UserError, match=r"4 poses.*6 images.*sparse/0 has other poses"):
+        capture_of("data")
+
+
+def stand_in(monkeypatch, body):
+    """A pycolmap that runs `body` as it is imported, and a model to read with it."""
+    Path("stand-in").mkdir()
+    Path("stand-in/pycolmap.py").write_text(f"import os, pathlib, signal, sys, time\n{body}\n")
+    monkeypatch.syspath_prepend("stand-in")
+    write_photos()
+    write_model("data/sparse/0", [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "ended by SIGKILL, as happens when memory runs out"),
+        ("raise ImportError('libGL is missing')", r"status 1 \(ImportError: libGL is missing\)"),
+        ("sys.exit('torch' in sys.modules and 'beside torch' or 'alone')", r"\(alone\)"),
+    ],
+)
+def test_colmap_has_a_process_to_itself_whose_end_is_told_in_one_line(monkeypatch, body, told):
+    stand_in(monkeypatch, body)
+    with pytest.raises(UserError, match=rf"^Reading .*data/sparse/0 failed: .*{told}.*$"):
+        capture_of("data")
+    assert "pycolmap" not in sys.modules
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_colmaps_process_ends_with_its_parent(monkeypatch, sent):
+    stand_in(monkeypatch, "pathlib.Path('started').touch()\ntime.sleep(60)")
+    command = [sys.executable, "-m", "recipes.nerf", "prepare", "--spec", "fast", "--set", "data=data"]
+    settings = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(Path("stand-in").resolve())])}
+    with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.PIPE, text=True) as parent:
+        while not Path("started").exists() and parent.poll() is None:
+            time.sleep(0.05)
+        (worker,) = [x for x in psutil.Process(parent.pid).children() if "colmap_worker" in " ".join(x.cmdline())]
+        parent.send_signal(sent)
+        assert "Traceback" not in parent.communicate(timeout=30)[1] and parent.returncode
+    for _ in range(100):
+        try:
+            if worker.status() == psutil.STATUS_ZOMBIE:
+                return
+        except psutil.NoSuchProcess:
+            return
+        time.sleep(0.05)
+    worker.kill()
+    pytest.fail("COLMAP's process lives on")
+
+
+def write_photos_of_a_corner(names_and_tags):
+    """Three blotched walls that meet at (0, 0, 5). Returns where the cameras are, and their axes as OpenCV has them."""
+    random, count = np.random.default_rng(0), len(names_and_tags)
+    texture = np.asarray(Image.fromarray(random.integers(0, 256, (96, 96), np.uint8)).resize((768, 768), Image.BICUBIC))
+    places = np.column_stack([np.linspace(-1, 1, count), random.uniform(-0.6, 0.6, (count, 2))])
+    axes = Rotation.from_rotvec(np.cross(places, [0, 0, 0.25]) + random.normal(0, 0.05, (count, 3))).as_matrix()
+    y, x = (np.mgrid[:240, :320] + 0.5 - np.array([120, 160])[:, None, None]) / 384
+    normals = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]])
+    Path("data").mkdir()
+    for place, rotation, (name, tag) in zip(places, axes, names_and_tags, strict=True):
+        directions = np.dstack([x, y, np.ones_like(x)]) @ rotation.T
+        points = place + ((5 - normals @ place) / (directions @ normals.T)).min(axis=2, keepdims=True) * directions
+        rows, columns = (384 + 110 * points[..., :2]).astype(int).transpose(2, 0, 1)
+        stored = UPRIGHT[{6: 8, 8: 6}.get(tag, tag)](texture[rows, columns])
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = tag
+        Image.fromarray(stored).save(f"data/{name}", exif=exif, **{"quality": 95} if "tif" not in name else {})
+    return places, axes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "photos",
+    [
+        [(f"{index}.webp", 1) for index in range(6)],
+        [("0.jpg", 1), ("1.TIF", 3), ("2.jpg", 2), ("3.webp", 4), ("4 é.png", 1), ("5.bmp", 1)],
+        [("0.jpg", 6), ("1.tif", 6), ("2.jpg", 8), ("3.tif", 5), ("4.webp", 7), ("5.png", 6)],
+    ],
+    ids=["webp", "mixed", "turned"],
+)
+def test_bare_photos_of_any_format_are_placed_where_they_were_taken(photos):
+    require_colmap()
+    places, axes = write_photos_of_a_corner(photos)
+    Image.new("L", (320, 240)).save("data/dynamic_mask_0.png")
+    views = capture_of("data", holdout_every=None).train
+    assert [view.name for view in views] == [name for name, _ in photos] and views[0].dynamic_mask
+    assert procrustes(places, [view.camera.position for view in views])[2] < 0.002
+    found = np.stack([Fitted.of(view, 1, None).camera.camera_to_world[:, :3] * [1, -1, -1] for view in views])
+    np.testing.assert_allclose(found[0].T @ found, axes[0].T @ axes, atol=0.03)
+    assert sorted(path.name for path in Path("run/prepared").iterdir()) == ["photos.json", "transforms.json"]
