@@ -56,6 +56,7 @@ class Run(Generic[Spec]):
         """Whether training starts from a checkpoint that `--resume` chose, rather than from its own latest."""
         self.changes: list[dict[str, Any]] = []
         """What the spec went through in training, and from which step each change held."""
+        self.checkpoint_in_use: Checkpoint | None = None
         self.is_read_only = False
         self._scored_with: dict[str, Any] = {}
         self._scratch: Path | None = None
@@ -125,8 +126,7 @@ class Run(Generic[Spec]):
         args, home = self.args, self.folder
         if self.is_read_only:
             home = args.output.parent if args.output.suffix and not args.output.is_dir() else args.output
-        named = [x for x in flatten(self.spec.model_dump()).values() if isinstance(x, Path)]
-        named += [Path(x) for x in (args.spec_file, self.resume) if x]
+        named = [*self.spec.paths(), *(Path(x) for x in (args.spec_file, self.resume) if x)]
         with suppress(OSError, ValueError, LookupError, TypeError):  # What it was trained on, if `data` is now set.
             named.append(Path(json.loads((self.folder / "spec.json").read_bytes())["data"]))
         inputs = [*args.input, *(path for path in named if path.is_file())]
@@ -181,6 +181,7 @@ class Run(Generic[Spec]):
             found = self._accept_changes(checkpoint, logging.DEBUG)
             self.changes = checkpoint.state.get("changes", [])
             self._scored_with = {x["key"]: x["now"] for x in changes.history(checkpoint, found)[len(self.changes) :]}
+        self.checkpoint_in_use = checkpoint
         return checkpoint
 
     def starting_point(self) -> Checkpoint | None:
@@ -195,6 +196,7 @@ class Run(Generic[Spec]):
         if start:
             changes.refuse_futile(start, self.spec, start.check_fits(self.spec), self.went_back)
             self.changes = changes.history(start, self._accept_changes(start, logging.INFO))
+        self.checkpoint_in_use = start
         return start
 
     def lineage(self, start: Checkpoint | None) -> list[Checkpoint]:

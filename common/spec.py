@@ -115,6 +115,10 @@ class RunSpec(Settings):
             raise ValueError("steps and epochs are both set; keep one of them")
         return self
 
+    def paths(self) -> list[Path]:
+        """The files and folders that the run reads, and so must not replace."""
+        return [value for value in flatten(self.model_dump()).values() if isinstance(value, Path)]
+
 
 Spec = TypeVar("Spec", bound=RunSpec)
 

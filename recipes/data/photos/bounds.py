@@ -148,11 +148,3 @@ def _holds_all_that_is_seen(pixels: Pixels, origin: list[float], center: np.ndar
     if (rgba[:, 3] == 0).float().mean() < LEAST_CLEAR:
         return False
     return bool(hits[rgba[:, 3] * counted > 0.5].float().mean() > 0.995)
-
-
-def scene_for(
-    run: Run, checkpoint: Checkpoint | None, capture: Capture | None = None, pixels: Pixels | None = None
-) -> Scene:
-    """`choose_scene` for a run."""
-    state = checkpoint.state if checkpoint else {}
-    return choose_scene(run.spec, state, lambda: capture or find_capture(run), pixels, bool(run.args.input))

@@ -12,7 +12,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from common.console import log
 from common.devices import cores_per_process
 from common.errors import UserError, some
-from common.run import Run
+from common.files import require_writable
+from recipes.data.photos.views import IMAGE_SUFFIXES
 from common.spec import Location, RunSpec
 from recipes.data.photos import transforms
 from recipes.data.photos.bare_photos import read_bare_photos
@@ -29,6 +30,8 @@ COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 
 class PhotoSpec(RunSpec):
     """The keys that say which pixels there are to learn from."""
+
+    data_suffixes = (*IMAGE_SUFFIXES, ".json", ".npy", ".bin", ".txt")
 
     data: Location | None = None
     """A folder of photos, with or without cameras, or a file of cameras. Nothing is written into it."""
@@ -58,6 +61,12 @@ class PhotoSpec(RunSpec):
         if self.near and self.far and self.near >= self.far:
             raise ValueError("near must be less than far")
         return self
+
+    def paths(self) -> list[Path]:
+        """The photos of a camera file, or of a COLMAP model, lie beside or above it."""
+        if self.data is None or not (self.data.is_file() or "sparse" in self.data.parts[-2:]):
+            return super().paths()
+        return [*super().paths(), next(x for x in self.data.parents if x.name != "sparse")]
 
 
 def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capture:
@@ -160,18 +169,10 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
     return replace(capture, val=read_fovnerf(val).train if val else [], test=read_fovnerf(test).train if test else [])
 
 
-def find_capture(run: Run) -> Capture:
-    """`read_capture` for a run."""
-    return read_capture(run.spec, run.folder, keep_poses=bool(run.shelf.steps()))
-
-
-def prepare(run: Run) -> None:
-    """The `prepare` command. Given `--output`, it writes the cameras as they are used, for any layout."""
-    capture, output = find_capture(run), run.args.output
+def prepare_capture(capture: Capture, output: Path | None) -> None:
+    """The `prepare` command. Given an `output`, it writes the cameras as they are used, for any layout."""
     log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
-    if output and run.is_main:
-        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
-        if file.exists():
-            raise UserError(f"{file} exists. Name another --output, or delete it.")
+    if output:
+        require_writable(file := output if output.suffix.lower() == ".json" else output / "transforms.json")
         transforms.write_transforms(file, capture, file.resolve().parent)
         log.info(f"Cameras: {file}")

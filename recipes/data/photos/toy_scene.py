@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from common.files import atomic_folder, write_json
-from recipes.outputs.images import to_bytes, write_png
+from common.files import atomic, atomic_folder, write_json
 
 BALLS = np.array([[0.0, 0.1, 0.1, 0.5], [0.65, -0.45, -0.12, 0.28], [-0.6, -0.5, -0.18, 0.22], [-0.35, 0.7, -0.1, 0.3]])
 """x, y, z and radius."""
@@ -22,7 +22,8 @@ def write_toy_scene(folder: Path, num_views: int, side: int = 96) -> None:
             frames = []
             for index in range(count):
                 pose = _pose(phase + 2.39996 * index, 0.2 + 0.8 * (index + 0.5) / count)
-                write_png(partial / split / f"r_{index}.png", _photograph(pose, side), signed=False)
+                with atomic(partial / split / f"r_{index}.png") as file:
+                    Image.fromarray(_photograph(pose, side)).save(file, "png")
                 frames.append({"file_path": f"./{split}/r_{index}", "transform_matrix": pose.tolist()})
             write_json(partial / f"transforms_{split}.json", {"camera_angle_x": ANGLE, "frames": frames})
 
@@ -61,4 +62,5 @@ def _photograph(pose: np.ndarray, side: int) -> np.ndarray:
     rgba = np.zeros((len(hit), 4))
     rgba[hit] = np.column_stack([COLORS[things] * (pattern * (0.45 + 0.55 * lit))[:, None], np.ones(len(points))])
     rgba = rgba.reshape(side, 2, side, 2, 4).mean(axis=(1, 3))
-    return to_bytes(np.dstack([rgba[..., :3] / rgba[..., 3:].clip(min=1e-9), rgba[..., 3]]))
+    straight = np.dstack([rgba[..., :3] / rgba[..., 3:].clip(min=1e-9), rgba[..., 3]])
+    return (255 * straight.clip(0, 1)).round().astype(np.uint8)

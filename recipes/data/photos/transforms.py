@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -69,6 +69,14 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None, only: 
 def listed_images(file: Path) -> list[str]:
     """The path in each frame, with forward slashes."""
     return [_name(frame.get("file_path")) for frame in _read(file)[1]]
+
+
+def photos_named_in(files: list[Path]) -> Iterator[Path]:
+    """Those that are there."""
+    for file in files:
+        finder = Finder(file.parent)
+        names = (_name(frame["file_path"]) for frame in _read(file)[1] if "file_path" in frame)
+        yield from filter(None, map(finder.find, names))
 
 
 def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:

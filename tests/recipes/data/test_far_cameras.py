@@ -15,10 +15,10 @@ from recipes.data.photos import toy_scene
 from recipes.data.photos.bounds import choose_scene
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import read_capture
-from recipes.data.photos.fusion import fuse
+from recipes.outputs.fusion import fuse
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import origin_of
-from recipes.data.photos.renders import Shot
+from recipes.outputs.images import Shot
 from recipes.data.photos.views import View
 from recipes.models.radiance.rendering import Scene
 from tests.helpers import TINY, call, losses, results
