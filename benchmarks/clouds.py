@@ -17,16 +17,16 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.pictures import picture_beside, render_mesh
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 from common.metrics import means
 from common.report.pictures import BLUE
 from common.spec import make_spec
 from recipes import deepsdf, metasdf
-from recipes.data.shapes.contexts import read_context
 from recipes.data.meshes import Frame
+from recipes.data.shapes.contexts import read_context
 from recipes.data.shapes.observations import observe
 from recipes.data.shapes.prepared import Shape
-from recipes.data.truth import occupancy_scores
+from recipes.evaluation.surfaces import occupancy_scores
 from recipes.models.deepsdf import ShapeSpace
 from recipes.models.metasdf import MetaSDF
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("metasdf_run", type=Path)
     parser.add_argument("--picture", type=Path, help="for every third shape: truth, cloud, FS-SDF, DeepSDF")
     args = parser.parse_args()
-    deep, meta = (Shelf(run / "checkpoints").latest() for run in (args.deepsdf_run, args.metasdf_run))
+    deep, meta = (CheckpointFolder(run / "checkpoints").latest() for run in (args.deepsdf_run, args.metasdf_run))
     assert deep and meta, "both runs need a checkpoint"
     deep_spec = make_spec(deepsdf.Spec, deep.state["spec"], [], deep.path)
     meta_spec = make_spec(metasdf.Spec, meta.state["spec"], [], meta.path)

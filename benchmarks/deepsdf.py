@@ -16,15 +16,14 @@ from torch import Tensor, nn
 from benchmarks.plain_deepsdf import PlainDecoder, dense_grid, plain_fit, plain_step
 from benchmarks.shapes import toy_shapes
 from benchmarks.timing import DEVICE, Row, side_by_side
-from common.batches import Cut
-from common.clock import Clock
-from common.profiling import Stopwatch
+from common.batches import MicroBatches
 from common.schedules import Schedule
+from common.state import TrainState
 from recipes import deepsdf
 from recipes.data.shapes.observations import Observations
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
-from recipes.data.verdicts import Verdict
+from recipes.evaluation.shapes import ShapeScores
 from recipes.models.deepsdf import DecoderSpec, ShapeSpace
 
 BATCH = 4
@@ -40,13 +39,18 @@ def trainer(spec: deepsdf.Spec, store: SampleStore, accelerator: Accelerator) ->
     torch.manual_seed(0)
     model = ShapeSpace(spec.decoder, spec.code_length, len(store.shapes)).to(accelerator.device)
     groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
-    optimizer = torch.optim.Adam(groups, fused=True)
-    clock = Clock(spec, len(store.shapes))
-    cut = Cut(accelerator, max_items=max(1, deepsdf.chunk_size(spec, accelerator.device) // spec.samples_per_shape))
+    decoder, optimizer = accelerator.prepare(model.decoder, torch.optim.Adam(groups, fused=True))
+    state = TrainState(spec, len(store.shapes))
+    max_shapes = max(1, deepsdf.chunk_size(spec, accelerator.device) // spec.samples_per_shape)
+    micro_batches = MicroBatches(accelerator, decoder, state, max_shapes)
 
     def step() -> float:
-        loss = deepsdf.train_step(spec, model, optimizer, store, clock, cut, Stopwatch())["loss"]
-        clock.advance(loss)
+        optimizer.zero_grad()
+        loss = deepsdf.forward_backward(spec, decoder, model.latents, store, state, micro_batches)["loss"]
+        for group, schedule in zip(optimizer.param_groups, (spec.decoder_lr, spec.code_lr), strict=True):
+            group["lr"] = schedule.rate(state)
+        optimizer.step()
+        state.advance(loss)
         return loss
 
     return model, step
@@ -136,7 +140,7 @@ def fit(shapes: list[Shape], unseen: list[Shape]) -> Row:
         for name in ("ours", "plain"):
             codes = (torch.from_numpy(np.load(Path(folder, f"{name}-{k}.npy"))) for k in range(len(unseen)))
             meshes = (deepsdf.mesh_of(spec, model, code, 128) for code in codes)
-            verdicts = (Verdict.on(mesh, shape, 0.02, []) for mesh, shape in zip(meshes, unseen, strict=True))
+            verdicts = (ShapeScores.of(mesh, shape, 0.02, []) for mesh, shape in zip(meshes, unseen, strict=True))
             chamfers.append(fmean(verdict.scores["chamfer_x1000"] for verdict in verdicts))
     return Row("DeepSDF fit of an unseen shape", ours, plain, "Chamfer × 1000: {:.3f} and {:.3f}".format(*chamfers))
 

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import Job
-from common.checkpoints import Shelf
+from common.checkpoints import CheckpointFolder
 
 SMALL = {
     "deepsdf": "generated_shapes=4 prepared_samples=20000 test_share=0.25 batch_size=3 samples_per_shape=256 "
@@ -58,7 +58,7 @@ def outcome(run: Path) -> dict[str, Any]:
     """All that must not depend on interruptions."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    shelf, board = Shelf(run / "checkpoints"), EventAccumulator(str(run / "tensorboard")).Reload()
+    shelf, board = CheckpointFolder(run / "checkpoints"), EventAccumulator(str(run / "tensorboard")).Reload()
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return {
         "tensors": [file.read_bytes() for file in sorted(shelf.path(shelf.steps()[-1]).glob("*.safetensors"))],
@@ -99,7 +99,7 @@ def kill_and_continue(
 
 
 def _phase(run: Path) -> str:
-    shelf = Shelf(run / "checkpoints")
+    shelf = CheckpointFolder(run / "checkpoints")
     if any(shelf.folder.glob(".*")):
         return "in a checkpoint"
     if not (run / "metrics.jsonl").exists():

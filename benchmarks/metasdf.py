@@ -12,10 +12,9 @@ from torch import Tensor
 from benchmarks.plain_metasdf import PlainFsSdf
 from benchmarks.shapes import toy_shapes
 from benchmarks.timing import DEVICE, Row, side_by_side
-from common.batches import Cut
-from common.clock import Clock
-from common.profiling import Stopwatch
+from common.batches import MicroBatches
 from common.schedules import Schedule
+from common.state import TrainState
 from recipes import metasdf
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.tasks import Tasks
@@ -32,12 +31,19 @@ def trainer(spec: metasdf.Spec, tasks: Tasks, accelerator: Accelerator) -> tuple
     torch.manual_seed(0)
     model = MetaSDF(spec.encoder, spec.decoder, spec.inner).to(accelerator.device)
     metasdf.calibrate(model, tasks, accelerator.device)
-    optimizer, clock = torch.optim.Adam(model.parameters(), fused=True), Clock(spec, len(tasks.shapes))
-    cut = Cut(accelerator, max_items=metasdf.part_size(spec, accelerator.device))
+    wrapper, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
+    state = TrainState(spec, len(tasks.shapes))
+    micro_batches = MicroBatches(accelerator, wrapper, state, metasdf.part_size(spec, accelerator.device))
 
     def step() -> float:
-        loss = metasdf.train_step(spec, model, optimizer, tasks, clock, cut, Stopwatch())["loss"]
-        clock.advance(loss)
+        optimizer.zero_grad()
+        loss = metasdf.forward_backward(spec, model, tasks, state, micro_batches)["loss"]
+        if state.reached(spec.pretrain) != model.meta_trained:
+            optimizer.state.clear()
+            model.meta_trained.logical_not_()
+        optimizer.param_groups[0]["lr"] = spec.lr.rate(state)
+        optimizer.step()
+        state.advance(loss)
         return loss
 
     return model, step

@@ -12,12 +12,11 @@ from accelerate import Accelerator
 
 from benchmarks import plain_nerf
 from benchmarks.timing import DEVICE, Result, Row, Turns, race, seconds, side_by_side
-from common.batches import Cut
-from common.clock import Clock
+from common.batches import MicroBatches
 from common.files import write_json
 from common.report.pictures import new_figure
-from common.profiling import Stopwatch
 from common.spec import make_spec, read_settings
+from common.state import TrainState
 from recipes import SPECS, nerf
 from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.pixels import Pixels, blend
@@ -46,12 +45,20 @@ class Trainer:
             Pixels(views, spec, accelerator.device) for views in (capture.train, capture.test)
         )
         self.model = nerf.new_model(spec, find_scene(self.pixels, capture.bounds)).to(accelerator.device)
-        self.optimizer, self.clock = nerf.new_optimizer(self.model), Clock(spec, len(self.pixels))
-        self.cut = Cut(accelerator, max_items=self.model.rays_on_a_cpu if accelerator.device.type == "cpu" else None)
+        self.prepared, self.optimizer = accelerator.prepare(self.model, nerf.new_optimizer(self.model))
+        self.state = TrainState(spec, len(self.pixels))
+        max_rays = self.model.rays_on_a_cpu if accelerator.device.type == "cpu" else None
+        self.batches = MicroBatches(accelerator, self.prepared, self.state, max_rays)
 
     def step(self) -> None:
-        values = nerf.train_step(self.spec, self.model, self.optimizer, self.pixels, self.clock, self.cut, Stopwatch())
-        self.clock.advance(values["loss"])
+        self.optimizer.zero_grad()
+        losses = nerf.forward_backward(self.spec, self.prepared, self.model, self.pixels, self.state, self.batches)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.spec.lr.rate(self.state) * group["scale"]
+        self.optimizer.step()
+        self.state.advance(losses["loss"])
+        if isinstance(self.model, GridField):
+            self.model.keep_up(self.state.step, self.optimizer)
 
     @torch.no_grad()
     def psnr(self) -> float:
@@ -59,7 +66,7 @@ class Trainer:
         num_views, errors = len(self.held_out.views), []
         area, random = len(self.held_out) // num_views, torch.Generator().manual_seed(0)
         ids = torch.randint(area, (num_views, SCORED_PIXELS // num_views), generator=random)
-        ids = (ids + area * torch.arange(num_views)[:, None]).flatten().to(self.cut.accelerator.device)
+        ids = (ids + area * torch.arange(num_views)[:, None]).flatten().to(self.batches.accelerator.device)
         for part in ids.split(self.model.rays_on_a_cpu):
             rays, rgba, _ = self.held_out[part]
             errors.append((self.model(rays).on(1.0) - blend(rgba, 1.0)).square())
@@ -69,10 +76,10 @@ class Trainer:
         """(seconds of training, PSNR, steps) while it `goes_on` after so many seconds, ever more widely spaced."""
         points, spent = [], 0.0
         while goes_on(spent):
-            due = self.clock.step + min(growth * self.clock.step + 4, 75)
-            while self.clock.step < due and goes_on(spent):
+            due = self.state.step + min(growth * self.state.step + 4, 75)
+            while self.state.step < due and goes_on(spent):
                 spent += seconds(self.step)
-            points.append((spent, self.psnr(), self.clock.step))
+            points.append((spent, self.psnr(), self.state.step))
         return points
 
 
@@ -97,7 +104,7 @@ def classic_curve(data: Path, step_seconds: float, output: Path) -> list[tuple[f
     kept, num_steps = output / f"classic-{data.name}.json", 60 * MINUTES / step_seconds
     if not (kept.exists() and json.loads(kept.read_bytes())[-1][2] >= num_steps):
         classic = Trainer("paper", data)
-        write_json(kept, classic.curve(lambda _: classic.clock.step < num_steps, growth=1))
+        write_json(kept, classic.curve(lambda _: classic.state.step < num_steps, growth=1))
     points = [(steps * step_seconds, psnr, steps) for _, psnr, steps in json.loads(kept.read_bytes())]
     return points[: 1 + sum(steps < num_steps for _, _, steps in points)]
 
@@ -105,7 +112,7 @@ def classic_curve(data: Path, step_seconds: float, output: Path) -> list[tuple[f
 def grow_grid(data: Path, output: Path, turns: Turns) -> None:
     grid = Trainer("fast", data)
     while turns.next():
-        write_json(output / "grid.json", grid.curve(lambda _: grid.clock.step < GRID_STEPS, growth=0.15))
+        write_json(output / "grid.json", grid.curve(lambda _: grid.state.step < GRID_STEPS, growth=0.15))
     torch.save(grid.model.state_dict(), output / "grid.pt")
 
 

@@ -19,8 +19,8 @@ import joblib
 from benchmarks import sceneflow
 from benchmarks.shapes import toy_shapes
 from benchmarks.timing import DEVICE, Result, Row, Turns, race, side_by_side
+from common.checkpointer import Checkpointer
 from common.devices import emulates_bf16
-from common.logbook import Logbook
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.shapes.prepared import Shape
 
@@ -56,24 +56,25 @@ class Training:
     environment: dict[str, str] = field(default_factory=dict)
 
     def __call__(self, turns: Turns) -> None:
-        record_step = Logbook.record_step
+        save_if_due = Checkpointer.save_if_due
 
-        def record_and_wait(book: Logbook, values: dict[str, float]) -> None:
-            book.stopwatch.lap("update")
-            record_step(book, values)
-            if book.clock.step == 1 or book.clock.step % self.steps == 1 % self.steps:
-                book.stopwatch.lap("data")  # That phase of a step begins where the last update ended.
-                phases = book.stopwatch.seconds
-                turns.notes["around"] = phases["data"] / (sum(phases.values()) or 1)
+        def save_and_wait(checkpointer: Checkpointer) -> None:
+            save_if_due(checkpointer)
+            step, stopwatch = checkpointer.state.step, checkpointer.stopwatch
+            if step == 1:
+                stopwatch.follow(checkpointer.accelerator, checkpointer.model, checkpointer.optimizer)
+            if step == 1 or step % self.steps == 1 % self.steps:
+                stopwatch.lap("data")  # That phase of a step begins where the last update ended.
+                turns.notes["around"] = stopwatch.seconds["data"] / (sum(stopwatch.seconds.values()) or 1)
                 if not turns.next():
                     raise SystemExit
-                book.stopwatch.start()
+                stopwatch.start()
 
         os.environ.update(self.environment)
         settings = [f"--set={setting}" for setting in f"{self.settings} eval_every=null".split()]
         with (
             tempfile.TemporaryDirectory() as run,
-            mock.patch.object(Logbook, "record_step", record_and_wait),
+            mock.patch.object(Checkpointer, "save_if_due", save_and_wait),
             joblib.parallel_config(backend="sequential"),  # Idle workers would keep this process alive for minutes.
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.suppress(SystemExit),

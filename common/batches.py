@@ -22,7 +22,8 @@ from common.memory import ran_out_of_memory
 from common.state import TrainState
 from common.stopping import Interrupted, lost_a_process
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Diverged(ArithmeticError):
@@ -165,8 +166,9 @@ class MicroBatches:
             raise Diverged(f"the loss is {self.means['loss']}")
         if scaler := accelerator.scaler:  # Under fp16 an overflow is routine: the scaler skips that update.
             scaler.scale(torch.zeros((), device=accelerator.device))  # Sets it up, also on a process with no share.
-        elif sums := [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]:
-            if not torch.stack(sums).sum().isfinite():
+        else:
+            sums = [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]
+            if sums and not torch.stack(sums).sum().isfinite():
                 raise Diverged("a gradient is not finite")
         self._buffers.num_steps += 1
 
@@ -178,7 +180,9 @@ class MicroBatches:
     def _check_replicas(self, reports: list[dict[str, Any]]) -> None:
         changed, first = {name for x in reports for name in x["buffers"]}, reports[0]["weights"]
         for report in reports:
-            changed |= {name for (name, a), (_, b) in zip(first, report["weights"], strict=True) if abs(a - b) > 1e-3 * a}
+            changed |= {
+                name for (name, a), (_, b) in zip(first, report["weights"], strict=True) if abs(a - b) > 1e-3 * a
+            }
         if not changed:
             return
         message = (

@@ -8,7 +8,14 @@ from common.console import log
 from common.errors import UserError, some
 from common.spec import RunSpec, is_among
 
-OPERATIONAL_KEYS = {"gradient_accumulation_steps", "max_minutes", "threads", "device", "log_with", "step_timeout_minutes"}
+OPERATIONAL_KEYS = {
+    "gradient_accumulation_steps",
+    "max_minutes",
+    "threads",
+    "device",
+    "log_with",
+    "step_timeout_minutes",
+}
 """Keys that say how to run, not what: changing them leaves a command the same command."""
 BOOKKEEPING_KEYS = {
     *("description", "profile_steps", "checkpoint_every", "keep_checkpoints"),

@@ -67,7 +67,7 @@ class Checkpointer:
         self.tracker, self.stopwatch = Tracker(None), Stopwatch()
         self._saved_step: int | None = None
         self._losses, self._seconds, self._steps_taken = LossWatch(), 0.0, 0
-        self._scale: float | None = None
+        self._scale = 0.0
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
@@ -76,7 +76,7 @@ class Checkpointer:
         self._extras = ExtraState(accelerator, self.model, self.optimizer)
         self._restore()
         self._extras.pack({})  # What cannot be saved is refused now, not hours later.
-        self._scale = accelerator.scaler.get_scale() if accelerator.scaler else None
+        self._scale = accelerator.scaler.get_scale() if accelerator.scaler else 0.0
         accelerator.wait_for_everyone()  # All have read their checkpoint before any is moved.
         with ExitStack() as opened:
             if self.spec.profile_steps:
@@ -212,7 +212,10 @@ class Checkpointer:
         self.state.load_state_dict(start.state["clock"])
         self._seconds = start.state.get("seconds", 0.0)
         self._losses = LossWatch(**start.state.get("losses", {"step": start.step, "sound_step": start.step}))
-        if any(x["from_step"] > start.step and "lr" not in x["key"] for x in self.run.changes) and not self.state.finished:
+        if (
+            any(x["from_step"] > start.step and "lr" not in x["key"] for x in self.run.changes)
+            and not self.state.finished
+        ):
             self._losses.level *= self._losses.sound_step < start.step  # A sound loss may now be of another size.
         log.info(f"Continuing from step {start.step} ({start.path}).")
 
@@ -299,18 +302,21 @@ class Checkpointer:
         if scaler := self.accelerator.scaler:
             before, self._scale = self._scale, scaler.get_scale()
             if skipped := self._scale < before:
-                log.info(f"Step {self.state.step} overflowed in fp16 and was skipped. The scale is now {self._scale:g}.")
+                log.info(
+                    f"Step {self.state.step} overflowed in fp16 and was skipped. The scale is now {self._scale:g}."
+                )
             self.accelerator.log({"loss_scale": self._scale, "skipped": int(skipped)}, step=self.state.step)
 
     def _refuse_loaders(self) -> None:
         if self.accelerator._dataloaders:
             raise UserError(
                 "A prepared DataLoader gives each process other batches and loses its place on resuming. Take it out "
-                "of accelerator.prepare, and read a micro-batch with default_collate([dataset[i] for i in batch.indices])."
+                "of accelerator.prepare, and read each micro-batch from the data set by its indices: "
+                "default_collate([dataset[i] for i in batch.indices.tolist()])."
             )
 
     def _follow_phases(self) -> None:
-        self.stopwatch.follow(self.accelerator, self.model, self._extras.optimizers[0])
+        self.stopwatch.follow(self.accelerator, self.model, self.optimizer)
 
     def _profile(self, num_steps: int) -> None:
         if self._steps_taken == WARM_UP_STEPS:

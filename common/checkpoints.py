@@ -53,7 +53,7 @@ class Checkpoint:
         return Checkpoint(weights, {}, self.state, self.path)
 
     def extra_state(self) -> dict[str, Any]:
-        """What else was saved: `weights` outside the model, `optimizers`, and `registered` (class name, state) pairs."""
+        """The rest: `weights` outside the model, `optimizers`, and `registered` pairs of class name and state."""
         return unpack(self.state.get("extras"), self.extras) or {"weights": {}, "optimizers": [], "registered": []}
 
     def rows(self) -> list[dict[str, Any]]:

@@ -91,7 +91,9 @@ def parse(
     parser.add_argument("--run", type=Path, metavar="DIR", help="default: runs/<recipe>/<spec name>")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a spec key")
     parser.add_argument("--resume", metavar="latest|best|N|PATH", help="the checkpoint to use; default: latest")
-    parser.add_argument("--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="files, or folders of them")
+    parser.add_argument(
+        "--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="files, or folders of them"
+    )
     parser.add_argument("--output", type=Path, metavar="PATH", help="where prepare, predict or export writes")
     parser.add_argument("--overwrite", action="store_true", help="replace others' files, instead of moving them aside")
     parser.set_defaults(recipe=Path(script).stem, launch=_launch(script), source=b"")

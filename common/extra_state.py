@@ -124,7 +124,9 @@ class ExtraState:
             lost.append("A learning rate scheduler")
         for name in set(lost) - self._told:
             self._told.add(name)
-            log.warning(f"{name} is not in the checkpoints, so a resumed run will differ. Pass it to accelerator.prepare.")
+            log.warning(
+                f"{name} is not in the checkpoints, so a resumed run will differ. Pass it to accelerator.prepare."
+            )
 
     def _registered(self) -> list[Any]:
         schedulers = (x.scheduler for x in self.accelerator._schedulers)

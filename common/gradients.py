@@ -5,6 +5,7 @@ process, and waits for ever otherwise. So all passes run under `no_sync`, and it
 last micro-batch, whose backward pass then overlaps the exchange. `finish` completes whatever that pass left out.
 """
 
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -52,6 +53,14 @@ class _Touch(torch.autograd.Function):
         return (None,) * len(context.needs_input_grad)
 
 
+class _Start(torch.autograd.Function):
+    """Only inside such a function does the reducer's remark that no parameter is unused become a Python warning."""
+
+    @staticmethod
+    def forward(context: Any, reducer: Any, outputs: list[Tensor]) -> None:
+        reducer.prepare_for_backward(outputs)
+
+
 class GradientExchange:
     """For the result of `accelerator.prepare(model)`. On one process it does nothing."""
 
@@ -70,7 +79,7 @@ class GradientExchange:
         """Around all of a step's passes, for all prepared models."""
         keep_own_buffers()
         if self.wrapper:
-            trained = [x for x in self.wrapper.parameters() if x.requires_grad]
+            trained: list[Tensor] = [x for x in self.wrapper.parameters() if x.requires_grad]
             if (layout := [(id(x), x.shape) for x in trained]) != self._layout:  # One has grown or was frozen.
                 self.reduced, self._layout = trained, layout
                 self.reset()
@@ -87,7 +96,9 @@ class GradientExchange:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 self._hooks.callback(node.register_prehook(partial(self._expect, parameter)).remove)
                 self._hooks.callback(node.register_hook(partial(self._tick, parameter)).remove)
-            self.wrapper.reducer.prepare_for_backward([_Touch.apply(*self.reduced)])
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+                _Start.apply(self.wrapper.reducer, [_Touch.apply(*self.reduced)])
 
     def finish(self) -> None:
         """Every process calls it once in each attempt at a step. What no process gave a gradient still has none."""

@@ -59,4 +59,6 @@ class Chunks:
 
 @cache
 def _tell_once(size: int) -> None:
-    log.warning(f"Out of memory: going on with {size:,} at a time. Results do not change.", extra={"every_process": True})
+    log.warning(
+        f"Out of memory: going on with {size:,} at a time. Results do not change.", extra={"every_process": True}
+    )

@@ -113,11 +113,13 @@ class OutputGuard:
             )
         kept = self._data_files | {_identity(path) for path in labels} if others else set()
         if lost := [path for path in others if _identity(path) in kept]:
-            raise UserError(f"The result would replace {some(lost, 3)}, which is data or labels. Choose another --output.")
+            raise UserError(
+                f"The result would replace {some(lost, 3)}, which is data or labels. Choose another --output."
+            )
 
     def is_own(self, path: Path) -> bool:
         """Whether the run wrote this file, and nobody has changed it since."""
-        return path.is_file() and bool(known := self._digests.get(self._name(path))) and digest(path) in known
+        return path.is_file() and bool(known := self._digests[self._name(path)]) and digest(path) in known
 
     def are_intact(self, written: Iterable[tuple[str, str]]) -> bool:
         files = ((self.records.parent / name, wanted) for name, wanted in written)
@@ -133,7 +135,9 @@ class OutputGuard:
             aside = next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}")))
             path.rename(aside)
             self._num_moved += 1
-            advice = "Any more are listed in train.log." if self._num_moved == MAX_WARNINGS else "--overwrite skips this."
+            advice = (
+                "Any more are listed in train.log." if self._num_moved == MAX_WARNINGS else "--overwrite skips this."
+            )
             level = logging.WARNING if self._num_moved <= MAX_WARNINGS else logging.DEBUG
             message = f"{path} was not written by this run, and is moved aside to {aside.name}. {advice}"
             log.log(level, message, extra={"every_process": True})
@@ -141,7 +145,9 @@ class OutputGuard:
     def claim(self, groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> None:
         """See `common.files.written_elsewhere`."""
         groups = [group for group in groups if not self._is_bookkeeping(group[0])]
-        new = [group for group in groups if not (CLAIMED in self._digests[self._name(group[0])] and is_marked(group[0]))]
+        new = [
+            group for group in groups if not (CLAIMED in self._digests[self._name(group[0])] and is_marked(group[0]))
+        ]
         self.check([path for group in new for path in group])
         for group in new:
             for path in group:
@@ -216,7 +222,9 @@ class OutputGuard:
         return path.relative_to(self.run_folder).parts[0].lower() if path.is_relative_to(self.run_folder) else None
 
     def _is_bookkeeping(self, path: Path) -> bool:
-        if any(part.endswith(".partial") for part in path.parent.parts) or self._located(path).is_relative_to(self.records):
+        if any(part.endswith(".partial") for part in path.parent.parts) or self._located(path).is_relative_to(
+            self.records
+        ):
             return True
         entry = self._entry(path)
         return bool(entry and entry not in self._foreign and any(fnmatch(entry, x) for x in BOOKKEEPING + CACHES))

@@ -47,7 +47,9 @@ class Results(Generic[Result]):
         self.run, self.title, self.names, self.dataclasses = run, title, list(names), dataclasses
         weights = zlib.crc32(to_safetensors(model.state_dict())) if model and lasting else 0
         stamps = [(x.stat().st_size, x.stat().st_mtime_ns) for x in sources if x.exists()]
-        self._folder = (run.scratch() if lasting else run.outputs.records) / f"{draws.key(title, weights, repr(stamps), *names):x}"
+        self._folder = (
+            run.scratch() if lasting else run.outputs.records
+        ) / f"{draws.key(title, weights, repr(stamps), *names):x}"
         self._first_file = 0
         self.to_do = [name for name in run.share(self.names) if self._read(name, check_files=True) is None]
         """This process's items that have no result yet."""
@@ -74,7 +76,9 @@ class Results(Generic[Result]):
 
     def _stored(self, name: str) -> Result:
         if (found := self._read(name)) is None:
-            raise UserError(f"The result for {name} is missing from {self._folder}. All processes must see that folder.")
+            raise UserError(
+                f"The result for {name} is missing from {self._folder}. All processes must see that folder."
+            )
         return found[0]
 
     def in_order(self) -> Iterator[Result]:

@@ -112,7 +112,9 @@ class Run(Generic[Spec]):
         places = [path for path in (self.folder, self.folder / RECORDS, self.folder / "train.log") if path.exists()]
         self.is_read_only = not all(os.access(path, os.W_OK) for path in places)
         if self.is_read_only and (self.args.command in BOOKKEEPING_COMMANDS or not self.args.output):
-            way = f"--resume {self.folder} and another --run" if self.args.command in BOOKKEEPING_COMMANDS else "--output"
+            way = (
+                f"--resume {self.folder} and another --run" if self.args.command in BOOKKEEPING_COMMANDS else "--output"
+            )
             raise UserError(f"{self.folder} is read-only. Give {way}, to write somewhere else.")
         if not self.is_read_only:
             adopt(self.folder, self._keeps_books)
@@ -158,7 +160,9 @@ class Run(Generic[Spec]):
     def scratch(self) -> Path:
         """On all processes: a folder that the same command finds again after a stop. It goes when that succeeds."""
         if self._scratch is None:
-            settings = {key: x for key, x in self.spec.model_dump(mode="json").items() if key not in changes.OPERATIONAL_KEYS}
+            settings = {
+                key: x for key, x in self.spec.model_dump(mode="json").items() if key not in changes.OPERATIONAL_KEYS
+            }
             output = self.args.output and self.args.output.resolve()
             command = self.args.command, settings, output, self._source()
             self._scratch = self.outputs.records / "unfinished" / f"{draws.key(repr(command)):x}"
@@ -176,7 +180,9 @@ class Run(Generic[Spec]):
         elif self.resume == "best":
             checkpoint = self.checkpoints.best()
         else:
-            checkpoint = self.checkpoints.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
+            checkpoint = (
+                self.checkpoints.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
+            )
         if self.args.command != "train":
             found = self._accept_changes(checkpoint, logging.DEBUG)
             self.changes = checkpoint.state.get("changes", [])

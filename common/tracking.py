@@ -78,7 +78,10 @@ def start_trackers(
     configuration = accelerator.project_configuration
     configuration.logging_dir = configuration.logging_dir or str(folder / "trackers")
     started = list(accelerator.trackers)  # By the recipe itself.
-    wanted = [*([] if started else accelerator.log_with), *filter_trackers(list(spec.log_with), accelerator.logging_dir)]
+    wanted = [
+        *([] if started else accelerator.log_with),
+        *filter_trackers(list(spec.log_with), accelerator.logging_dir),
+    ]
     accelerator.trackers, accelerator.log_with = [], list(dict.fromkeys(wanted))
     accelerator.init_trackers(project, _plain(spec.model_dump(mode="json")))
     accelerator.trackers += [*started, own]

@@ -229,7 +229,9 @@ def train(run: Run[Spec]) -> None:
 
     torch.manual_seed(spec.seed)
     model = ShapeSpace(spec.decoder, spec.code_length, len(split.train), spec.code_init_std).to(accelerator.device)
-    optimizer = torch.optim.Adam([{"params": model.decoder.parameters()}, {"params": [model.latents]}], fused=True)
+    optimizer = torch.optim.Adam(
+        [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}], fused=True
+    )
     decoder, optimizer = accelerator.prepare(model.decoder, optimizer)
     state = TrainState(spec, len(split.train), drop_last=True)
     max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)

@@ -253,7 +253,9 @@ def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs, 
     """Score every pair beside zero flow and ICP, and write the report."""
     indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
     pictured = seeded_share(list(indices), NUM_PICTURES, 0)
-    work = Results[Outcome](run, "Evaluating", sorted(indices), model, [file for x in pairs.entries for file in x.files])
+    work = Results[Outcome](
+        run, "Evaluating", sorted(indices), model, [file for x in pairs.entries for file in x.files]
+    )
     for name in work.remaining():
         if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).is_empty:
             work[name] = {}, None

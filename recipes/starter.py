@@ -1,8 +1,8 @@
 """The smallest recipe, to copy for a new method: a network learns the signed distance of a torus.
 
-    accelerate launch recipes/starter.py --spec demo
-    accelerate launch recipes/starter.py predict --run runs/starter/demo --output torus.ply
-    python -m common.check recipes/starter.py --spec demo
+accelerate launch recipes/starter.py --spec demo
+accelerate launch recipes/starter.py predict --run runs/starter/demo --output torus.ply
+python -m common.check recipes/starter.py --spec demo
 """
 
 from collections.abc import Sequence

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common.files import write_bytes
+from common.report.turntable import Panel
 from common.spec import flatten
 from common.tracking import MAX_DRAWN_ROWS, read_rows
-from common.report.turntable import Panel
 
 if TYPE_CHECKING:
     from jinja2 import Template

@@ -6,4 +6,5 @@ from common.run import Run
 
 def past_of(run: Run) -> list[Checkpoint]:
     """The checkpoint that the command has opened, if it has."""
-    return [run.checkpoint_in_use] if run.checkpoint_in_use else []
+    checkpoint = getattr(run, "checkpoint_in_use", None)
+    return [checkpoint] if checkpoint else []

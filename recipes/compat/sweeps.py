@@ -17,7 +17,7 @@ from recipes.outputs.flows import FlowFiles
 
 
 def find_pairs(run: Run) -> tuple[list[Entry], list[Entry]]:
-    split = training_split(run.spec, run.folder, past_of(run))
+    split = training_split(run.spec, getattr(run, "folder", Path()), past_of(run))
     return split.train, split.held_out
 
 

@@ -145,7 +145,9 @@ class Splitter(Generic[Item]):
         seen = self._seen([self._name(item) for item in items], past)
         unseen = [item for item in items if self._name(item) not in seen]
         if seen and unseen:
-            log.warning(f"{len(seen)} held-out {self.noun} are also trained on, and are not scored: {some(sorted(seen), 3)}.")
+            log.warning(
+                f"{len(seen)} held-out {self.noun} are also trained on, and are not scored: {some(sorted(seen), 3)}."
+            )
         elif seen:
             log.warning(
                 f"All {len(seen)} held-out {self.noun} are also trained on ({some(sorted(seen), 3)}), so these scores "
@@ -161,7 +163,9 @@ class Splitter(Generic[Item]):
             by_id = {name.rpartition("/")[2]: x for name, x in record.train.items()}
             for name in names:
                 mine = self._prints[name]
-                if (by_name and name in record.train) or (mine and mine in by_print and self._alike(name, by_print[mine])):
+                if (by_name and name in record.train) or (
+                    mine and mine in by_print and self._alike(name, by_print[mine])
+                ):
                     seen.add(name)
                 elif self._same_if == "id" and name not in record.held_out:
                     theirs = by_id.get(name.rpartition("/")[2], mine)

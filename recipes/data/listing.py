@@ -7,7 +7,7 @@ from common.files import is_own, natural_order, protect, visible_files
 
 
 def list_inputs(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    """Files as they are, and for a folder its files in natural order, or else those of its subfolders.
+    """Files as they are, and for a folder all the files under it, in natural order.
 
     Results that the run has left among them are passed over. No file of the list will be replaced.
     """
@@ -17,7 +17,6 @@ def list_inputs(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
             files.append(path)
             continue
         found = visible_files(path, suffixes)
-        found = [file for file in found if file.parent == path] or found
         if not (found := [file for file in found if not is_own(file)] or found):
             raise UserError(f"--input {path} has no files of these kinds: {' '.join(suffixes)}. Check the path.")
         files += sorted(found, key=lambda file: [natural_order(Path(part)) for part in file.parts])

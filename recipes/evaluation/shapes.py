@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from recipes.models.meshing import SignedDistance
 from common.metrics import means
 from common.report.pictures import new_figure
 from common.report.turntable import Panel
 from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import SURFACE_POINTS, Shape
 from recipes.evaluation.surfaces import gaps_to, overlap_with, panels_beside
+from recipes.models.meshing import SignedDistance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

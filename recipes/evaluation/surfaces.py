@@ -55,6 +55,10 @@ def occupancy_scores(shape: Shape, solid: Solid | None, meshes: list["Trimesh"],
 
 def panels_beside(truth: Solid | None, mesh: "Trimesh", cloud: np.ndarray | None = None) -> list[Panel]:
     """For the report: the true shape if it is known, the input cloud if there is one, and the mesh."""
-    panels = [Panel.of_mesh("ground truth", BONE, truth.vertices, np.vstack([truth.boundary, truth.sheets]))] if truth else []
+    panels = (
+        [Panel.of_mesh("ground truth", BONE, truth.vertices, np.vstack([truth.boundary, truth.sheets]))]
+        if truth
+        else []
+    )
     panels += [] if cloud is None else [Panel.of_cloud("input", (90, 90, 90), cloud)]
     return [*panels, Panel.of_mesh("result", BLUE, mesh.vertices, mesh.faces)]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.outputs.images import Shot, to_bytes
 from recipes.models.radiance.rendering import Scene
+from recipes.outputs.images import Shot, to_bytes
 
 BAND_CELLS = 3
 """A depth says something of the nodes up to this many cells behind it."""

@@ -24,7 +24,9 @@ def names_a_mesh(output: Path) -> bool:
     if output.is_dir() or output.suffix.lower() not in OTHER_MESH_SUFFIXES:
         return False
     if output.suffix.lower() not in WRITTEN_SUFFIXES:
-        raise UserError(f"--output {output}: meshes are written as {' '.join(WRITTEN_SUFFIXES)}. Name one, or a folder.")
+        raise UserError(
+            f"--output {output}: meshes are written as {' '.join(WRITTEN_SUFFIXES)}. Name one, or a folder."
+        )
     return True
 
 
@@ -39,7 +41,9 @@ def write_mesh(path: Path, vertices: np.ndarray, faces: np.ndarray, colors: np.n
     if kind == "glb":  # Its vertices are float32, and a node's place is not.
         center = mesh.bounds.mean(axis=0) * far
         scene = trimesh.Scene()
-        scene.add_geometry(mesh.apply_translation(-center), transform=trimesh.transformations.translation_matrix(center))
+        scene.add_geometry(
+            mesh.apply_translation(-center), transform=trimesh.transformations.translation_matrix(center)
+        )
         content = scene.export(file_type=kind)
     elif kind == "stl":
         content = mesh.export(file_type="stl_ascii" if far else "stl")

@@ -3,7 +3,7 @@ import pytest
 import trimesh
 
 from common.metrics import Gaps, Surface, iou
-from recipes.data.truth import gaps_to
+from recipes.evaluation.surfaces import gaps_to
 
 
 def test_scores_match_all_pairs_of_points():

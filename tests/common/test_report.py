@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from common.report import grouped, write_report
+from common.report.page import grouped, write_report
 from common.report.turntable import MAX_FACES, simplified
 from recipes import nerf
 from tests.helpers import call, rows
@@ -39,13 +39,13 @@ def test_variants_stand_under_their_score():
 
 
 def test_the_report_is_current_during_training(tiny_spec, monkeypatch):
-    pages, train_step = [], nerf.train_step
+    pages, forward_backward = [], nerf.forward_backward
 
     def look_and_step(*args):
         pages.append(Path("run/report.html").read_text() if pages else "")
-        return train_step(*args)
+        return forward_backward(*args)
 
-    monkeypatch.setattr(nerf, "train_step", look_and_step)
+    monkeypatch.setattr(nerf, "forward_backward", look_and_step)
     call(nerf, *tiny_spec(nerf), "--run", "run", eval_every=5)
     assert "At step 1 of 12" in pages[1] and "Scores" not in pages[1]
     psnr = next(row["test/psnr"] for row in rows("run") if "loss" not in row)

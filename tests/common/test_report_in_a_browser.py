@@ -15,8 +15,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from benchmarks.pictures import render_mesh
+from common.report.page import write_report
 from common.report.pictures import BLUE
-from common.report import write_report
 from common.report.turntable import Panel
 from tests.helpers import TINY, call, results
 from tests.promises.cases import SCORED

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.clock import Clock
 from common.schedules import Schedule
 from common.spec import RunSpec
+from common.state import TrainState
 
 
 def rates(schedule, losses, items=1):
-    clock, found = Clock(RunSpec(steps=len(losses), batch_size=1), items), []
+    clock, found = TrainState(RunSpec(steps=len(losses), batch_size=1), items), []
     for loss in losses:
         found.append(schedule.rate(clock))
         clock.advance(loss)

@@ -8,8 +8,8 @@ import psutil
 import torch
 from accelerate import Accelerator
 
-from common.batches import Cut
-from common.logbook import Logbook
+from common.batches import MicroBatch, MicroBatches
+from common.checkpointer import Checkpointer
 
 
 def _around(kind, name, replacement):
@@ -23,35 +23,35 @@ def cap_memory(megabytes, rank=None):
 
 
 def cap_memory_in_the_loop(megabytes, rank):
-    _around(Cut, "__init__", lambda proceed, *_: cap_memory(megabytes) or proceed())
+    _around(MicroBatches, "__init__", lambda proceed, *_: cap_memory(megabytes) or proceed())
 
 
 def hungry_items(ranks, room, rank):
     """On these ranks, memory is capped, and after a backward pass each item needs so much that only `room` fit."""
 
-    def add(proceed, cut, *_):
-        torch.empty(int(cut._part_size * (8 << 30) / (room + 0.5)), dtype=torch.uint8)
+    def record(proceed, batch):
+        torch.empty(int(len(batch.indices) * (8 << 30) / (room + 0.5)), dtype=torch.uint8)
         return proceed()
 
     if rank in ranks:
         cap_memory(8 << 10)
-        _around(Cut, "add", add)
+        _around(MicroBatch, "record", record)
 
 
 def cap_files(size, step, rank):
     """After this step, no file can grow beyond `size`."""
 
-    def record(proceed, book, *_):
-        if book.clock.step == step:
+    def save(proceed, checkpointer):
+        if checkpointer.state.step == step + 1:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
         return proceed()
 
-    _around(Logbook, "record_step", record)
+    _around(Checkpointer, "save_if_due", save)
 
 
 def signal_at(signum, ranks, method, count, rank):
-    """These ranks get a signal as they call a method of `Cut` or `Logbook` for the count-th time."""
+    """These ranks get a signal as they call a method of `MicroBatches` or `Checkpointer` for the count-th time."""
     calls = []
 
     def signalled(proceed, *_):
@@ -60,23 +60,26 @@ def signal_at(signum, ranks, method, count, rank):
             os.kill(os.getpid(), signum)
         return proceed()
 
-    _around(Cut if hasattr(Cut, method) else Logbook, method, signalled)
+    _around(MicroBatches if hasattr(MicroBatches, method) else Checkpointer, method, signalled)
 
 
 def spoil(what, step, rank):
     """On the last rank, the `loss` or a `gradient` of this step is not finite."""
-    calls = []
+    share = MicroBatches.__call__
 
-    def total(proceed, cut):
-        calls.append(None)
-        if len(calls) == step and cut.accelerator.is_last_process:
-            if what == "loss":
-                cut.add({"spoilt": torch.tensor(torch.inf)})
-            else:
-                cut._leaves[0].grad.view(-1)[0] = torch.nan
-        return proceed()
+    def spoilt(micro_batches, *args, **keywords):
+        for batch in share(micro_batches, *args, **keywords):
+            if batch.state.step + 1 == step and micro_batches.accelerator.is_last_process:
+                if what == "loss":
+                    batch.record(loss=torch.inf)
+                else:
+                    for parameter in micro_batches.accelerator._models[0].parameters():
+                        hooks.append(parameter.register_hook(lambda x: None if x is None else x * torch.nan))
+            yield batch
+        while hooks:
+            hooks.pop().remove()
 
-    _around(Cut, "sum", total)
+    MicroBatches.__call__, hooks = spoilt, []
 
 
 def bf16(rank):

@@ -66,7 +66,7 @@ def test_a_full_disk_gives_one_message(one):
 
 @pytest.mark.parametrize(("victim", "saved"), [(0, 4), (1, 6)])
 def test_when_a_process_dies_the_other_says_so_and_ends(case, victim, saved):
-    with case.start(processes=2, before=partial(faults.signal_at, signal.SIGKILL, [victim], "sum", 7)) as job:
+    with case.start(processes=2, before=partial(faults.signal_at, signal.SIGKILL, [victim], "_conclude", 7)) as job:
         assert sorted(job.wait()) == [-signal.SIGKILL, 1]
         assert "another process has ended" in job.printed and "Traceback" not in job.printed
     assert f"Continuing from step {saved} " in case.call(steps=7)

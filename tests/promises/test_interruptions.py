@@ -41,7 +41,7 @@ def test_signals_and_the_clock_stop_all_processes_with_a_checkpoint_of_the_last_
     settings = {"processes": 2, "checkpoint_every": 100, "steps": 9}
     case.finish(run="unbroken", **settings)
     for done, signum, ranks in ((2, signal.SIGTERM, [0, 1]), (4, signal.SIGINT, [0]), (6, signal.SIGUSR1, [1])):
-        with case.start(before=partial(faults.signal_at, signum, ranks, "sum", 3), **settings) as job:
+        with case.start(before=partial(faults.signal_at, signum, ranks, "_conclude", 2), **settings) as job:
             assert job.wait() == [128 + signum] * 2, job.printed
         assert steps("run")[-1] == len(losses("run")) == done
     assert "The same command continues" in case.finish(max_minutes=1e-9, **settings)
@@ -54,7 +54,7 @@ def test_signals_and_the_clock_stop_all_processes_with_a_checkpoint_of_the_last_
 def test_an_interrupted_evaluation_is_done_once_by_the_next_launch(one, signum):
     settings = one.scored | {"eval_every": 5}
     one.finish(run="unbroken", **settings)
-    with one.start(before=partial(faults.signal_at, signum, [0], "record_scores", 1), **settings) as job:
+    with one.start(before=partial(faults.signal_at, signum, [0], "record_evaluation", 1), **settings) as job:
         assert job.wait()[0] and steps("run")[-1] == 5 and "loss" in rows("run")[-1]
     one.finish(**settings)
     assert outcome(Path("run")) == outcome(Path("unbroken"))

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.deepsdf import trainer
 from benchmarks.plain_deepsdf import PlainDecoder, plain_step
 from common import draws
-from common.clock import Clock
+from common.state import TrainState
 from recipes import deepsdf
 from recipes.data.meshes import write_ply
 from recipes.data.shapes.prepared import Shape
@@ -59,7 +59,7 @@ def test_steps_match_the_plain_version(prepared):
     plain, latents = PlainDecoder(8, 48, 4, 0.0), torch.nn.Embedding(4, 8, max_norm=1.0)
     plain.copy_weights(model.decoder.state_dict())
     latents.load_state_dict({"weight": model.latents})
-    optimizer, clock = torch.optim.Adam([*plain.parameters(), *latents.parameters()], lr=5e-4), Clock(spec, 4)
+    optimizer, clock = torch.optim.Adam([*plain.parameters(), *latents.parameters()], lr=5e-4), TrainState(spec, 4)
     for index in range(5):
         shape_ids = clock.next_batch()
         samples = store.draw(shape_ids, draws.integers(torch.arange(4), 100, 0, "samples", index))

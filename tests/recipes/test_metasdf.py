@@ -12,13 +12,13 @@ from accelerate import Accelerator
 from benchmarks.metasdf import trainer
 from benchmarks.plain_metasdf import PlainFsSdf
 from common import checkpoints
-from common.clock import Clock
+from common.state import TrainState
 from recipes import metasdf
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.solids import Solid
-from recipes.data.splits import read_split
 from recipes.data.shapes.tasks import Tasks
-from recipes.data.truth import occupancy_scores
+from recipes.data.splits import read_split
+from recipes.evaluation.surfaces import occupancy_scores
 from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, weights
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def test_meta_training_steps_match_the_plain_version(shapes):
     spec = metasdf.Spec(steps=3, queries=50, points=40, encoder={"voxels": 16}, inner={"steps": 2, "lr": 1e-5}, lr=1e-6)
     tasks = Tasks(spec, shapes, CPU)
     model, step = trainer(spec, tasks, Accelerator(cpu=True))
-    plain, clock = PlainFsSdf(model).eval(), Clock(spec, 2)
+    plain, clock = PlainFsSdf(model).eval(), TrainState(spec, 2)
     optimizer = torch.optim.Adam(plain.parameters(), lr=1e-6)
     for index in range(3):
         context, queries = tasks.draw(clock.next_batch(), torch.arange(2), "train", index)
@@ -189,7 +189,7 @@ def test_a_bad_cloud_gets_a_clear_error(trained, points, told):
 
 
 def test_a_field_without_a_surface_gets_a_clear_error(trained):
-    checkpoint = checkpoints.Shelf(trained / "checkpoints").latest()
+    checkpoint = checkpoints.CheckpointFolder(trained / "checkpoints").latest()
     checkpoint.model["decoder.layers.2.bias"] += 100
     checkpoint.path = Path("step-1")
     checkpoints.write(checkpoint)

@@ -14,8 +14,6 @@ from common import draws
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
-from common.run import Run
-from recipes.data.photos.captures import find_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import origin_of, view_depths
 from recipes.data.photos.views import Capture

@@ -13,7 +13,6 @@ from common.console import log
 from common.devices import cores_per_process
 from common.errors import UserError, some
 from common.files import require_writable
-from recipes.data.photos.views import IMAGE_SUFFIXES
 from common.spec import Location, RunSpec
 from recipes.data.photos import transforms
 from recipes.data.photos.bare_photos import read_bare_photos
@@ -22,7 +21,7 @@ from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import with_masks
 from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture
+from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 """The usual places of a COLMAP model. `find_models` also knows of other numbers than 0."""

@@ -2,16 +2,10 @@
 
 # Axes: V views, F frames.
 
-import tempfile
-from collections import deque
-from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError
-from common.files import write_bytes
 from recipes.data.photos.cameras import Camera
 
 SHARPNESS = 6.0

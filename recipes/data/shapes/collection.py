@@ -21,8 +21,8 @@ from common.spec import Location, RunSpec
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.meshes import MESH_SUFFIXES
 from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us
-from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
 from recipes.data.shapes.toy_shapes import write_toy_shapes
+from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
 
 UNFINISHED = ".unfinished"
 
@@ -54,7 +54,9 @@ class ShapeSpec(RunSpec):
 class ShapeSet:
     """The training and held-out shapes of a spec. Making it checks the folder and the splits, and prepares nothing."""
 
-    def __init__(self, spec: ShapeSpec, cache: Path, output: Path | None = None, past: Sequence[Checkpoint] = ()) -> None:
+    def __init__(
+        self, spec: ShapeSpec, cache: Path, output: Path | None = None, past: Sequence[Checkpoint] = ()
+    ) -> None:
         """Call it on all processes.
 
         Args:
@@ -197,9 +199,11 @@ def shape_splitter(
 ) -> Splitter[Shape]:
     """For the `part` that is held out: test, or val."""
 
-    def record_of(settings: dict[str, Any], *names: list[str]) -> Record:
-        rule = [settings.get(key) for key in ("train_split", f"{part}_split", f"{part}_share", "split_seed", "category")]
-        return Record(settings.get("data"), rule, *(dict.fromkeys(x, "") for x in names))
+    def record_of(settings: dict[str, Any], trained: Sequence[str] = (), kept: Sequence[str] = ()) -> Record:
+        rule = [
+            settings.get(key) for key in ("train_split", f"{part}_split", f"{part}_share", "split_seed", "category")
+        ]
+        return Record(settings.get("data"), rule, dict.fromkeys(trained, ""), dict.fromkeys(kept, ""))
 
     records = []
     for state in (checkpoint.state for checkpoint in past):

@@ -16,16 +16,16 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from common import draws
+from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError
-from common.checkpoints import Checkpoint
 from common.spec import Location, Settings
-from recipes.data.shapes import ifnet
+from recipes.data.held_out import Split
 from recipes.data.meshes import RADIUS, Frame
+from recipes.data.shapes import ifnet
+from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
-from recipes.data.held_out import Split
-from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter
 from recipes.data.splits import seeded_share
 from recipes.models.ifnet import EncoderSpec
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from common import draws
-from recipes.models.meshing import extract_mesh
 from recipes.data.meshes import write_ply
+from recipes.models.meshing import extract_mesh
 
 
 def write_toy_shapes(folder: Path, count: int) -> None:

@@ -14,7 +14,7 @@ from common import draws
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, natural_order, visible_files
+from common.files import any_case, is_own, natural_order, visible_files
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, PairSpec
@@ -71,20 +71,20 @@ def _splitter(
         files = [any_case(x, "pc1.npy") if x.is_dir() else x for x in entry.files]
         return f"val_data:{entry.name}" if entry in others else entry.name, files
 
-    def record_of(settings: dict[str, Any], *names: list[str]) -> Record:
+    def record_of(settings: dict[str, Any], trained: Sequence[str] = (), kept: Sequence[str] = ()) -> Record:
         rule = [settings.get(key) for key in ("dataset", "val_data", "val_dataset", "val_share", "datasets")]
-        return Record(settings.get("data"), rule, *(dict.fromkeys(x, "") for x in names))
+        return Record(settings.get("data"), rule, dict.fromkeys(trained, ""), dict.fromkeys(kept, ""))
 
     today, records = record_of(spec.model_dump(mode="json")), []
     for state in (checkpoint.state for checkpoint in past):
+        note = None if apart else state.get("pairs")  # Release 0.1 named only the held-out pairs.
         if "split" in state:
             records.append(Record(**state["split"]))
-        elif (note := state.get("pairs")) and not apart:  # Release 0.1 named only the held-out pairs.
-            if state["spec"]["data"] == today.data or note["fingerprint"] == listing_fingerprint(train + val):
-                held_out = set(note["held_out"])
-                listed = sorted(train + val, key=lambda x: (x.files[0].parent, natural_order(x.files[0])))
-                trained = [x.name for x in listed if x.name not in held_out]
-                records.append(record_of(state["spec"], trained, note["held_out"]))
+        elif note and (state["spec"]["data"] == today.data or note["fingerprint"] == listing_fingerprint(train + val)):
+            held_out = set(note["held_out"])
+            listed = sorted(train + val, key=lambda x: (x.files[0].parent, natural_order(x.files[0])))
+            trained = [x.name for x in listed if x.name not in held_out]
+            records.append(record_of(state["spec"], trained, note["held_out"]))
     return Splitter(train, val, describe, today, records, "pairs")
 
 
@@ -147,10 +147,18 @@ def _root(data: Path, dataset: Dataset) -> Path | None:
 
 
 def _plain(data: Path, up: str) -> list[Entry]:
+    files = [x for x in visible_files(data, SWEEP_SUFFIXES) if not is_own(x)] if data.is_dir() else [data]
+    entries = pairs_among(files, data if data.is_dir() else data.parent)
+    if entries and up == "auto":
+        up = guess_up(entries[0].files[0], read_pair(entries[0].files).source)
+        log.info(f"Taking {up} to be up in {data}.")
+    return [replace(entry, up=up) for entry in entries]
+
+
+def pairs_among(files: list[Path], root: Path) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
-    files = visible_files(data, SWEEP_SUFFIXES) if data.is_dir() else [data]
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
-    entries, root = [], data if data.is_dir() else data.parent
+    entries = []
     for folder, group in groupby(sorted(files, key=lambda x: (x.parent, natural_order(x))), key=lambda x: x.parent):
         members = list(group)
         named = {file.stem.lower(): file for file in members}
@@ -160,7 +168,4 @@ def _plain(data: Path, up: str) -> list[Entry]:
         else:
             groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else pairwise(members)
             entries += [Entry(x[0].relative_to(root).as_posix(), tuple(x)) for x in groups]
-    if entries and up == "auto":
-        up = guess_up(entries[0].files[0], read_pair(entries[0].files).source)
-        log.info(f"Taking {up} to be up in {data}.")
-    return [replace(entry, up=up) for entry in entries]
+    return entries

@@ -1,5 +1,6 @@
-"""The clouds that `predict` is given, and the files of their flow."""
+"""The clouds that `predict` is given."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -7,36 +8,35 @@ from pathlib import Path
 import numpy as np
 
 from common.console import log
-from common.errors import UserError, some
-from common.files import atomic
-from recipes.data.outputs import short_names
+from common.errors import UserError
+from common.files import any_case, is_own, natural_order
+from recipes.data.listing import list_inputs
 from recipes.data.sweeps.collection import PairSpec, require_near
-from recipes.data.sweeps.finding import natural_order
+from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
 
 
-class Inputs:
-    """Clouds in time order, or archives that each hold a pair. `output` is a folder or, for one pair, a .npy file."""
+class Sweeps:
+    """Clouds in time order, or archives that each hold a pair; or folders of either."""
 
-    def __init__(self, paths: list[Path], output: Path, spec: PairSpec) -> None:
-        archives = [path for path in paths if is_archive_of_a_pair(path)]
-        self.files: list[tuple[Path, ...]] = [(path,) for path in archives] or list(pairwise(paths))
-        if not self.files or 0 < len(archives) < len(paths):
+    def __init__(self, paths: list[Path], spec: PairSpec) -> None:
+        if folders := [path for path in paths if path.is_dir()]:
+            if len(folders) < len(paths):
+                raise UserError(f"--input has the folder {folders[0]} among files. Give either folders or files.")
+            found = (pairs_among(list_inputs([x], SWEEP_SUFFIXES), x) for x in folders)
+            self.files = [entry.files for entries in found for entry in entries]
+        else:
+            self.files = _pairs_of(paths)
+        if not self.files:
             raise UserError("predict needs --input with two or more clouds in time order, or with archives of pairs.")
-        self.folder, self.stems = output, short_names([str(x[0].absolute().with_suffix("")) for x in self.files])
-        if output.suffix.lower() == ".npy" and not output.is_dir():
-            if len(self.files) > 1:
-                raise UserError(f"--output {output} is one file, and there will be several flows. Name a folder.")
-            self.folder, self.stems = output.parent, [output.stem]
-        if lost := {path.resolve() for path in paths} & {self.path(k).resolve() for k in range(len(self.files))}:
-            raise UserError(f"The flow would replace the input {some(sorted(lost))}. Choose another --output.")
-        up = guess_up(paths[0], read_pair(self.files[0]).source) if spec.up == "auto" else spec.up
+        up = guess_up(self.files[0][0], read_pair(self.files[0]).source) if spec.up == "auto" else spec.up
         log.info(f"Taking {up} to be up.")
-        if not archives and paths == sorted(paths) != sorted(paths, key=lambda x: (x.parent, natural_order(x))):
-            log.warning(
-                "The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?"
-            )
         self._has_ground, self._axes = spec.has_ground, TO_MODEL_AXES[up] * spec.metres_per_unit
+
+    def labels(self) -> Iterator[Path]:
+        """What lies beside the clouds and belongs to them."""
+        for folder in dict.fromkeys(files[0].parent for files in self.files if files[0].stem.lower() == "pc1"):
+            yield any_case(folder, "flow.npy")
 
     def check(self, farthest: float) -> None:
         for index, files in enumerate(self.files):
@@ -50,17 +50,23 @@ class Inputs:
     def read(self, index: int) -> tuple[Pair, np.ndarray]:
         """The finite points in the model's axes, and flags of the source's rows that those are."""
         pair = read_pair(self.files[index]).turned(self._axes)
+        if self.files[index][0].stem.lower() == "pc1" and is_own(any_case(self.files[index][0].parent, "flow.npy")):
+            pair = replace(pair, flow=None)  # An earlier prediction is no label.
         finite = [np.isfinite(cloud).all(axis=1) for cloud in (pair.source, pair.target)]
         pair = replace(pair.rows(*finite), has_ground=self._has_ground)
         labelled = pair.flow is None or np.isfinite(pair.flow).all()
         return pair if labelled else replace(pair, flow=None), finite[0]
 
-    def path(self, index: int) -> Path:
-        return self.folder / f"{self.stems[index]}.npy"
-
-    def write(self, index: int, flow: np.ndarray, finite: np.ndarray) -> None:
+    def as_given(self, flow: np.ndarray, finite: np.ndarray) -> np.ndarray:
         """A row for every row of the input, in its axes and units."""
         rows = np.full((len(finite), 3), np.nan, np.float32)
         rows[finite] = turn(flow, np.linalg.inv(self._axes))
-        with atomic(self.path(index)) as file:
-            np.save(file, rows)
+        return rows
+
+
+def _pairs_of(paths: list[Path]) -> list[tuple[Path, ...]]:
+    if archives := [path for path in paths if is_archive_of_a_pair(path)]:
+        return [(path,) for path in archives] if len(archives) == len(paths) else []
+    if paths == sorted(paths) != sorted(paths, key=lambda x: (x.parent, natural_order(x))):
+        log.warning("The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?")
+    return list(pairwise(paths))

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
-from common.files import is_own, require_writable
 from common.errors import UserError, reading, some
-from common.files import write_bytes
+from common.files import is_own, require_writable, write_bytes
 from common.schedules import Schedule
 from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FOVNERF_KEYS, NERF_PYTORCH_KEYS, FovNerf

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
-from common.files import require_writable
 from common.errors import UserError, reading, some
+from common.files import require_writable
 from recipes.legacy import pickles
 from recipes.models.flow.hplflownet import FIRST_CORRELATED, HPLFlowNet, NetworkSpec
 from recipes.models.flow.layers import Stack

@@ -8,9 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.flight import fly_through
+from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot
-from recipes.models.radiance.rendering import Scene
 from tests.colmap import with_pycolmap
 
 LEVEL = np.eye(4)[:3]

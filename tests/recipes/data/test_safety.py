@@ -10,11 +10,10 @@ import torch
 
 from common.errors import UserError
 from recipes import metasdf
-from recipes.data.shapes import ifnet
 from recipes.data.clouds import read_geometry, read_rows
-from recipes.data.outputs import short_names
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.transforms import read_cameras
+from recipes.data.shapes import ifnet
 from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import read_list, read_split
 from recipes.data.sweeps import datasets
@@ -24,6 +23,7 @@ from recipes.legacy import metasdf as their_metasdf
 from recipes.legacy import nerf as their_nerf
 from recipes.legacy import sceneflow as their_sceneflow
 from recipes.models.metasdf import InnerSpec
+from recipes.outputs.naming import short_names
 from tests.helpers import RunsCode, refusal
 from tests.recipes.data.test_captures import POSE
 from tests.recipes.data.test_variants import saved

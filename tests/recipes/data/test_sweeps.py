@@ -1,5 +1,4 @@
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +11,10 @@ from recipes.data.clouds import read_rows
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.collection import Pairs, PairSpec
 from recipes.data.sweeps.datasets import FLYINGTHINGS_CAMERA
-from recipes.data.sweeps.finding import find_pairs
+from recipes.data.sweeps.finding import training_split
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
-from recipes.evaluation.flow import flow_scores, moving_points
 from recipes.data.sweeps.toy_streets import toy_street
+from recipes.evaluation.flow import flow_scores, moving_points
 from tests.helpers import REFERENCE, RunsCode
 
 CLOUD = np.random.default_rng(0).uniform(1, 9, (40, 3)).astype(np.float32)
@@ -24,7 +23,8 @@ STEP = np.float32([0.1, 0.2, 0.3])
 
 def found(data="data", **settings):
     spec = PairSpec(data=data, **settings)
-    return [Pairs(entries, spec, 1000) for entries in find_pairs(SimpleNamespace(spec=spec))]
+    split = training_split(spec, Path())
+    return [Pairs(entries, spec, 1000) for entries in (split.train, split.held_out)]
 
 
 def names(pairs):
