@@ -267,8 +267,8 @@ class Run(Generic[Spec]):
         self.write_report(results, pictures)
         if metrics:
             self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
-            count = f"{len(items)} item{'s' * (len(items) != 1)}{' that it was trained on' * (not held_out)}"
-            log.info(f"Scores{f' at step {step}' * (step > 0)}, over {count}:")
+            count = f", over {len(items)} item{'s' * (len(items) != 1)}" * bool(items)
+            log.info(f"Scores{f' at step {step}' * (step > 0)}{count}{' that it was trained on' * (not held_out)}:")
         for name, value, variants in grouped(metrics):
             others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
             log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())

@@ -250,7 +250,7 @@ def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]
         raise UserError(f"--set: {_unknown_key(spec_type, key)}")
     if text.lower() in ("", "null", "none") and NoneType in get_args(field.annotation):
         return key, None
-    if {str, Location} & {field.annotation, *get_args(field.annotation)}:
+    if key != "log_with" and {str, Location} & {field.annotation, *get_args(field.annotation)}:
         return key, text  # A folder may well be called 010, or have a # in its name.
     try:
         return key, yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, _Loader)

@@ -18,7 +18,8 @@ PAGE = (ROOT / "docs" / "new-recipe.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL)
 
 
-def test_a_copy_gains_a_key_and_a_term_and_continues_on_fewer_processes():
+@pytest.mark.slow
+def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_processes():
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     for kind, block in BLOCKS:
         if kind == "sh":
@@ -26,15 +27,15 @@ def test_a_copy_gains_a_key_and_a_term_and_continues_on_fewer_processes():
             assert done.returncode == 0, done.stdout + done.stderr
         elif kind == "diff":
             old, new = ("".join(x[1:] for x in block.splitlines(True) if x[0] != other) for other in "+-")
-            source = Path("my_nerf.py").read_text()
+            source = Path("my_method.py").read_text()
             assert source.count(old) == 1
-            Path("my_nerf.py").write_text(source.replace(old, new))
-    assert re.search(r"(?s)step 10 on \w+, 2 processes.*Continuing from step 10.*Next: python my_nerf.py", done.stdout)
-    trained = [row for row in rows("runs/my_nerf/demo") if "loss" in row]
+            Path("my_method.py").write_text(source.replace(old, new))
+    assert re.search(r"(?s)step 10 on \w+, 2 processes.*Continuing from step 10.*Next: python my_method.py", done.stdout)
+    trained = [row for row in rows("runs/my_method/demo") if "loss" in row]
     assert [row["step"] for row in trained] == list(range(1, 21))
     for row in trained:
-        assert 0 < row["haze"] <= 0.01 / 4
-        assert row["loss"] == pytest.approx(sum(row[x] for x in ("Color_L2", "distortion", "roughness", "haze")))
+        assert 0 < row["eikonal"] < row["loss"]
+        assert row["lr"] == pytest.approx(3e-3 * 0.9 ** (row["step"] - 1))
 
 
 @pytest.mark.parametrize("name", TINY)

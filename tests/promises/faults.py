@@ -10,6 +10,7 @@ from accelerate import Accelerator
 
 from common.batches import MicroBatch, MicroBatches
 from common.checkpointer import Checkpointer
+from common.gradients import GradientExchange
 
 
 def _around(kind, name, replacement):
@@ -38,13 +39,17 @@ def hungry_items(ranks, room, rank):
         _around(MicroBatch, "record", record)
 
 
+def cap_files_at_once(size, rank):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
 def cap_files(size, step, rank):
     """After this step, no file can grow beyond `size`."""
 
     def save(proceed, checkpointer):
         if checkpointer.state.step == step + 1:
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+            cap_files_at_once(size, rank)
         return proceed()
 
     _around(Checkpointer, "save_if_due", save)
@@ -107,3 +112,14 @@ def scaled(scale, rank):
 def overflow(rank):
     scaled(1024.0, rank)
     spoil("gradient", 2, rank)
+
+
+def report_overlap(rank):
+    def finish(proceed, exchange):
+        print(
+            f"sent in the backward pass: {len(exchange.reduced) - len(exchange._pending) if exchange.started else 0}",
+            flush=True,
+        )
+        return proceed()
+
+    _around(GradientExchange, "finish", finish)

@@ -1,0 +1,1 @@
+"""`python -m common.check`: which promises an edited copy of a recipe keeps."""

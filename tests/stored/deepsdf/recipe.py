@@ -1,0 +1,425 @@
+"""DeepSDF (Park et al. 2019): learn a space of shapes, then fit, complete and blend shapes in it.
+
+    accelerate launch recipes/deepsdf.py --spec demo
+    accelerate launch recipes/deepsdf.py --spec fast --set data=MESHES
+    accelerate launch recipes/deepsdf.py predict --run runs/deepsdf/fast --input scan.ply
+    accelerate launch recipes/deepsdf.py -e EXPERIMENT -c latest
+
+One decoder maps a shape's code and a point to the signed distance from that shape, negative inside. The decoder
+and the codes of the training shapes are learnt together; a new shape gets its code by gradient descent.
+"""
+
+# Axes: B shapes, N samples per shape, L code length. Points are in the unit sphere unless said otherwise.
+
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+import torch
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from common import cli, draws
+from common.batches import Cut
+from common.checkpoints import Checkpoint
+from common.clock import Clock
+from common.console import log, progress
+from common.devices import accelerator_options, compile_if_asked
+from common.errors import UserError
+from common.logbook import Logbook
+from common.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
+from common.profiling import Stopwatch
+from common.run import Run
+from common.schedules import Schedule
+from common.spec import Interval, Settings
+from recipes import SPECS
+from recipes.data.meshes import RADIUS, Frame
+from recipes.data.observations import Observations, observe
+from recipes.data.outputs import Outputs
+from recipes.data.prepared import Shape
+from recipes.data.sdf_samples import SampleStore
+from recipes.data.shapes import Shapes, ShapeSpec, example_input, warn_of_leaks
+from recipes.data.splits import seeded_share
+from recipes.data.verdicts import Verdict, figures, pictures_of, sdf_error, summarize, worst_first
+from recipes.legacy import deepsdf as legacy
+from recipes.models.deepsdf import NUM_BENDS, Decoder, DecoderSpec, ShapeSpace, bent, bounded
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+CPU_CHUNK_BYTES = 4 << 20
+"""On a CPU, samples go through the decoder in chunks whose activations, per layer, stay in the cache."""
+NUM_PICTURES = 12
+
+
+class FitSpec(Settings):
+    """How a new shape gets its code."""
+
+    steps: PositiveInt = 500
+    """Adam steps. The paper has 800."""
+    samples: PositiveInt = 512
+    """Fresh samples in each. The paper has 8000."""
+    lr: PositiveFloat = 1e-2
+    """The rate, which drops to a tenth half way. The paper has 5e-3."""
+    code_weight: NonNegativeFloat = 1e-4
+    """Weight of the code's mean square."""
+    squared: bool = False
+    """Minimise the root mean square of the errors, not their mean: better on outliers, as Chamfer distance asks."""
+    start: Literal["zero", "nearest"] = "zero"
+    """Start close to zero, as the paper does, or from the training code that fits best."""
+
+
+class Spec(ShapeSpec):
+    model_keys = ("code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
+
+    decoder: DecoderSpec = DecoderSpec()
+    """The network."""
+    code_length: PositiveInt = 256
+    """Numbers in a shape's code."""
+    code_init_std: NonNegativeFloat = 1.0
+    """About the norm that codes start with."""
+    code_bound: PositiveFloat | None = 1.0
+    """A longer code is scaled back to this norm when it is used."""
+    code_weight: NonNegativeFloat = 1e-4
+    """Weight of the codes' mean norm. It is reached after 100 epochs."""
+    samples_per_shape: PositiveInt = 16384
+    """Samples of each shape in a batch, half of them inside."""
+    clamp_distance: PositiveFloat = 0.1
+    """Distances beyond this count as this, which spends the decoder near the surface."""
+    clamp_prediction: bool = True
+    """As in the paper, a prediction beyond clamp_distance gets no gradient. If false, it does while it is wrong."""
+    warp: NonNegativeFloat = 0.0
+    """Bend each training shape anew at each step, by cubic terms up to this size. Small sets then generalise."""
+    eikonal_weight: NonNegativeFloat = 0.0
+    """Weight of the term that asks for a slope of 1."""
+    max_grad_norm: PositiveFloat | None = None
+    """The decoder's gradient is clipped to this norm."""
+    decoder_lr: Schedule = Schedule(kind="step", initial=5e-4, interval=500)
+    """The decoder's learning rate: a number or a schedule."""
+    code_lr: Schedule = Schedule(kind="step", initial=1e-3, interval=500)
+    """The codes' learning rate."""
+    norms_every: Interval | None = 100
+    """Steps (or epochs) between the norms of weights and gradients in TensorBoard."""
+    fit: FitSpec = FitSpec()
+    """How a new shape gets its code."""
+    resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
+    """Meshes come from a grid with this many nodes along each axis."""
+    f_score_distance: PositiveFloat = 0.02
+    """What the F-score counts as near: a hundredth of the unit sphere's diameter."""
+    eval_train_every: Interval | None = None
+    """Steps (or epochs) between scorings of training shapes."""
+    eval_train_shapes: PositiveInt = 10
+    """How many training shapes those score."""
+    eval_test_shapes: PositiveInt = 10
+    """How many held-out shapes are scored at eval_every. The last evaluation has them all."""
+    eval_fit_steps: PositiveInt | None = None
+    """fit.steps for evaluations during training."""
+    eval_resolution: int | None = Field(default=None, ge=8, le=MAX_RESOLUTION)
+    """resolution for evaluations during training."""
+    partial: bool = False
+    """predict: a mesh is a scan of part of a shape, to be completed. Clouds may always be partial."""
+    viewpoint: tuple[float, float, float] | None = None
+    """predict: where the sensor was, in the scan's units. The space that it saw through is kept empty."""
+    normalized: bool = False
+    """predict: inputs lie in the unit sphere just as training shapes do, and are not moved or scaled."""
+    blend: NonNegativeInt = 0
+    """predict: also write this many shapes between each input and the next."""
+
+    @model_validator(mode="after")
+    def _wide_enough(self) -> Self:
+        self.decoder.input_widths(self.code_length)
+        if self.warp and self.code_length < NUM_BENDS:
+            raise ValueError(f"warp needs a code_length of {NUM_BENDS} or more; raise that, or set warp to 0")
+        return self
+
+
+def loss_terms(
+    spec: Spec, decoder: Decoder, codes: Tensor, samples: Tensor, dropout_keys: Tensor, epoch: int
+) -> dict[str, Tensor]:
+    """Each term summed over [B, N, 4] samples (x, y, z, distance) of the shapes with [B, L] codes."""
+    band = spec.clamp_distance
+    points, true_sdf = samples[..., :3].requires_grad_(spec.eikonal_weight > 0), samples[..., 3]
+    sdf = decoder(codes, points, dropout_keys)  # [B, N]
+    if spec.clamp_prediction:
+        sdf = sdf.clamp(-band, band)
+    terms = {
+        "sdf_loss": violation(sdf, true_sdf, true_sdf, band).sum(),
+        "code_loss": spec.code_weight * min(1, epoch / 100) * samples.shape[1] * codes.norm(dim=1).sum(),
+    }
+    if spec.eikonal_weight:
+        (slopes,) = torch.autograd.grad(sdf.clamp(-band, band).sum(), points, create_graph=True)  # [B, N, 3]
+        terms["eikonal_loss"] = spec.eikonal_weight * (1 - slopes.norm(dim=-1)).square().sum()
+    return terms
+
+
+def violation(sdf: Tensor, lowest: Tensor, highest: Tensor, band: float) -> Tensor:
+    """How far `sdf` lies outside its bounds. A bound beyond ±band says only "at least that far"."""
+    too_low = (lowest.clamp(max=band) - sdf).relu() * (lowest > -band)
+    too_high = (sdf - highest.clamp(min=-band)).relu() * (highest < band)
+    return too_low + too_high
+
+
+def chunk_size(spec: Spec, device: torch.device) -> int:
+    """Samples that go through the decoder at once. Batch normalisation has to see them all."""
+    cached = device.type == "cpu" and not spec.decoder.has_batch_norm
+    return max(256, CPU_CHUNK_BYTES // (4 * max(spec.decoder.dims))) if cached else 1 << 40
+
+
+def train_step(
+    spec: Spec,
+    model: ShapeSpace,
+    optimizer: torch.optim.Optimizer,
+    store: SampleStore,
+    clock: Clock,
+    cut: Cut,
+    stopwatch: Stopwatch,
+) -> dict[str, float]:
+    """One update. Returns the loss and whatever else is worth a curve."""
+    accelerator, chunk = cut.accelerator, chunk_size(spec, store.device)
+    shape_ids = clock.next_batch().to(accelerator.device)  # [B]
+    num_samples, epoch = len(shape_ids) * spec.samples_per_shape, clock.epochs_done + 1
+    # Only this copy's gradient goes between processes, not that of the whole table.
+    codes = bounded(model.latents.detach()[shape_ids], spec.code_bound).requires_grad_()  # [B, L]
+
+    for places in cut.parts(len(shape_ids), [*model.decoder.parameters(), codes]):
+        with cut.retry_if_out_of_memory():
+            keys = draws.integers(places, spec.samples_per_shape, spec.seed, "samples", clock.step)  # [B, N]
+            samples = store.draw(shape_ids[places], keys)  # [B, N, 4]
+            stopwatch.lap("data")
+            code_shifts = torch.zeros_like(codes[places])  # [B, L]
+            if spec.warp:
+                # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
+                bends = spec.warp * (2 * draws.uniform(places, NUM_BENDS, spec.seed, "warp", clock.step) - 1)
+                samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
+            # A key's remainder chose the sample; its high bits choose the dropout masks.
+            for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
+                with accelerator.autocast():
+                    sums = loss_terms(spec, model.decoder, codes[places] + code_shifts, rows.detach(), masks, epoch)
+                terms = {name: total / num_samples for name, total in sums.items()}
+                stopwatch.lap("forward")
+                accelerator.backward(sum(terms.values()))
+                cut.add(terms)
+                stopwatch.lap("backward")
+    values = cut.sum()
+
+    with torch.no_grad():
+        assert codes.grad is not None
+        model.latents[shape_ids] = codes
+        model.latents.grad = torch.zeros_like(model.latents).index_copy_(0, shape_ids, codes.grad)
+    if spec.max_grad_norm:
+        accelerator.clip_grad_norm_(model.decoder.parameters(), spec.max_grad_norm)
+    rates = {"decoder_lr": spec.decoder_lr.rate(clock), "code_lr": spec.code_lr.rate(clock)}
+    for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+        group["lr"] = rate
+    optimizer.step()
+    stopwatch.lap("update")
+    return values | rates | {"code_norm": model.latents.detach().norm(dim=1).mean().item()}
+
+
+def train(run: Run[Spec]) -> None:
+    spec, accelerator = run.spec, run.accelerator
+    start, shapes = run.starting_point(), Shapes(run)
+    train_shapes, test_shapes = shapes.for_training(start.state.get("shapes") if start else None)
+    store = SampleStore(train_shapes, spec.memory_gb, accelerator.device)
+    if spec.decoder.has_batch_norm:
+        log.warning("With batch normalisation, results depend on the number of processes and on accumulation.")
+
+    torch.manual_seed(spec.seed)
+    model = ShapeSpace(spec.decoder, spec.code_length, len(train_shapes), spec.code_init_std).to(accelerator.device)
+    groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
+    optimizer = accelerator.prepare(torch.optim.Adam(groups, fused=True))
+    clock = Clock(spec, len(train_shapes), drop_last=True)
+    evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if test_shapes else None}
+    notes = {"shapes": shapes.note(train_shapes, test_shapes)}
+
+    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
+        max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
+        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "samples_per_shape", book.stop)
+        if start is None:
+            book.tracker.graph(model.decoder, [model.latents[:1].detach(), model.latents.new_zeros(1, 8, 3)])
+        if not spec.eikonal_weight:  # Compiled code has no second derivatives.
+            compile_if_asked(accelerator, model.decoder)
+        while book.running:
+            if book.due:
+                with book.scoring():
+                    monitor(run, book, model, {"train": train_shapes, "test": test_shapes})
+                continue
+            book.record_step(train_step(spec, model, optimizer, store, clock, cut, book.stopwatch))
+            if clock.every(spec.norms_every):
+                book.tracker.norms(clock.step, model)
+    evaluate(run, model.eval(), clock.step, test_shapes)
+
+
+def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tuple[Tensor, Frame, list[float]]:
+    """The [L] code that best explains `seen`, the frame that takes the input to its shape, and each step's loss."""
+    device, band = model.latents.device, spec.clamp_distance
+    groups = [torch.from_numpy(rows).float().to(device) for rows in seen.groups]
+    # Where the frame is a guess, a shift and the logarithm of a scale are fitted too.
+    pose = torch.zeros(4, device=device, requires_grad=seen.frame_is_a_guess)
+
+    def draw(step: int, count: int) -> Tensor:
+        keys = draws.integers(
+            torch.arange(len(groups), device=device), -(-count // len(groups)), spec.seed, "fit", step
+        )
+        return torch.cat([rows[key % len(rows)] for rows, key in zip(groups, keys, strict=True)])  # [N, 5]
+
+    def placed(rows: Tensor) -> Tensor:
+        return (rows[:, :3] + pose[:3]) * pose[3].exp()
+
+    def error(code: Tensor, rows: Tensor) -> Tensor:
+        # Distances are judged at the input's scale, or shrinking it would always pay.
+        sdf = model.decoder(code[None], placed(rows)[None])[0] / pose[3].exp()
+        errors = violation(sdf.clamp(-band, band) if spec.clamp_prediction else sdf, rows[:, 3], rows[:, 4], band)
+        return errors.norm() / len(errors) ** 0.5 if spec.fit.squared else errors.mean()
+
+    code = torch.from_numpy(draws.generator(spec.seed, "fit").normal(0, 0.01, spec.code_length)).float().to(device)
+    if spec.fit.start == "nearest":
+        with torch.no_grad():
+            rows, candidates = draw(-1, 512), model.latents[:: -(-len(model.latents) // 256)]
+            code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
+    unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
+    optimizer, losses = torch.optim.Adam(unknowns, fused=True), []
+    for step in range(num_steps):
+        optimizer.param_groups[0]["lr"] = spec.fit.lr if step < num_steps // 2 else spec.fit.lr / 10
+        optimizer.zero_grad()
+        loss = error(code, draw(step, spec.fit.samples)) + spec.fit.code_weight * code.square().mean()
+        if seen.frame_is_a_guess:  # Like every training shape, the surface must stay in the unit sphere.
+            loss = loss + 0.1 * (placed(groups[0]).norm(dim=1).max() - RADIUS).relu()
+        loss.backward(inputs=unknowns)
+        optimizer.step()
+        losses.append(loss.detach())
+    shift, scale = pose.detach()[:3].double().cpu().numpy(), pose[3].exp().item()
+    frame = Frame(seen.frame.offset + shift / seen.frame.scale, seen.frame.scale * scale)
+    return code.detach(), frame, torch.stack(losses).tolist()
+
+
+def field_of(model: ShapeSpace, code: Tensor) -> SignedDistance:
+    return lambda points: model.decoder(code.to(points)[None], points[None])[0]
+
+
+def mesh_of(spec: Spec, model: ShapeSpace, code: Tensor, resolution: int) -> "Trimesh":
+    return extract_mesh(field_of(model, code), resolution, trusted=spec.clamp_distance, device=model.latents.device)
+
+
+def assess(
+    spec: Spec, model: ShapeSpace, shape: Shape, code: Tensor | None, outputs: Outputs, pictured: bool
+) -> Verdict:
+    """Write and score a shape's mesh. Without a `code` of its own, one is fitted to its samples."""
+    samples, losses = shape.samples(), list[float]()
+    if code is None:
+        code, _, losses = fit(spec, model, Observations.of_samples(samples, None), spec.fit.steps)
+    mesh = mesh_of(spec, model, code, spec.resolution)
+    outputs.write(shape.name, mesh, shape.frame())
+    verdict = Verdict.on(mesh, shape, spec.f_score_distance, losses, pictured)
+    verdict.scores["sdf_error"] = sdf_error(field_of(model, code), samples, spec.clamp_distance, code.device)
+    verdict.scores["code_norm"] = code.norm().item()
+    return verdict
+
+
+def monitor(run: Run[Spec], book: Logbook, model: ShapeSpace, shapes: dict[str, list[Shape]]) -> None:
+    """Score a few shapes during training: training shapes by their own codes, held-out ones by a fit."""
+    spec, step, row = run.spec.model_copy(deep=True), book.clock.step, dict[str, float]()
+    spec.fit.steps, spec.resolution = spec.eval_fit_steps or spec.fit.steps, spec.eval_resolution or spec.resolution
+    for part in book.due:
+        began, names = time.perf_counter(), [shape.name for shape in shapes[part]]
+        count = spec.eval_train_shapes if part == "train" else spec.eval_test_shapes
+        chosen, verdicts = seeded_share(names, count, spec.split_seed), {}
+        outputs = Outputs(run.folder / "meshes" / f"step-{step}" / part, chosen)
+        for name in run.share(chosen):
+            index = names.index(name)
+            code = bounded(model.latents.detach()[index], spec.code_bound) if part == "train" else None
+            verdicts[name] = assess(spec, model, shapes[part][index], code, outputs, name in chosen[:NUM_PICTURES])
+        verdicts = run.gather(verdicts)
+        for name, figure in figures(list(verdicts.values())).items():
+            book.tracker.figure(step, f"{part}/{name}", figure)
+        scores = summarize(list(verdicts.values())) | {"seconds": time.perf_counter() - began}
+        row |= {f"{part}/{name}": value for name, value in scores.items()}
+    error = row.get("test/chamfer_x1000", row.get("test/sdf_error"))
+    book.record_scores(row, error, worst_first(verdicts), pictures_of(verdicts, outputs.stems))
+
+
+def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape]) -> None:
+    """Fit, mesh and score every held-out shape, and write the report."""
+    spec, names, verdicts = run.spec, [shape.name for shape in shapes], {}
+    outputs, pictured = Outputs(run.folder / "meshes", names), seeded_share(names, NUM_PICTURES, spec.split_seed)
+    with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
+        for shape in run.share(shapes):
+            verdicts[shape.name] = assess(spec, model, shape, None, outputs, shape.name in pictured)
+            advance(shape.name)
+    verdicts, then = run.gather(verdicts), ["predict", "--input", example_input(shapes)]
+    scores, pictures = summarize(list(verdicts.values())), pictures_of(verdicts, outputs.stems)
+    if not all("chamfer_x1000" in verdict.scores for verdict in verdicts.values()):
+        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+    run.finish(step, scores, worst_first(verdicts), pictures, {"Meshes": outputs.folder}, then)
+
+
+def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
+    """A mesh for each input at its own position and scale; without inputs, for each training shape."""
+    spec, inputs = run.spec, list(dict.fromkeys(run.args.input))
+    if spec.blend and len(inputs) < 2:
+        raise UserError("blend needs two or more files after --input, to blend between.")
+    outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
+    seen = {str(path): observe(path, spec.partial, spec.viewpoint, spec.normalized) for path in run.share(inputs)}
+    found = {}
+    with progress("Fitting", len(seen), show=run.is_main) as advance:
+        for name, observations in seen.items():
+            code, frame, _ = fit(spec, model, observations, spec.fit.steps)
+            found[name] = code.cpu(), frame
+            advance(name)
+    found = run.gather(found)
+    if not inputs:
+        shapes = Shapes.trained_on(run, checkpoint.state.get("shapes"), len(model.latents))
+        codes = bounded(model.latents.detach(), spec.code_bound)
+        found = {shape.name: (code, shape.frame() or Frame()) for shape, code in zip(shapes, codes, strict=True)}
+        outputs = Outputs(outputs.folder, list(found))
+    for first, second in pairwise(map(str, inputs)):
+        (code, frame), (other_code, other_frame) = found[first], found[second]
+        for index in range(1, spec.blend + 1):
+            name, share = outputs.add_between(first, second, index), index / (spec.blend + 1)
+            found[name] = code.lerp(other_code, share), frame.towards(other_frame, share)
+
+    with progress("Meshing", len(run.share(list(found))), show=run.is_main) as advance:
+        for name, (code, frame) in run.share(list(found.items())):
+            outputs.write(name, mesh_of(spec, model, code, spec.resolution), frame)
+            advance(name)
+    outputs.conclude()
+
+
+def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
+    model = ShapeSpace(spec.decoder, spec.code_length, len(checkpoint.model.get("latents", ())))
+    checkpoint.load_weights(model)
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, ShapeSpace]:
+    """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with cli.command_line():
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
+        with Run(args, spec, Accelerator(**accelerator_options()), legacy.read_checkpoint) as run:
+            if args.command == "train":
+                return train(run)
+            if args.command == "prepare":
+                return Shapes(run).prepare_everything()
+            checkpoint = run.checkpoint()
+            model = restore(spec, checkpoint).to(run.accelerator.device)
+            if args.command == "evaluate":
+                shapes = Shapes(run).for_evaluation()
+                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
+                evaluate(run, model, checkpoint.step, shapes)
+            elif args.command == "predict":
+                predict(run, model, checkpoint)
+            elif run.is_main:
+                legacy.write_experiment(args.output, checkpoint, spec.model_dump(mode="json"))
+                log.info(f"Experiment: {args.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,389 @@
+"""FS-SDF (Ouasfi and Boukhayma 2022) and MetaSDF (Sitzmann et al. 2020): a mesh from a sparse point cloud.
+
+    accelerate launch recipes/metasdf.py --spec demo
+    accelerate launch recipes/metasdf.py --spec fast --set data=MESHES
+    accelerate launch recipes/metasdf.py predict --run runs/metasdf/fast --input cloud.xyz
+    accelerate launch recipes/metasdf.py -res 128 -pc_samples 3000 -epochs 100 -data_path if-net/shapenet
+
+A decoder gives the signed distance at a point, negative inside, from features of the cloud there (FS-SDF) or from
+the point's coordinates (MetaSDF). A few gradient steps make it zero on the cloud. Meta-training learns the weights
+that those steps start from, and their rates.
+"""
+
+# Axes: B shapes, P context points, N queries, F inputs of the decoder. Rows are x, y, z and signed distance.
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from common import cli
+from common.batches import Cut
+from common.checkpoints import Checkpoint
+from common.clock import Clock
+from common.console import log, progress
+from common.devices import accelerator_options, compile_if_asked
+from common.errors import UserError
+from common.logbook import Logbook
+from common.meshing import MAX_RESOLUTION, extract_mesh
+from common.metrics import means
+from common.profiling import Stopwatch
+from common.run import Run
+from common.schedules import Schedule
+from common.spec import Interval, Location
+from recipes import SPECS
+from recipes.data.contexts import read_context
+from recipes.data.outputs import Outputs
+from recipes.data.prepared import Shape
+from recipes.data.shapes import example_input, warn_of_leaks
+from recipes.data.splits import seeded_share
+from recipes.data.tasks import Tasks, TaskSpec, find_shapes, prepare
+from recipes.data.truth import occupancy_scores, panels_beside
+from recipes.legacy import metasdf as legacy
+from recipes.models.ifnet import EncoderSpec
+from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+CPU_QUERIES = 8192
+"""On a CPU, a part of a batch has about this many queries at most."""
+CALIBRATION_SHAPES = 4
+NUM_PICTURES = 8
+
+
+class Spec(TaskSpec):
+    model_keys = (
+        *(f"encoder.{key}" for key in EncoderSpec.architecture),
+        *(f"decoder.{key}" for key in DecoderSpec.architecture),
+        "inner.rates",
+    )
+    input_keys = ("encoder.voxels", "extent", "points", "context", "inner.divisor")
+
+    batch_size: PositiveInt = 8
+    """Shapes in the whole batch, however many processes share it."""
+    decoder: DecoderSpec = DecoderSpec()
+    """The network that is adapted."""
+    inner: InnerSpec = InnerSpec()
+    """How it is adapted."""
+    pretrain: Interval | None = None
+    """The run's first steps (or epochs) are supervised, without adaptation. Meta-training takes the rest, if any."""
+    encoder_from: Location | None = None
+    """A run or checkpoint, ours or an original's, whose encoder a new run starts with."""
+    decoder_from: Location | None = None
+    """The same for the decoder."""
+    freeze_encoder: bool = False
+    """Leave the encoder as encoder_from gives it, or else as pre-training leaves it."""
+    lr: Schedule = Schedule(initial=1e-4)
+    """Adam's rate: a number or a schedule over the whole run."""
+    max_grad_value: PositiveFloat | None = None
+    """Each value of the gradient is clipped to ± this."""
+    val_batches: PositiveInt | None = 15
+    """At most this many batches in a validation."""
+    adapt_steps: NonNegativeInt | None = None
+    """evaluate, predict: inner steps, if not as many as in training."""
+    max_points: int = Field(default=10_000, ge=4, le=1_000_000)
+    """predict: adapt on at most this many points of a cloud. The encoder is given `points` of them."""
+    normalized: bool = False
+    """predict: inputs are in the model's frame already, and are not moved or scaled."""
+    resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
+    """Meshes come from a grid with this many nodes along each axis."""
+    f_score_distance: PositiveFloat = 0.01
+    """What the F-score counts as near, as a share of the shape's longest side."""
+
+    @model_validator(mode="after")
+    def _fits_the_encoder(self) -> Self:
+        plain_options = self.decoder.kind == "pe" or self.decoder.loss == "composite" or self.context == "dense"
+        if self.encoder.kind != "none" and plain_options:
+            raise ValueError("decoder.kind: pe, decoder.loss: composite and context: dense need encoder.kind: none")
+        if self.encoder.kind == "none" and (self.encoder_from or self.freeze_encoder):
+            raise ValueError("encoder_from and freeze_encoder need an encoder, and encoder.kind is none")
+        return self
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        trained = self.encoder.kind != "none" and not (self.freeze_encoder and (self.encoder_from or not self.pretrain))
+        return trained and self.encoder.norm == "batch"
+
+
+def shape_losses(
+    model: MetaSDF, outputs: Tensor, true_sdf: Tensor, sigma: Tensor | None, outer: bool = False
+) -> Tensor:
+    """[B] mean losses of the decoder's outputs against [B, N] distances. A `sigma` selects the composite loss."""
+    if sigma is None:
+        return (model.sdf(outputs) - true_sdf).abs().mean(dim=1)
+    sign_loss = F.binary_cross_entropy_with_logits(outputs[..., 0], (true_sdf > 0).to(outputs), reduction="none")
+    distance_loss = (outputs[..., 1] - true_sdf).abs()
+    if outer:
+        distance_loss = distance_loss * (true_sdf != -1)  # MetaSDF's mark for "inside, distance unknown".
+    # Each task is weighted by a learnt uncertainty (Kendall et al. 2018).
+    return (sign_loss / sigma[0] ** 2 + distance_loss / sigma[1] ** 2).mean(dim=1) / 2 + sigma.prod().abs().log()
+
+
+def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_steps: int) -> Weights:
+    """The inner loop: each shape's own decoder, after gradient steps on its [B, P, F] inputs and [B, P] distances.
+
+    The steps are differentiable, unless this is called under `torch.no_grad`.
+    """
+    differentiable = torch.is_grad_enabled()
+    scale = spec.points / spec.inner.divisor if model.encoder else 1.0
+    weights = [tensor.expand(len(inputs), *tensor.shape) for tensor in model.decoder.parameters()]
+    for step in range(num_steps):
+        with torch.enable_grad():
+            weights = weights if differentiable else [tensor.detach().requires_grad_() for tensor in weights]
+            # A shape's loss depends on its own weights alone, so one sum gives each shape its own gradient.
+            loss = scale * shape_losses(model, model.decoder(inputs, weights), true_sdf, model.inner_sigma).sum()
+            second_order = differentiable and (not spec.inner.first_order or step == num_steps - 1)
+            gradients = torch.autograd.grad(loss, weights, create_graph=second_order)
+        weights = [
+            torch.addcmul(tensor, model.rate(index, step), gradient, value=-1)
+            for index, (tensor, gradient) in enumerate(zip(weights, gradients, strict=True))
+        ]
+    return weights
+
+
+def task_losses(spec: Spec, model: MetaSDF, context: Tensor, queries: Tensor, num_steps: int) -> tuple[Tensor, Tensor]:
+    """[B] outer losses on [B, N, 4] queries after adapting on [B, P, 4] contexts, and [B] shares of wrong signs."""
+    volumes, weights = model.encode(context[..., :3]), None
+    if num_steps:
+        weights = adapt(spec, model, model.inputs(volumes, context[..., :3]), context[..., 3], num_steps)
+    outputs = model.field(volumes, weights, queries.shape[1])(queries[..., :3])
+    losses = shape_losses(model, outputs, queries[..., 3], model.outer_sigma, outer=True)
+    wrong_signs = ((model.sdf(outputs) < 0) != (queries[..., 3] < 0)).float().mean(dim=1)
+    return losses * (queries.shape[1] if model.encoder else 1), wrong_signs  # FS-SDF sums over the queries.
+
+
+def train_step(
+    spec: Spec,
+    model: MetaSDF,
+    optimizer: torch.optim.Optimizer,
+    tasks: Tasks,
+    clock: Clock,
+    cut: Cut,
+    stopwatch: Stopwatch,
+) -> dict[str, float]:
+    """One update, supervised or through the inner loop. Returns the loss and whatever else is worth a curve."""
+    accelerator, meta = cut.accelerator, clock.reached(spec.pretrain)
+    if model.encoder:
+        model.encoder.requires_grad_(not (spec.freeze_encoder and (meta or spec.encoder_from))).train()
+    optimizer.zero_grad()
+    trained = [
+        x
+        for name, x in model.named_parameters()
+        if x.requires_grad and (meta or not name.startswith(("rates", "inner")))
+    ]
+    shape_ids = clock.next_batch().to(accelerator.device)  # [B]
+
+    for places in cut.parts(len(shape_ids), trained):
+        with cut.retry_if_out_of_memory():
+            context, queries = tasks.draw(shape_ids[places], places, "train", clock.step, augment=True)
+            stopwatch.lap("data")
+            with accelerator.autocast():
+                losses, wrong_signs = task_losses(spec, model, context, queries, spec.inner.steps if meta else 0)
+            loss = losses.sum() / len(shape_ids)
+            stopwatch.lap("forward")
+            accelerator.backward(loss)
+            cut.add({"meta_loss" if meta else "supervised_loss": loss}, sign_error=wrong_signs.sum() / len(shape_ids))
+            stopwatch.lap("backward")
+    values = cut.sum()
+
+    if meta != model.meta_trained:
+        optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
+        model.meta_trained.fill_(meta)
+    if spec.max_grad_value:
+        accelerator.clip_grad_value_(trained, spec.max_grad_value)
+    optimizer.param_groups[0]["lr"] = rate = spec.lr.rate(clock)
+    optimizer.step()
+    stopwatch.lap("update")
+    return values | {"lr": rate}
+
+
+def part_size(spec: Spec, device: torch.device) -> int | None:
+    """The most shapes that go through the model at once. Batch normalisation has to see them all."""
+    return max(1, CPU_QUERIES // spec.queries) if device.type == "cpu" and not spec.uses_batch_statistics else None
+
+
+@torch.no_grad()
+def calibrate(model: MetaSDF, tasks: Tasks, device: torch.device) -> None:
+    """Measure the statistics of a fixed norm on a few clouds, the same on every process."""
+    if model.encoder and model.encoder.spec.norm == "fixed":
+        places = torch.arange(CALIBRATION_SHAPES, device=device)
+        context, _ = tasks.draw(places % len(tasks.shapes), places, "calibration")
+        model.encoder(context[..., :3], calibrate=True)
+
+
+def new_model(run: Run[Spec], tasks: Tasks, start: Checkpoint | None) -> MetaSDF:
+    """A model to train. Unless it continues from `start`, it takes the parts that the spec names."""
+    spec, device = run.spec, run.accelerator.device
+    torch.manual_seed(spec.seed)
+    model = MetaSDF(spec.encoder, spec.decoder, spec.inner).to(device)
+    if start:
+        return model
+    if spec.freeze_encoder and not (spec.pretrain or spec.encoder_from or spec.init_from):
+        raise UserError("freeze_encoder would freeze random weights. Set pretrain or encoder_from as well.")
+    calibrate(model, tasks, device)
+    for part, path in (("encoder", spec.encoder_from), ("decoder", spec.decoder_from)):
+        if path:
+            run.read(path).part(part).load_weights(getattr(model, part))
+            log.info(f"The {part} starts from {path}.")
+    return model
+
+
+def train(run: Run[Spec]) -> None:
+    spec, accelerator = run.spec, run.accelerator
+    start, shapes = run.starting_point(), find_shapes(run, training=True)
+    tasks = Tasks(spec, shapes.train, accelerator.device)
+    names = [shape.name for shape in shapes.val]
+    chosen = set(seeded_share(names, spec.batch_size * (spec.val_batches or len(names)), spec.split_seed))
+    val_tasks = (
+        Tasks(spec, [shape for shape in shapes.val if shape.name in chosen], accelerator.device) if names else None
+    )
+    model = new_model(run, tasks, start)
+    if model.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
+        compile_if_asked(accelerator, model.encoder)
+    optimizer = accelerator.prepare(torch.optim.Adam(model.parameters(), fused=True))
+    clock = Clock(spec, len(shapes.train))
+    if spec.uses_batch_statistics:
+        log.warning("With encoder.norm: batch, results depend on the number of processes and on accumulation.")
+
+    evaluations = {"val": spec.eval_every if val_tasks else None}
+    notes = {"shapes": shapes.note()}
+
+    with Logbook(run, model, optimizer, clock, start, evaluations, notes) as book:
+        if isinstance(spec.pretrain, int) and spec.pretrain >= clock.last_step:
+            log.info(f"pretrain is {spec.pretrain}, so all of this run is supervised and nothing is meta-trained.")
+        max_shapes = part_size(spec, accelerator.device)
+        cut = Cut(accelerator, spec.gradient_accumulation_steps, max_shapes, "queries or encoder.voxels", book.stop)
+        while book.running:
+            if book.due and val_tasks:
+                with book.scoring():
+                    scores = validate(run, model, val_tasks)
+                    book.record_scores(scores, error=scores["val/loss"])
+            else:
+                book.record_step(train_step(spec, model, optimizer, tasks, clock, cut, book.stopwatch))
+    evaluate(run, model.eval(), clock.step, shapes.test)
+
+
+@torch.no_grad()
+def validate(run: Run[Spec], model: MetaSDF, tasks: Tasks) -> dict[str, float]:
+    """The outer loss on the same draws every time."""
+    items = {}
+    for index in run.share(range(len(tasks.shapes))):
+        shape_ids = torch.tensor([index], device=run.accelerator.device)
+        context, queries = tasks.draw(shape_ids, shape_ids, "val")
+        loss, wrong_signs = task_losses(
+            run.spec, model, context, queries, run.spec.inner.steps if model.meta_trained else 0
+        )
+        items[str(index)] = {"val/loss": loss.item(), "val/sign_error": wrong_signs.item()}
+    return means(run.gather(items).values())
+
+
+@torch.no_grad()
+def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = True) -> "Trimesh":
+    """The closed mesh for one [P, 4] context, both in the model's frame."""
+    points, weights = context[None, :, :3], None
+    volumes = model.encode(points[:, : spec.points])
+    if adapted and model.meta_trained:
+        num_steps = spec.inner.steps if spec.adapt_steps is None else spec.adapt_steps
+        weights = [x[0] for x in adapt(spec, model, model.inputs(volumes, points), context[None, :, 3], num_steps)]
+    field = model.field(volumes, weights, 4 * spec.resolution**2)  # About as many nodes lie near a surface.
+    return extract_mesh(
+        lambda points: model.sdf(field(points[None]))[0], spec.resolution, spec.bound, device=context.device
+    )
+
+
+def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
+    """For a notebook: what `predict` makes of a file."""
+    context, frame = read_context(Path(path), spec, spec.max_points, spec.normalized)
+    mesh = reconstruct(spec, model, context.to(model.meta_trained.device))
+    mesh.vertices = frame.restore(mesh.vertices)
+    return mesh
+
+
+def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape]) -> None:
+    """Score every held-out shape from one cloud, before and after adaptation, and write the report."""
+    spec, items, shown = run.spec, {}, {}
+    outputs = Outputs(run.folder / "meshes", [shape.name for shape in shapes])
+    pictured = seeded_share([shape.name for shape in shapes], NUM_PICTURES, spec.split_seed)
+    if not model.meta_trained:
+        log.info("This model is not meta-trained, so nothing is adapted.")
+    with progress("Evaluating", len(run.share(shapes)), show=run.is_main) as advance:
+        for shape in run.share(shapes):
+            context, frame = Tasks(spec, [shape], run.accelerator.device).test_context(0)
+            meshes = {
+                "": reconstruct(spec, model, context),
+                "_unadapted": reconstruct(spec, model, context, adapted=False),
+            }
+            for mesh in meshes.values():
+                mesh.vertices = frame.restore(mesh.vertices)
+            outputs.write(shape.name, meshes[""], shape.frame())
+            solid = shape.solid()
+            scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
+            items[shape.name] = {
+                name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)
+            }
+            if shape.name in pictured:
+                cloud = frame.restore(context[:, :3].cpu().numpy())
+                shown[outputs.stems[shape.name]] = panels_beside(solid, meshes[""], cloud)
+            advance(shape.name)
+    items = dict(sorted(run.gather(items).items(), key=lambda item: -item[1].get("chamfer_l1", 0)))
+    then = ["predict", "--input", example_input(shapes)]
+    run.finish(step, means(items.values()), items, run.gather(shown), {"Meshes": outputs.folder}, then)
+
+
+def predict(run: Run[Spec], model: MetaSDF) -> None:
+    """A mesh for each input, at its own position and scale."""
+    spec, inputs = run.spec, list(dict.fromkeys(run.args.input))
+    if not inputs:
+        raise UserError("predict needs --input with one or more point clouds or meshes.")
+    outputs = Outputs.of_inputs(run.args.output or run.folder / "predictions", inputs)
+    contexts = {path: read_context(path, spec, spec.max_points, spec.normalized) for path in run.share(inputs)}
+    with progress("Meshing", len(contexts), show=run.is_main) as advance:
+        for path, (context, frame) in contexts.items():
+            outputs.write(str(path), reconstruct(spec, model, context.to(run.accelerator.device)), frame)
+            advance(str(path))
+    outputs.conclude()
+
+
+def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
+    model = MetaSDF(spec.encoder, spec.decoder, spec.inner)
+    checkpoint.load_weights(model)
+    return model.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, MetaSDF]:
+    """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with cli.command_line():
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
+        read_original = partial(legacy.read_checkpoint, inner=spec.inner)
+        with Run(args, spec, Accelerator(**accelerator_options()), read_original) as run:
+            if args.command == "train":
+                return train(run)
+            if args.command == "prepare":
+                return prepare(run)
+            checkpoint = run.checkpoint()
+            model = restore(spec, checkpoint).to(run.accelerator.device)
+            if args.command == "evaluate":
+                shapes = find_shapes(run, training=False).test
+                warn_of_leaks(shapes, checkpoint.state.get("shapes"))
+                evaluate(run, model, checkpoint.step, shapes)
+            elif args.command == "predict":
+                predict(run, model)
+            elif run.is_main:
+                file = legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode="json"))
+                log.info(f"Checkpoint: {file}")
+
+
+if __name__ == "__main__":
+    main()
