@@ -16,7 +16,9 @@ test: .venv/.installed
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(BENCH)
 
-.venv/.installed: requirements.txt pyproject.toml
+.venv/.installed: requirements.txt requirements-optional.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
+	grep -v '^#' requirements-optional.txt | while read -r pin; do \
+		$(BIN)/pip install --quiet --only-binary :all: "$$pin" || echo "Going on without $$pin: its tests are skipped."; done
 	touch $@
