@@ -11,12 +11,16 @@ import numpy as np
 from common.errors import OverLimit, reading, require_at_most
 from common.files import write_bytes
 from common.metrics import Surface
-from recipes.data import mesh_files
+from recipes.data import draco, mesh_files
+from recipes.data.glb import plain_glb
+from recipes.data.mesh_text import read_off, without_concave_faces
+from recipes.data.notices import warn_once
+from recipes.data.ply import read_ply
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
-MESH_SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb")
+MESH_SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb", ".drc")
 MAX_FILE_BYTES = 2 << 30
 RADIUS = 1 / 1.03
 """Where the farthest vertex of a normalised shape lies."""
@@ -55,7 +59,7 @@ def read_content(path: Path) -> bytes:
 
 
 def read_whole(path: Path, max_vertices: int = mesh_files.MAX_VERTICES) -> bytes:
-    """The content of a mesh file that is within the limits and not cut short, as trimesh needs it."""
+    """The content of a mesh file that is within the limits and not cut short, in the layout that its parser needs."""
     if (kind := path.suffix.lower()[1:]) in ("ply", "off"):
         with path.open("rb") as file:
             mesh_files.require_small(kind, file.read(mesh_files.HEADER_BYTES), max_vertices)
@@ -67,8 +71,29 @@ def read_scene(path: Path) -> Any:
     import trimesh
 
     kind, content = path.suffix.lower()[1:], read_whole(path)
-    file = io.StringIO(content.decode(errors="replace"), None) if kind in ("obj", "off") else io.BytesIO(content)
+    if kind == "drc":
+        return scene_of(*draco.decode(content, path))
+    if kind in ("ply", "off"):
+        rows, polygons = read_ply(content) if kind == "ply" else read_off(content)
+        return scene_of(rows[:, :3], polygons.triangles(rows[:, :3]))
+    if kind == "glb":
+        content = plain_glb(content, path, 3 * mesh_files.MAX_FACES, mesh_files.MAX_FACES)
+    if kind == "stl" and content[0] == 0 and (extra := path.stat().st_size - len(content)) >= 50:
+        warn_once(path, f"{extra:,} bytes after its last triangle are passed over.")
+    file = (
+        io.StringIO(without_concave_faces(content).decode(errors="replace")) if kind == "obj" else io.BytesIO(content)
+    )
     return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
+
+
+def scene_of(vertices: np.ndarray, faces: np.ndarray) -> Any:
+    """A trimesh scene of one mesh or, without faces, of one cloud."""
+    import trimesh
+
+    require_at_most(len(vertices), mesh_files.MAX_VERTICES, "points")
+    return trimesh.Scene(
+        trimesh.Trimesh(vertices, faces, process=False) if len(faces) else trimesh.PointCloud(vertices)
+    )
 
 
 def read_mesh(path: Path) -> "Trimesh":
