@@ -1,117 +1,241 @@
-"""Point clouds as text, as scanners, scripts and spreadsheets save them."""
+"""Point clouds as text, as scanners, scripts and spreadsheets save them.
 
-import csv
+Every line but a comment, a header and a title above that is read, or counted in a warning, or the file is refused.
+"""
+
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 
-NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+from common.console import log
+from recipes.data.cells import cells, delimiter_of, numeric, plain, plain_lines
+
 THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\deE])")
-COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
-"""A spreadsheet's #N/A or #DIV/0! is a spoilt value."""
+ERROR_CELL = r"#(?:(?i:N/?[AVDB])\b|[A-Z/0¡¿Ä-Ü]+[!?]|#+[,;|\t]|#+ (?!.*[a-z]{3}) *\S+ +\S)"
+"""A spreadsheet's #N/A, #DIV/0! or #### is a spoilt value, not a comment."""
+COMMENT = re.compile(rf"\s*(?!{ERROR_CELL})(?:#|//|%)")
+COUNT = re.compile(r'\s*"?(\d{1,12})"?[\s,;]*')
+"""The line before each scan of a PTS file."""
 AXES = ("x", "y", "z", "nx", "ny", "nz")
+SAMPLE = 1000
+"""The rows from which the meaning of a column is judged."""
+
+Warn = Callable[[str], object]
 
 
-def text_rows(text: str) -> np.ndarray:
+def text_rows(text: str, warn: Warn = log.warning) -> np.ndarray:
     """Rows of numbers under any title. A header with x, y and z chooses the columns; else they are the first."""
-    stripped = map(str.strip, text.replace("\t", " ").replace("−", "-").splitlines())
-    lines = [line for line in stripped if line.strip(' ,;"')]
-    full = (line for line in reversed(lines) if not COMMENT.match(line) and len(_numeric(line, _delimiter(line))) >= 3)
-    if (last := next(full, None)) is None:
+    lines = plain_lines(text)
+    scans = [_table(scan, warn) for scan in _scans(lines, warn)]
+    width = min(scan.shape[1] for scan in scans)
+    return np.vstack([scan[:, :width] for scan in scans])
+
+
+def _scans(lines: list[str], warn: Warn) -> list[list[str]]:
+    """The lines of each scan, if every scan follows its count as in PTS. Else all lines."""
+    starts = [k for k, line in enumerate(lines) if COUNT.fullmatch(line)]
+    if not starts or any(not COMMENT.match(line) for line in lines[: starts[0]]):
+        return [lines]
+    scans = [lines[start + 1 : end] for start, end in pairwise([*starts, len(lines)])]
+    promised = [int(lines[start].strip('\t ,;"')) for start in starts]
+    found = [sum(not COMMENT.match(line) for line in scan) for scan in scans]
+    if len(scans) == 1 and found != promised:
+        if not any(_is_header(line) for line in scans[0][:1]) or found[0] != promised[0] + 1:
+            warn(f"its first line says {promised[0]}, and {found[0]} rows follow. Is it whole?")
+    elif wrong := [(a, b) for a, b in zip(promised, found, strict=True) if a != b]:
+        raise ValueError(f"the line '{wrong[0][0]}' is not a point, nor the count of the {wrong[0][1]} rows after it")
+    scans[0] = lines[: starts[0]] + scans[0]  # A comment may be the header.
+    return [scan for scan, count in zip(scans, found, strict=True) if count] or [[]]
+
+
+def _table(lines: list[str], warn: Warn) -> np.ndarray:
+    full = ((line, x) for line in reversed(lines) if not COMMENT.match(line) and (x := delimiter_of(line)))
+    last, delimiter = next(full, ("", ""))
+    if not last:
         raise ValueError("no line has three numbers; save it as UTF-8 text with x, y and z on each line")
-    delimiter = _delimiter(last)
+    if (
+        delimiter == "\t"
+        and len({x.count("\t") for x in lines[-SAMPLE:] if delimiter_of(x) and not COMMENT.match(x)}) > 1
+    ):
+        delimiter = " "  # The tabs only align the columns.
     first = _first_row(lines, last, delimiter)
-    rows = [line for line in lines[first:] if not COMMENT.match(line)]
-    if re.fullmatch(r",?0,1,2(,3(,4(,5)?)?)?", rows[0]) and "." in last:
+    above = lines[:first]
+    header = next((line for line in reversed(above) if _is_header(line)), None)
+    # Files that were joined repeat their header.
+    rows = [line for line in lines[first:] if not COMMENT.match(line) and line != header]
+    top, bottom = cells(rows[0], delimiter), cells(rows[-1], delimiter)
+    if [*filter(None, top)] == [str(k) for k in range(len([*filter(None, top)]))] and delimiter != " " and "." in last:
         raise ValueError(f"its first row, '{rows[0]}', may be a point or column numbers; put a header with x,y,z there")
-    if 0 in _numeric(rows[0], delimiter) and 0 not in _numeric(rows[-1], delimiter):
-        raise ValueError(f"its last row, '{rows[-1][:80]}', does not begin with a number as the first does")
-    columns = _columns(lines[:first], rows, delimiter)
-    return np.fromiter(_values(rows, columns, delimiter), float).reshape(-1, len(columns))
+    if 0 in numeric(top) and 0 not in numeric(bottom):
+        raise ValueError(f"its last row, '{_shown(rows[-1])}', does not begin with a number as the first does")
+    sample = [cells(row, delimiter) for row in rows[:SAMPLE]]
+    columns = _columns(above, header, sample, delimiter)
+    values = _values(rows, columns, delimiter)
+    _require_plain_marks(sample, columns, delimiter)
+    if doubtful := _doubtful(above, header, len(top), delimiter):
+        count = (
+            "1 line above its first point is"
+            if len(doubtful) == 1
+            else f"{len(doubtful)} lines above its first point are"
+        )
+        warn(f"{count} not read, beginning with '{_shown(doubtful[0])}'.")
+    return values
 
 
 def _first_row(lines: list[str], last: str, delimiter: str) -> int:
     """Where the points begin. A row with a spoilt value is one of them, to be refused and not taken for a title."""
-    numeric, width = _numeric(last, delimiter), len(_cells(last, delimiter))
-    whole = next(
-        k for k, line in enumerate(lines) if not COMMENT.match(line) and _numeric(line, delimiter)[:3] == numeric[:3]
+    numbers, width = numeric(cells(last, delimiter)), len(cells(last, delimiter))
+    whole = (
+        k
+        for k, line in enumerate(lines)
+        if not COMMENT.match(line) and numeric(cells(line, delimiter))[:3] == numbers[:3]
     )
-    first = whole
-    for k in (k for k in reversed(range(whole)) if not COMMENT.match(lines[k])):
-        cells, found = _cells(lines[k], delimiter), _numeric(lines[k], delimiter)
-        has_a_word = len(cells) == width and len({*found} & {*numeric}) >= 2
-        has_a_gap = len(cells) == len(found) == width - 1 and "." in lines[k]  # Whole numbers may be counts.
+    first = next(whole)
+    # A title may be numbers too, such as a date. The header that follows it tells.
+    header = next((k for k, line in enumerate(lines[: first + 10]) if _is_header(line) and not COMMENT.match(line)), 0)
+    while first < header:
+        first = next(whole, len(lines))
+    if first == len(lines):
+        raise ValueError(f"no points follow its header, '{_shown(lines[header])}'")
+    for k in (k for k in reversed(range(first)) if not COMMENT.match(lines[k])):
+        found = numeric(parts := cells(lines[k], delimiter))
+        has_a_word = len(parts) == width and len({*found} & {*numbers}) >= 2
+        has_a_gap = len(parts) == len(found) == width - 1 and "." in lines[k]  # Whole numbers may be counts.
         if not (has_a_word or has_a_gap):
             break
         first = k
     return first
 
 
-def _columns(above: list[str], rows: list[str], delimiter: str) -> list[int]:
-    """Those of x, y, z and perhaps the normal, given the lines above the rows."""
-    width = len(_cells(rows[0], delimiter))
-    headers = [_names(line, delimiter) for line in above[-2:]]  # The lower one may have the units.
-    names = next((names for names in reversed(headers) if {*AXES[:3]} <= {*names}), None)
-    if names is None:
-        named = [names for names in headers if len(names) == width > 3]
-        start = int(width > 3 and (any(x[0] in ("", "id", "index") for x in named) or _counts_up(rows, delimiter)))
-        for names in named if width - start > 3 else []:
-            # Among spaces, words as many as the columns may be a title.
-            if {*AXES[:3]} <= {name[-1:] for name in names} or (delimiter != " " and all(names[start:])):
-                raise ValueError(f"its header, '{' '.join(names)[:80]}', does not say where x, y and z are; name them")
-        return list(range(start, start + (6 if width - start >= 6 else 3)))
+def _doubtful(above: list[str], header: str | None, width: int, delimiter: str) -> list[str]:
+    """Those lines above the rows that may be spoilt rows: all but a header, its units, and words above it."""
+    if header:
+        at = above.index(header)
+        below = [line for line in above[at + 1 :] if line != header and not _are_units(cells(line, delimiter))]
+        lines = [line for line in above[:at] if delimiter_of(line)] + below
+    else:
+        names = cells(above[-1], delimiter) if above else []
+        named = len({*names}) == len(names) == width and all(re.fullmatch(r"([^\W\d].*)?", name) for name in names)
+        lines = [line for line in above[: len(above) - named] if not re.fullmatch(r'"?sep=."?', line)]
+    return [line for line in lines if not COMMENT.match(line)]
+
+
+def _are_units(parts: list[str]) -> bool:
+    return (
+        sum(bool(re.fullmatch(r"(?i)[(\[]?([mcdkµu]?m|ft|in|\w*met(er|re)s?|feet|inch(es)?)[)\]]?", x)) for x in parts)
+        >= 3
+    )
+
+
+def _columns(above: list[str], header: str | None, sample: list[list[str]], delimiter: str) -> list[int]:
+    """Those of x, y, z and perhaps the normal, given the lines above the rows and the cells of the first rows."""
+    width = len(sample[0])
+    if header is None:
+        return _unnamed_columns([_names(line, delimiter) for line in above[-2:]], sample, delimiter)
+    names, spaced = _names(header, delimiter), delimiter == " "
+    if not {*AXES[:3]} <= {*names} or (delimiter == "\t" and len(names) != width):
+        names, spaced = _names(re.sub(r"[,;|]", " ", header), " "), True
     columns, unnamed = [names.index(axis) for axis in AXES if axis in names], width - len(names)
+    if not spaced and any(any(row[len(names) :]) for row in sample):
+        if unnamed == 1 and _has_index(sample):  # As R writes them
+            return [column + 1 for column in columns]
+        if delimiter == ",":
+            raise ValueError(
+                f"its header names {len(names)} columns and its rows have {width}; are commas inside its numbers?"
+            )
     # Among spaces, a label or a title can be several words, and an index can be without a name.
-    if delimiter != " " or (min(columns) == 0 and not _has_index(rows, delimiter)):
+    if not spaced or (min(columns) == 0 and not (unnamed > 0 and _has_index(sample))):
         return columns
     return [column + max(unnamed, -min(columns)) for column in columns]
 
 
-def _counts_up(rows: list[str], delimiter: str) -> bool:
-    """Whether the first column numbers the rows."""
-    cells = [_cells(row, delimiter)[0] for row in rows[:1000]]
-    return len(cells) > 3 and cells[0].isdecimal() and cells == [str(int(cells[0]) + k) for k in range(len(cells))]
+def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimiter: str) -> list[int]:
+    """The first that hold numbers, after any index."""
+    width = len(sample[0])
+    filled = [k for k in range(width) if any(row[k : k + 1] != [""] for row in sample)]
+    while len(filled) > 3 and not any(numeric(row[filled[0] :][:1]) for row in sample):
+        filled.pop(0)  # Labels
+    named = [[names[k] for k in filled] for names in headers if len(names) == width and len(filled) > 3]
+    numbered = len(filled) > 3 and _numbers_the_rows([[row[k] for k in filled] for row in sample if len(row) == width])
+    start = int(numbered or any(names[0] in ("", "id", "index") for names in named))
+    for names in named if len(filled) - start > 3 else []:
+        # Among spaces, words as many as the columns may be a title.
+        if {*AXES[:3]} <= {name[-1:] for name in names} or (delimiter != " " and all(names[start:])):
+            raise ValueError(f"its header, '{' '.join(names)[:80]}', does not say where x, y and z are; name them")
+    columns = filled[start : start + 6]
+    if len(columns) < 3:
+        raise ValueError("it has fewer than three columns of numbers")
+    return columns if len(columns) == 6 and {*columns} <= {*numeric(sample[0])} else columns[:3]
 
 
-def _has_index(rows: list[str], delimiter: str) -> bool:
+def _numbers_the_rows(sample: list[list[str]]) -> bool:
+    """Whether the first column counts up, or holds whole numbers that all differ before three that have decimals."""
+    firsts = [row[0].removesuffix(".0") for row in sample]
+    if len(firsts) <= 3 or not all(map(str.isdecimal, firsts)) or len({*firsts}) < len(firsts):
+        return False
+    decimals = all(any("." in row[k] or "," in row[k] for row in sample) for k in (1, 2, 3))
+    return (decimals and sample[0][0].isdecimal()) or all(int(b) == int(a) + 1 for a, b in pairwise(firsts))
+
+
+def _has_index(sample: list[list[str]]) -> bool:
     """Whether the first column holds labels, or whole numbers that all differ."""
-    cells = [_cells(row, delimiter)[0] for row in rows[:1000]]
-    return not any(map(NUMBER.fullmatch, cells)) or (all(map(str.isdecimal, cells)) and len({*cells}) == len(cells))
+    firsts = [row[0] for row in sample]
+    return not numeric(firsts) or (all(map(str.isdecimal, firsts)) and len({*firsts}) == len(firsts))
 
 
-def _values(rows: list[str], columns: list[int], delimiter: str) -> Iterator[float]:
-    width, with_point, with_comma = len(_cells(rows[0], delimiter)), "", ""
-    if max(columns) >= width:
-        raise ValueError(f"the row '{rows[0][:80]}' has {width} values, which is too few")
+def _values(rows: list[str], columns: list[int], delimiter: str) -> np.ndarray:
+    if max(columns) >= (width := len(cells(rows[0], delimiter))):
+        raise ValueError(f"the row '{_shown(rows[0])}' has {width} values, which is too few")
+    if len(delimiter) == 1:
+        with suppress(ValueError):  # Most files are plain numbers only.
+            return np.loadtxt(rows, delimiter=delimiter.strip(" ") or None, comments=None, ndmin=2)[:, columns]
+    return np.fromiter(_spelt_values(rows, columns, width, delimiter), float).reshape(-1, len(columns))
+
+
+def _spelt_values(rows: list[str], columns: list[int], width: int, delimiter: str) -> Iterator[float]:
+    with_point, with_comma, doubtful = "", "", ""
     for row in rows:
-        if len(cells := _cells(row, delimiter)) != width:
-            raise ValueError(f"the row '{row[:80]}' has {len(cells)} values, and '{rows[0][:80]}' has {width}")
-        for cell in (cells[column] for column in columns):
-            with_point, with_comma = cell if "." in cell else with_point, cell if "," in cell else with_comma
-            try:
-                yield float(cell.replace(",", "."))
-            except ValueError:
-                raise ValueError(f"the row '{row[:80]}' has '{cell[:40]}', which is not a plain number") from None
-    if with_point and with_comma and THOUSANDS.search(f"{with_point} {with_comma}"):
-        raise ValueError(f"it has both {with_point} and {with_comma}; save it without marks between thousands")
+        parts = cells(row, delimiter)
+        if len(parts) != width and (len(parts) < width or any(parts[width:])):
+            raise ValueError(f"the row '{_shown(row)}' has {len(parts)} values, and '{_shown(rows[0])}' has {width}")
+        for cell in (parts[column] for column in columns):
+            if not (number := plain(cell)):
+                raise ValueError(f"the row '{_shown(row)}' has '{cell[:40]}', which is not a plain number")
+            with_point, with_comma = number if "." in number else with_point, number if "," in number else with_comma
+            doubtful = doubtful or (number if THOUSANDS.search(number) else "")
+            yield float(number.lower().replace(",", ".").replace("d", "e"))
+    if with_point and with_comma and doubtful:
+        other = with_comma if "." in doubtful else with_point
+        raise ValueError(f"it has both {doubtful} and {other}; save it without marks between thousands")
+
+
+def _require_plain_marks(sample: list[list[str]], columns: list[int], delimiter: str) -> None:
+    """Refuse whole numbers whose commas or points may have been taken for something else."""
+    chosen = [[row[k] for row in sample] for k in columns[:3]]
+    marked = [cell for column in chosen for cell in column if "." in cell or "," in cell]
+    if marked and all(THOUSANDS.fullmatch(cell.strip("-+()")) for cell in marked):
+        for column in chosen:
+            bare = next((cell for cell in column if re.fullmatch(r"[-+]?[1-9]\d{1,2}", cell)), None)
+            if bare and (grouped := next((cell for cell in column if "." in cell or "," in cell), None)):
+                raise ValueError(f"it has both {bare} and {grouped}; save it without marks between thousands")
+    if delimiter == "," and len(sample[0]) > 3:
+        padded = (cell for row in sample for cell in row[columns[0] + 1 :][:5] if re.fullmatch(r"0\d+(\.\d+)?", cell))
+        if (cell := next(padded, None)) and not all("." in row[columns[0]] for row in sample):
+            raise ValueError(f"its value '{cell}' looks like the rest of a number; part the columns by semicolons")
+
+
+def _is_header(line: str) -> bool:
+    return any({*AXES[:3]} <= {*_names(line, delimiter)} for delimiter in ";|\t, ")
 
 
 def _names(line: str, delimiter: str) -> list[str]:
     """A header's names, less their units."""
-    cells = _cells(line.lstrip("#/ ").lower(), delimiter)
-    return [re.sub(r"\s*[(\[].*", "", name) for name in cells if name[:1] not in ("(", "[")]
+    parts = cells(line.lstrip("#/% ").lower(), delimiter)
+    return [re.split(r"[(\[]", name)[0].strip(" '") for name in parts if name[:1] not in ("(", "[")]
 
 
-def _delimiter(line: str) -> str:
-    """Where semicolons or spaces part the numbers, a comma is a decimal mark."""
-    return ";" if ";" in line else " " if re.search(r'\d"? +"?[-+.\d]', line) or "," not in line else ","
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-
-
-def _numeric(line: str, delimiter: str) -> list[int]:
-    """The columns that hold numbers."""
-    return [column for column, cell in enumerate(_cells(line, delimiter)) if NUMBER.fullmatch(cell)]
+def _shown(line: str) -> str:
+    return " ".join(line[:200].split())[:80]
