@@ -1,6 +1,7 @@
-"""Point clouds from PLY, OBJ, text, NPY and NPZ files, and LiDAR sweeps."""
+"""Point clouds from any of the files that hold one."""
 
-import io
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,17 +9,24 @@ import numpy as np
 
 from common.errors import UserError, needing, reading, require_at_most, some
 from common.metrics import Surface
+from recipes.data import draco
 from recipes.data.arrays import Archive, read_array
 from recipes.data.mesh_files import MAX_VERTICES
-from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene, read_whole
+from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene, read_whole, scene_of
+from recipes.data.notices import warn_once
+from recipes.data.placeholders import placeholders
+from recipes.data.ply import read_ply
+from recipes.data.raw_sweeps import binary_rows
+from recipes.data.scans import e57_rows, las_rows, pcd_rows
 from recipes.data.tables import text_rows
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
 TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts")
-GEOMETRY_SUFFIXES = (*MESH_SUFFIXES, *TEXT_SUFFIXES, ".npy", ".npz")
-ROW_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather", *TEXT_SUFFIXES)
+SCAN_SUFFIXES = (".pcd", ".las", ".laz", ".e57")
+GEOMETRY_SUFFIXES = (*MESH_SUFFIXES, *SCAN_SUFFIXES, *TEXT_SUFFIXES, ".npy", ".npz")
+ROW_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather", *SCAN_SUFFIXES, ".drc", *TEXT_SUFFIXES)
 POINT_KEYS = ("points", "point_cloud", "xyz", "vertices")
 
 
@@ -28,16 +36,16 @@ def read_geometry(path: Path) -> "Trimesh | Surface":
     if path.is_file() and suffix not in GEOMETRY_SUFFIXES:
         raise UserError(f"{path}: unknown kind of file. Meshes and clouds are read from {' '.join(GEOMETRY_SUFFIXES)}.")
     with reading(path, "a mesh or point cloud"):
-        if suffix in TEXT_SUFFIXES:
-            return _checked(_text_rows(path, MAX_VERTICES))
-        if suffix in (".npy", ".npz"):
-            return _checked(_array_rows(path, MAX_VERTICES))
+        if suffix not in MESH_SUFFIXES:
+            return _checked(path, _reader(suffix)(path, MAX_VERTICES))
+        if suffix == ".ply":  # A scene would not keep a cloud's normals.
+            rows, polygons = read_ply(read_whole(path))
+            faces = polygons.triangles(rows[:, :3])
+            return mesh_of(scene_of(rows[:, :3], faces)) if len(faces) else _checked(path, rows)
         scene = read_scene(path)
-        if suffix not in (".ply", ".obj") or any(len(getattr(part, "faces", ())) for part in scene.geometry.values()):
+        if suffix in (".stl", ".glb") or any(len(getattr(part, "faces", ())) for part in scene.geometry.values()):
             return mesh_of(scene)
-        if suffix == ".ply":
-            return _checked(_ply_rows(path, MAX_VERTICES))
-        return _checked(np.vstack([np.empty((0, 3)), *(part.vertices for part in scene.geometry.values())]))
+        return _checked(path, np.vstack([np.empty((0, 3)), *(part.vertices for part in scene.geometry.values())]))
 
 
 def read_cloud(path: Path) -> Surface:
@@ -54,8 +62,7 @@ def read_rows(path: Path, max_points: int = MAX_VERTICES) -> np.ndarray:
     with reading(path, "a point cloud"):
         if suffix == ".feather":
             return points_of(feather_columns(path, ("x", "y", "z"), max_points))
-        readers = {".bin": _binary_rows, ".ply": _ply_rows, ".npy": _array_rows, ".npz": _array_rows}
-        return points_of(readers.get(suffix, _text_rows)(path, max_points))
+        return points_of(_reader(suffix)(path, max_points))
 
 
 def feather_columns(path: Path, names: tuple[str, ...], max_points: int = MAX_VERTICES) -> np.ndarray:
@@ -84,32 +91,39 @@ def require_volume(path: Path, points: np.ndarray) -> None:
         raise UserError(f"{path}: its {len(points)} points are flat: they lie in one plane. A solid needs depth.")
 
 
-def _checked(rows: np.ndarray) -> Surface:
+def _reader(suffix: str) -> Callable[[Path, int], np.ndarray]:
+    readers = {".bin": binary_rows, ".ply": _ply_rows, ".npy": _array_rows, ".npz": _array_rows, ".drc": _draco_rows}
+    readers |= {".pcd": pcd_rows, ".las": las_rows, ".laz": las_rows, ".e57": e57_rows}
+    return readers.get(suffix, _text_rows)
+
+
+def _checked(path: Path, rows: np.ndarray) -> Surface:
     """The first three columns are points. The next three are normals if they have unit length, unlike colours."""
-    if len(bad := np.flatnonzero(~np.isfinite(points_of(rows)).all(axis=1))):
+    points = points_of(rows)
+    empty = np.isnan(points).all(axis=1)
+    if len(bad := np.flatnonzero(~np.isfinite(points).all(axis=1) & ~empty)):
         raise ValueError(f"{len(bad)} of its points are not finite, the first being number {bad[0] + 1}")
-    rows = rows.astype(np.float64)
+    if (empty := empty | placeholders(points)).any():
+        like = " ".join(f"{value:g}" for value in points[empty.argmax()])
+        if empty.all():
+            raise ValueError(f"it has no points, only rows such as {like}")
+        warn_once(
+            path,
+            f"{empty.sum()} of its {len(rows)} rows, such as {like}, are left out as beams without a return.",
+        )
+    rows = rows[~empty].astype(np.float64)
     has_normals = rows.shape[1] >= 6 and np.allclose(np.linalg.norm(rows[:, 3:6], axis=1), 1, atol=0.02)
     return Surface(rows[:, :3], rows[:, 3:6] if has_normals else None)
 
 
 def _ply_rows(path: Path, max_points: int) -> np.ndarray:
-    from trimesh.exchange.ply import load_ply
-
-    columns = load_ply(io.BytesIO(read_whole(path, max_points)), skip_materials=True)
-    return np.hstack(
-        [columns.get("vertices", []), *([columns["vertex_normals"]] if "vertex_normals" in columns else [])]
-    )
+    return read_ply(read_whole(path, max_points))[0]
 
 
-def _binary_rows(path: Path, max_points: int) -> np.ndarray:
-    """KITTI's x, y, z and reflectance in float32. nuScenes's `.pcd.bin` has the ring as well."""
-    columns = 5 if path.name.lower().endswith(".pcd.bin") else 4
-    require_at_most(path.stat().st_size // (4 * columns), max_points, "points")
-    rows = None if path.stat().st_size % (4 * columns) else np.fromfile(path, "<f4").reshape(-1, columns)
-    if rows is None or (rows[:, 3] < 0).mean() > 0.01:  # With other columns, coordinates turn up as reflectance.
-        raise ValueError("it is not rows of x, y, z and reflectance in float32, as KITTI has them")
-    return rows
+def _draco_rows(path: Path, max_points: int) -> np.ndarray:
+    points = draco.decode(read_content(path), path)[0]
+    require_at_most(len(points), max_points, "points")
+    return points
 
 
 def _array_rows(path: Path, max_points: int) -> np.ndarray:
@@ -129,4 +143,4 @@ def _array_rows(path: Path, max_points: int) -> np.ndarray:
 def _text_rows(path: Path, max_points: int) -> np.ndarray:
     content = read_content(path)
     require_at_most(content.count(b"\n") or content.count(b"\r"), max_points, "lines")
-    return text_rows(content.decode(errors="replace"))
+    return text_rows(content.decode(errors="replace"), partial(warn_once, path))

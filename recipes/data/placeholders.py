@@ -1,0 +1,38 @@
+"""Rows of a cloud that are no points: what a scanner writes for a beam without a return."""
+
+import numpy as np
+
+SAMPLE = 1024
+
+
+def placeholders(points: np.ndarray) -> np.ndarray:
+    """[N] flags of those among [N, 3] points.
+
+    They are rows of zeros, if those pile up or lie well outside the rest; and any other row that makes up a tenth of
+    the cloud or is repeated well outside it, as -9999 or zeros moved by a pose. A corner at the origin is neither.
+    """
+    flags = np.zeros(len(points), bool)
+    if len(points) <= 8:
+        return flags
+    sample = points[np.random.default_rng(0).integers(len(points), size=SAMPLE)] if len(points) > SAMPLE else points
+    sample = sample[np.isfinite(sample).all(axis=1)]
+    values, counts = np.unique(sample.astype(float), axis=0, return_counts=True)
+    frequent = values[np.argsort(-counts)[: min(2, (counts > 2).sum())]]
+    for value in (np.zeros(3), *frequent[frequent.any(axis=1)]):
+        rows = np.flatnonzero(points[:, 0] == value[0])
+        rows = rows[(points[rows] == value).all(axis=1)]
+        if len(rows) > value.any() and _stand_out(value, len(rows), points[~flags], len(points)):
+            flags[rows] = True
+    return flags
+
+
+def _stand_out(value: np.ndarray, count: int, points: np.ndarray, total: int) -> bool:
+    others = points[(points != value).any(axis=1) & np.isfinite(points).all(axis=1)].astype(float)
+    if not len(others):
+        return not value.any()
+    low, high = others.min(axis=0), others.max(axis=0)
+    if len(others) >= 16 and np.linalg.norm(value - value.clip(low, high)) > np.linalg.norm(high - low) / 4 > 0:
+        return True
+    # The corners of a triangle soup are all repeated, so the count is set against that of the nearest point.
+    nearest = others[np.square(others - value).sum(axis=1).argmin()]
+    return count > 4 * (others == nearest).all(axis=1).sum() and (not value.any() or count >= max(16, total / 10))
