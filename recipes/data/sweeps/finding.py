@@ -13,13 +13,15 @@ from common.console import log
 from common.errors import UserError, some
 from common.files import any_case, visible_files
 from common.run import Run
+from recipes.data.clouds import ROW_SUFFIXES
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
+from recipes.data.sweeps.recordings import successive, sweeps_among
 from recipes.data.sweeps.toy_streets import write_toy_streets
 
-SWEEP_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+SWEEP_SUFFIXES = ROW_SUFFIXES
 NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_labels")
 """How the names of Argoverse 2's other feather files begin."""
 HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
@@ -113,7 +115,8 @@ def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[E
         )
         train, val = (train, next(filter(None, others), [])) if train else (entries, [])
     if not (train or val):
-        kind = f"{dataset}, in {FOLDERS[dataset]}" if dataset else "pc1.npy and pc2.npy, .npz files or sweeps"
+        sweeps = f"two sweeps of one log, as {' '.join(SWEEP_SUFFIXES)}"
+        kind = f"{dataset}, in {FOLDERS[dataset]}" if dataset else f"pc1.npy and pc2.npy, .npz files or {sweeps}"
         raise UserError(f"{data} has no pairs ({kind}). Check `data`.")
     return train, val
 
@@ -127,7 +130,7 @@ def _root(data: Path, dataset: Dataset) -> Path | None:
 
 def _plain(data: Path, up: str) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
-    files = visible_files(data, SWEEP_SUFFIXES) if data.is_dir() else [data]
+    files = sweeps_among(visible_files(data, SWEEP_SUFFIXES)) if data.is_dir() else [data]
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
     entries, root = [], data if data.is_dir() else data.parent
     for folder, group in groupby(sorted(files, key=lambda x: (x.parent, natural_order(x))), key=lambda x: x.parent):
@@ -137,7 +140,7 @@ def _plain(data: Path, up: str) -> list[Entry]:
             clouds = tuple(named.get(name, folder / f"{name}.npy") for name in ("pc1", "pc2"))
             entries.append(Entry(folder.relative_to(root).as_posix() if folder != root else root.name, clouds))
         else:
-            groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else pairwise(members)
+            groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else successive(members)
             entries += [Entry(x[0].relative_to(root).as_posix(), tuple(x)) for x in groups]
     if entries and up == "auto":
         up = guess_up(entries[0].files[0], read_pair(entries[0].files).source)

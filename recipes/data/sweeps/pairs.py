@@ -11,6 +11,8 @@ from common.errors import UserError, reading, some
 from common.files import any_case
 from recipes.data.arrays import Archive
 from recipes.data.clouds import feather_columns, points_of, read_rows
+from recipes.data.notices import warn_once
+from recipes.data.placeholders import placeholders
 
 MAX_POINTS = 5_000_000
 TO_MODEL_AXES = {
@@ -71,18 +73,20 @@ def turn(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def guess_up(path: Path, points: np.ndarray) -> str:
     """LiDAR's own formats have z up. Elsewhere, so has a cloud that is clearly flat along z."""
-    if path.suffix.lower() in (".bin", ".feather") or not len(points := points[np.isfinite(points).all(axis=1)]):
+    if path.suffix.lower() in (".bin", ".feather", ".las", ".laz", ".e57") or not len(
+        points := points[np.isfinite(points).all(axis=1)]
+    ):
         return "z"
     x, y, z = np.subtract(*np.percentile(points.astype(float), [90, 10], axis=0))
     return "z" if 2 * z < min(x, y) else "y"
 
 
 def read_pair(files: tuple[Path, ...]) -> Pair:
-    """In the files' own axes: from an archive of both clouds, or from a file for each."""
+    """In the files' own axes: from an archive of both clouds, or from a file for each. Beams with no return are NaN."""
     if len(files) == 1:
         pair = _read_archive(files[0])
     else:
-        source, target = (read_rows(file, MAX_POINTS) for file in files)
+        source, target = (_blanked(file, read_rows(file, MAX_POINTS)) for file in files)
         pair = _with_labels(Pair(source, target), *files)
     if pair.flow is not None and pair.flow.shape != pair.source.shape:
         raise UserError(f"{files[0]} has {len(pair.source)} points and flow for {len(pair.flow)}. They must match.")
@@ -96,6 +100,17 @@ def is_archive_of_a_pair(path: Path) -> bool:
         return any({first, second} <= set(map(str.lower, arrays)) for first, second, _ in ARRAY_NAMES)
 
 
+def _blanked(path: Path, points: np.ndarray) -> np.ndarray:
+    """With NaN for rows that are no points. Zeros would be matched with zeros, as if the sensor stood still."""
+    if not (flags := placeholders(points)).any():
+        return points
+    like = " ".join(f"{value:g}" for value in points[flags.argmax()])
+    warn_once(
+        path.parent, f"rows of {like} in its clouds are taken for beams without a return, and count as not finite."
+    )
+    return np.where(flags[:, None], np.nan, points)
+
+
 def _read_archive(path: Path) -> Pair:
     with reading(path, "a pair of clouds"), Archive(path, MAX_POINTS) as arrays:
         names = {name.lower(): name for name in arrays}
@@ -104,7 +119,7 @@ def _read_archive(path: Path) -> Pair:
             raise ValueError(f"it has {some(arrays)}, not pc1, pc2 and flow, or pos1, pos2 and gt")
         source, target, *flow = (points_of(arrays[names[key]]) for key in keys if key in names)
         moving = arrays[names["dynamic"]].astype(bool).reshape(len(source)) if "dynamic" in names else None
-    return Pair(source, target, flow[0] if flow else None, moving)
+    return Pair(_blanked(path, source), _blanked(path, target), flow[0] if flow else None, moving)
 
 
 def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:

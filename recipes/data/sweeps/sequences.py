@@ -1,7 +1,6 @@
 """The clouds that `predict` is given, and the files of their flow."""
 
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from recipes.data.outputs import short_names
 from recipes.data.sweeps.collection import PairSpec, require_near
 from recipes.data.sweeps.finding import natural_order
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
+from recipes.data.sweeps.recordings import within_logs
 
 
 class Inputs:
@@ -20,7 +20,14 @@ class Inputs:
 
     def __init__(self, paths: list[Path], output: Path, spec: PairSpec) -> None:
         archives = [path for path in paths if is_archive_of_a_pair(path)]
-        self.files: list[tuple[Path, ...]] = [(path,) for path in archives] or list(pairwise(paths))
+        self.files: list[tuple[Path, ...]] = [(path,) for path in archives] or list(within_logs(paths))
+        if not archives and len(self.files) < len(paths) - 1:
+            ends = some(sorted({*paths[:-1]} - {files[0] for files in self.files}), 3)
+            if not self.files:
+                raise UserError(
+                    f"{some(paths, 3)} are of different logs or sensors. Give sweeps that follow each other."
+                )
+            log.warning(f"No flow for {ends}: the next input is of another log, sensor or scene.")
         if not self.files or 0 < len(archives) < len(paths):
             raise UserError("predict needs --input with two or more clouds in time order, or with archives of pairs.")
         self.folder, self.stems = output, short_names([str(x[0].absolute().with_suffix("")) for x in self.files])

@@ -1,0 +1,82 @@
+"""Which files are sweeps, and which sweep follows which."""
+
+import re
+from collections import Counter
+from itertools import groupby, pairwise
+from pathlib import Path
+from statistics import median_low
+
+from common.console import log
+from common.errors import some
+
+BINARY_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+"""Data sets keep labels, poses and calibration in such files too."""
+STAMPED = re.compile(r"(.+__lidar\w*__|host-.+_lidar\d+_)(\d+)", re.IGNORECASE)
+"""How nuScenes and Lyft name a sweep: its log or vehicle, its sensor, and its time."""
+
+
+def sweeps_among(files: list[Path]) -> list[Path]:
+    """The clouds of a data folder, less the tables, maps and copies in other formats that lie beside its sweeps."""
+    others = any(file.suffix.lower() not in TABLE_SUFFIXES for file in files)
+    clouds = [x for x in files if not others or x.suffix.lower() not in TABLE_SUFFIXES or _bare(x) in ("pc1", "pc2")]
+    numbered = Counter(file.parent for file in clouds if _has_number(file))
+    binary = {(file.parent, _bare(file)) for file in clouds if file.suffix.lower() in BINARY_SUFFIXES}
+    kinds = {(file.parent, file.suffix.lower()) for file in clouds if _has_number(file)}
+    kept: dict[object, Path] = {}
+    for file in clouds:
+        name, suffix = (file.parent, _bare(file)), file.suffix.lower()
+        is_stray = numbered[file.parent] > 1 and not _has_number(file)
+        if suffix in BINARY_SUFFIXES:
+            if not is_stray or (file.parent, suffix) in kinds:
+                kept[file] = file
+        elif not is_stray and name not in binary:
+            kept.setdefault(name, file)
+    if left := sorted(file for file in {*files} - {*kept.values()} if _bare(file) != "flow"):
+        log.info(f"Not taken for sweeps: {some(left, 3)}.")
+    return sorted(kept.values())
+
+
+def successive(sweeps: list[Path]) -> list[tuple[Path, Path]]:
+    """Each of a folder's sweeps, given in order, with the next of its own series: `left_9` has no `right_0`."""
+    series = Counter(names := [_series(file) for file in sweeps])
+    apart = {
+        (first, second)
+        for (first, a), (second, b) in pairwise(zip(sweeps, names, strict=True))
+        if a != b and min(series[a], series[b]) > 1
+    }
+    return [pair for pair in within_logs(sweeps) if pair not in apart]
+
+
+def within_logs(sweeps: list[Path]) -> list[tuple[Path, Path]]:
+    """Each sweep with the next, unless their names say that they are of different logs, sensors or scenes."""
+    pairs: list[tuple[Path, Path]] = []
+    stamps = {file: STAMPED.fullmatch(_bare(file)) for file in sweeps}
+    for _, group in groupby(sweeps, key=lambda file: stamp[1] if (stamp := stamps[file]) else None):
+        files = list(group)
+        seconds = [_seconds(stamp[2]) if (stamp := stamps[file]) else 0 for file in files]
+        gaps = [abs(later - earlier) for earlier, later in pairwise(seconds)]
+        # A log is several scenes, with pauses between them.
+        longest = max(1, 4 * median_low(gaps or [0]))
+        pairs += [pair for pair, gap in zip(pairwise(files), gaps, strict=True) if gap <= longest]
+    return pairs
+
+
+def _bare(file: Path) -> str:
+    return file.stem.lower().removesuffix(".pcd")
+
+
+def _has_number(file: Path) -> bool:
+    return any(map(str.isdecimal, file.stem))
+
+
+def _series(file: Path) -> str:
+    """The name less its numbers. In one like `drive2_017`, the first number is the series."""
+    if named := re.fullmatch(r"(\D+\d{1,6}[_-]\D*)\d+", _bare(file)):
+        return named[1]
+    return re.sub(r"\d+", "0", _bare(file))
+
+
+def _seconds(stamp: str) -> float:
+    """nuScenes counts microseconds, and Lyft nanoseconds."""
+    return int(stamp) / (1e9 if len(stamp) > 17 else 1e6)
