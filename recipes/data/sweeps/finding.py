@@ -15,14 +15,16 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
 from common.files import any_case, is_own, natural_order, visible_files
+from recipes.data.clouds import ROW_SUFFIXES
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
+from recipes.data.sweeps.recordings import successive, sweeps_among
 from recipes.data.sweeps.toy_streets import write_toy_streets
 
-SWEEP_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+SWEEP_SUFFIXES = ROW_SUFFIXES
 NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_labels")
 """How the names of Argoverse 2's other feather files begin."""
 HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
@@ -134,7 +136,8 @@ def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[E
         )
         train, val = (train, next(filter(None, others), [])) if train else (entries, [])
     if not (train or val):
-        kind = f"{dataset}, in {FOLDERS[dataset]}" if dataset else "pc1.npy and pc2.npy, .npz files or sweeps"
+        sweeps = f"two sweeps of one log, as {' '.join(SWEEP_SUFFIXES)}"
+        kind = f"{dataset}, in {FOLDERS[dataset]}" if dataset else f"pc1.npy and pc2.npy, .npz files or {sweeps}"
         raise UserError(f"{data} has no pairs ({kind}). Check `data`.")
     return train, val
 
@@ -157,6 +160,7 @@ def _plain(data: Path, up: str) -> list[Entry]:
 
 def pairs_among(files: list[Path], root: Path) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
+    files = sweeps_among(files) if len(files) > 1 else files
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
     entries = []
     for folder, group in groupby(sorted(files, key=lambda x: (x.parent, natural_order(x))), key=lambda x: x.parent):
@@ -166,6 +170,6 @@ def pairs_among(files: list[Path], root: Path) -> list[Entry]:
             clouds = tuple(named.get(name, folder / f"{name}.npy") for name in ("pc1", "pc2"))
             entries.append(Entry(folder.relative_to(root).as_posix() if folder != root else root.name, clouds))
         else:
-            groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else pairwise(members)
+            groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else successive(members)
             entries += [Entry(x[0].relative_to(root).as_posix(), tuple(x)) for x in groups]
     return entries

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from common.console import log
-from common.errors import UserError
+from common.errors import UserError, some
 from common.files import any_case, is_own, natural_order
 from recipes.data.listing import list_inputs
 from recipes.data.sweeps.collection import PairSpec, require_near
 from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
+from recipes.data.sweeps.recordings import within_logs
 
 
 class Sweeps:
@@ -69,4 +69,10 @@ def _pairs_of(paths: list[Path]) -> list[tuple[Path, ...]]:
         return [(path,) for path in archives] if len(archives) == len(paths) else []
     if paths == sorted(paths) != sorted(paths, key=lambda x: (x.parent, natural_order(x))):
         log.warning("The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?")
-    return list(pairwise(paths))
+    pairs: list[tuple[Path, ...]] = list(within_logs(paths))
+    if len(pairs) < len(paths) - 1:
+        if not pairs:
+            raise UserError(f"{some(paths, 3)} are of different logs or sensors. Give sweeps that follow each other.")
+        ends = some(sorted({*paths[:-1]} - {files[0] for files in pairs}), 3)
+        log.warning(f"No flow for {ends}: the next input is of another log, sensor or scene.")
+    return pairs
