@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from common.spec import Settings
-from recipes.models.flow.lattice import CLOUD, build_levels, link
+from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
@@ -99,6 +99,11 @@ class Stage(nn.Module):
             self.correlation = Correlation(match, blur, displacement, patch)
             self.refine = None if full else Stack([narrow + 4 * (not last), wide, wide, wide], slope, True)
 
+    def ascend(self, features: Tensor, level: Level) -> Tensor:
+        """[H, C] features on the level's vertices to [N, C′] at its inputs."""
+        features = self.up(features, link(level.keys, level.keys, self.radius), then_slice=level)
+        return features if self.bias is None else features + self.bias
+
 
 class HPLFlowNet(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
@@ -136,12 +141,20 @@ class HPLFlowNet(nn.Module):
                 compared = stage.refine(torch.cat([*residuals, compared], dim=1)) if stage.refine else compared
             skips.append([own] if compared is None else [compared, own])
 
-        coarser: list[Tensor] = []
-        for stage, level, residuals, skip in reversed(list(zip(stages, levels, onward, skips, strict=True))):
-            links = link(level.keys, level.keys, stage.radius)
-            features = stage.up(torch.cat([*residuals, *coarser, *skip], dim=1), links, then_slice=level)  # [N, C]
-            coarser = [features if stage.bias is None else features + stage.bias]
-        return list(self.head(coarser[0]).float().split(sizes[: len(sources)]))
+        features = torch.cat(skips.pop(), dim=1)
+        for stage, level in zip(stages[:0:-1], levels[:0:-1], strict=True):
+            features = stage.ascend(features, level)  # [N, C], on the vertices of the next finer level
+            features = torch.cat([level.residuals, features, *skips.pop()], dim=1)
+        return list(self._flow(features, levels[0]).float().split(sizes[: len(sources)]))
+
+    def _flow(self, features: Tensor, level: Level) -> Tensor:
+        """[N, 3] from [H, C] features on the finest level."""
+        stage: Stage = self.stages[0]  # type: ignore[assignment]
+        weight, bias = (stage.up[-1].get_parameter(name) for name in ("weight", "bias"))
+        if not stage.up.ends_linearly or len(level.corners) <= len(bias):  # Too few points to pay for joining layers.
+            return self.head(stage.ascend(features, level))
+        sliced = stage.up.sliced_early(features, link(level.keys, level.keys, stage.radius), level)
+        return self.head.after(sliced, weight, bias if stage.bias is None else bias + stage.bias)
 
 
 @torch.no_grad()

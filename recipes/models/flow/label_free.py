@@ -87,7 +87,8 @@ def chamfer_costs(moved: Tensor, target: Tensor, reach: float, normals: Tensor |
 
 def normals_of(points: Tensor) -> Tensor:
     cloud = points.cpu().numpy()
-    return points.new_tensor(local_planes(cloud, thin(cloud, NORMALS_CELL)[0])[0])
+    normals = torch.from_numpy(local_planes(cloud, thin(cloud, NORMALS_CELL)[0])[0])
+    return normals.to(points.dtype).to(points.device)  # In that order, as MPS has no float64.
 
 
 def roughness(points: Tensor, flow: Tensor, neighbours: int = 8) -> Tensor:

@@ -14,6 +14,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from recipes.models.lookup import count
+
 BITS = 17
 CLOUD = 1 << 3 * BITS
 """Added to a key, it gives the same vertex of the next cloud."""
@@ -44,6 +46,12 @@ class Level:
     def head(self, num_inputs: int, num_vertices: int) -> "Level":
         """The level of the first clouds alone."""
         return Level(self.keys[:num_vertices], *(x[:num_inputs] for x in (self.corners, self.weights, self.residuals)))
+
+    def by_vertex(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """All corners in the order of their vertices: [4·N] inputs, vertices and weights, and [H] first places."""
+        vertices, order = self.corners.flatten().sort(stable=True)
+        counts = count(vertices, len(self.keys))
+        return order // 4, vertices, self.weights.flatten().index_select(0, order), counts.cumsum(0) - counts
 
 
 def farthest(scales: list[float]) -> float:
@@ -108,9 +116,24 @@ def offsets(radius: int, device: torch.device) -> Tensor:
 
 def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     """Which of the vertices `keys` are around each of `places`, which need not be vertices themselves."""
+    device, places, keys = keys.device, _searchable(places), _searchable(keys)
     wanted = offsets(radius, keys.device)[:, None] + places  # [F, places]
     found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     exists = keys[found] == wanted
     counts = exists.sum(dim=1).tolist()
     offset, place = exists.nonzero().T.contiguous()
-    return list(zip(place.split(counts), found[offset, place].split(counts), strict=True))
+    # A copy of the row, or the links would keep the offsets alive too.
+    place, vertex = place.to(device, copy=True), found[offset, place].to(device)
+    return list(zip(place.split(counts), vertex.split(counts), strict=True))
+
+
+def displaced(keys: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+    """The keys of all places that are an offset away from one of [H] `keys`, and [H, F] which of them each is."""
+    own = _searchable(keys)
+    places, which = (own[:, None] + offsets(radius, own.device)).unique(return_inverse=True)
+    return places.to(keys.device), which.to(keys.device)
+
+
+def _searchable(keys: Tensor) -> Tensor:
+    """MPS cannot be relied on to sort and search integers of more than 32 bits."""
+    return keys.cpu() if keys.is_mps else keys

@@ -3,14 +3,17 @@
 # Axes: N inputs of a level, H its vertices, F offsets in a kernel, C channels.
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from recipes.models.flow.lattice import Level, Links, kernel_size, link, offsets
+from recipes.models.flow.blocks import ConvolveActivateSlice, block_rows, row_by_row
+from recipes.models.flow.lattice import Level, Links, displaced, kernel_size, link
 from recipes.models.linear import Linear, add_weight_gradient, linear
 from recipes.models.lookup import WeightedRows
 
@@ -51,17 +54,38 @@ def _pieces(links: Links) -> list[tuple[int, Tensor, Tensor]]:
 
 
 def convolve(features: Tensor, weight: Tensor, links: Links, count: int) -> Tensor:
+    return SparseConvolution.apply(*_autocast(features, weight), links, count)
+
+
+def _autocast(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     device = features.device.type
     kind = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return SparseConvolution.apply(features.to(kind), weight.to(kind), links, count)
+    return features.to(kind), weight.to(kind)
+
+
+class _Splat(torch.autograd.Function):
+    """The transpose of a slice. Its gradient is a slice, which needs none of the features."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, level: Level) -> Tensor:
+        ctx.save_for_backward(level.corners, level.weights)
+        inputs, _, weights, starts = level.by_vertex()
+        return F.embedding_bag(inputs, features, starts, per_sample_weights=weights, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        corners, weights = ctx.saved_tensors
+        return F.embedding_bag(corners, gradient.contiguous(), per_sample_weights=weights, mode="sum"), None
 
 
 def splat(features: Tensor, level: Level, normalize: bool) -> Tensor:
     """[N, C] features of the inputs to [H, C] on the vertices."""
-    features = F.pad(features.to(level.weights), (0, 1), value=1.0)  # The last channel adds up the weights.
-    shares = (level.weights[..., None] * features[:, None]).flatten(0, 1)
-    sums = shares.new_zeros(len(level.keys), shares.shape[1]).index_add(0, level.corners.flatten(), shares)
-    return sums[:, :-1] / (sums[:, -1:].detach() + 1e-5) if normalize else sums[:, :-1]
+    if normalize:
+        totals = level.weights.new_zeros(len(level.keys)).index_add_(
+            0, level.corners.flatten(), level.weights.flatten()
+        )
+        level = replace(level, weights=level.weights / (totals[level.corners] + 1e-5))
+    return _Splat.apply(features.to(level.weights), level)
 
 
 def slice_(features: Tensor, level: Level) -> Tensor:
@@ -98,8 +122,37 @@ class Stack(nn.ModuleList):
     def forward(self, features: Tensor, links: Links | None = None, then_slice: Level | None = None) -> Tensor:
         if links is None:
             return self.finish(self[0](features))
+        if then_slice and self.ends_linearly and len(then_slice.corners) < len(features):
+            return self[1](self.sliced_early(features, links, then_slice))
         hidden = convolve(features, self.kernel.weight, links, len(features))
         return self.finish(hidden.add_(self.kernel.bias), then_slice)
+
+    @property
+    def ends_linearly(self) -> bool:
+        """Whether one linear layer is all that follows the first activation. A slice may then come before it."""
+        return len(self) == 2 and not self.closed
+
+    def sliced_early(self, features: Tensor, links: Links, level: Level) -> Tensor:
+        """[N, C] activations of the kernel, at the level's inputs."""
+        features, weight = _autocast(features, self.kernel.weight)
+        return ConvolveActivateSlice.apply(features, weight, self.kernel.bias, links, level, self.slope)
+
+    def after(self, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """This open stack of linear layers on `linear(rows, weight, bias)`.
+
+        No activation parts that from the first layer, so they are one matrix. This saves more time than it takes to
+        work the activations out again for the gradient, so they are not kept.
+        """
+        first, *others = ((layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in self)
+        with torch.autocast(rows.device.type, enabled=False):
+            joined = linear(first[0], weight.T), first[0] @ bias + first[1]
+
+        def layers(hidden: Tensor, *weights: Tensor) -> Tensor:
+            for index in range(0, len(weights), 2):
+                hidden = linear(F.leaky_relu_(hidden, self.slope) if index else hidden, *weights[index : index + 2])
+            return hidden
+
+        return row_by_row(layers, rows, [x for pair in (joined, *others) for x in pair])
 
     def finish(self, hidden: Tensor, then_slice: Level | None = None) -> Tensor:
         for index in range(1, len(self)):
@@ -126,9 +179,14 @@ class Correlation(nn.Module):
         """
         kernel, count = self.match.kernel, len(source)
         of_source, of_target = kernel.weight.split([source.shape[1], target.shape[1]], dim=2)
-        places, which = (source_keys[:, None] + offsets(self.displacement, source.device)).unique(return_inverse=True)
+        places, which = displaced(source_keys, self.displacement)
         here = convolve(source, of_source, link(source_keys, source_keys, self.patch), count) + kernel.bias
         there = convolve(target, of_target, link(places, target_keys, self.patch), len(places))
+        if count > block_rows(source) and torch.is_grad_enabled():  # The matches are large, and cheap to make again.
+            return checkpoint(self._compare, here, there, which, use_reentrant=False, preserve_rng_state=False)
+        return self._compare(here, there, which)
+
+    def _compare(self, here: Tensor, there: Tensor, which: Tensor) -> Tensor:
         matches = self.match.finish(there.index_select(0, which.flatten()).view(*which.shape, -1) + here[:, None])
         weight = self.blur.kernel.weight.transpose(0, 1).flatten(1)  # [C′, F·C]
         return self.blur.finish(F.linear(matches.flatten(1), weight, self.blur.kernel.bias))

@@ -116,4 +116,6 @@ def composite(
 def density_noise(spec: MlpSpec, count: int, draw: Draw | None) -> Tensor | float:
     if draw is None or not spec.density_noise:
         return 0.0
-    return spec.density_noise * torch.special.ndtri(draw(count, f"noise of {count}"))
+    uniform = draw(count, f"noise of {count}")
+    normal = torch.special.ndtri(uniform.cpu() if uniform.is_mps else uniform)  # MPS lacks it.
+    return spec.density_noise * normal.to(uniform.device)

@@ -1,0 +1,57 @@
+"""Large clouds go through the flow network in blocks, which changes the memory and nothing else."""
+
+import pytest
+import torch
+
+from benchmarks.plain_sceneflow import PlainFlow
+from recipes.models.flow import blocks
+from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
+
+
+def model_and_clouds(count, spread, **settings):
+    torch.manual_seed(0)
+    model = HPLFlowNet(NetworkSpec(init="kaiming", **{"width": 1 / 32} | settings))
+    with torch.no_grad():
+        for name, x in model.named_parameters():
+            if name.endswith("bias"):
+                x.normal_(std=0.1)
+    return model, spread * torch.randn(count, 3), spread * torch.randn(count - 7, 3)
+
+
+def gradients(model, flow):
+    return torch.autograd.grad(flow.square().sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("spread", "settings"),
+    [(1, {}), (0.1, {"leaky": False, "slice_bias": False, "normalize": False})],
+    ids=["sparse", "dense"],
+)
+def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, monkeypatch):
+    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 23)
+    model, source, target = model_and_clouds(70, spread, **settings)
+    ours, plain = model([source], [target])[0], PlainFlow(model, source, target)()
+    assert (ours - plain).norm() <= 1e-5 * plain.norm()
+    for found, expected in zip(gradients(model, ours), gradients(model, plain), strict=True):
+        assert (found - expected).norm() <= 1e-4 * expected.norm()
+    with torch.no_grad():
+        torch.testing.assert_close(model([source], [target])[0], ours, rtol=0, atol=0)
+
+
+def test_blocks_under_bf16_give_what_one_block_gives(monkeypatch):
+    model, source, target = model_and_clouds(70, 0.5)
+    found = []
+    for rows in (47, 10_000):
+        monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", rows)
+        with torch.autocast("cpu"):
+            (flow,) = model([source], [target])
+        found.append(torch.cat([x.flatten() for x in gradients(model, flow)]))
+    assert (found[0] - found[1]).norm() <= 0.02 * found[1].norm()
+
+
+def test_no_activation_of_the_widest_layers_is_kept_for_the_gradient(monkeypatch):
+    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 256)
+    (model, source, target), shapes = model_and_clouds(300, 1, width=1 / 8), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
+        model([source], [target])
+    assert [tuple(x) for x in shapes if x[-1] == 128 and x[0] >= 300] == [(300, 128)]  # The head's input.
