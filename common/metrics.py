@@ -28,11 +28,8 @@ class Gaps:
 
     @classmethod
     def between(cls, predicted: Surface, truth: Surface) -> "Gaps":
-        from scipy.spatial import cKDTree
-
-        # Compact nodes make queries far from a surface, as those of a poor model are, several times slower.
-        accuracy, nearest_true = cKDTree(truth.points, compact_nodes=False).query(predicted.points)
-        completeness, nearest_predicted = cKDTree(predicted.points, compact_nodes=False).query(truth.points)
+        accuracy, nearest_true = _nearest(predicted.points, truth.points)
+        completeness, nearest_predicted = _nearest(truth.points, predicted.points)
         if predicted.normals is None or truth.normals is None:
             return cls(accuracy, completeness, None)
         forward = np.abs((predicted.normals * truth.normals[nearest_true]).sum(axis=1)).mean()
@@ -46,6 +43,21 @@ class Gaps:
     def f_score(self, threshold: float) -> float:
         precision, recall = np.mean(self.accuracy <= threshold), np.mean(self.completeness <= threshold)
         return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
+
+
+def _nearest(queries: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Distances and indices. A k-d tree is slow far from a surface, where a poor model's points are; boxes are not."""
+    import igl
+    from scipy.spatial import cKDTree
+
+    reach = 0.03 * np.ptp(points, axis=0).max()
+    distances, indices = cKDTree(points, compact_nodes=False).query(queries, distance_upper_bound=reach)
+    if len(far := np.flatnonzero(np.isinf(distances))):
+        far = far[cKDTree(queries[far]).indices]  # Neighbours in turn take the same way through the boxes.
+        as_mesh = np.asarray(points, float), np.arange(len(points))[:, None]
+        squares, indices[far], _ = igl.point_mesh_squared_distance(np.asarray(queries[far], float), *as_mesh)
+        distances[far] = np.sqrt(squares)
+    return distances, indices
 
 
 def iou(first: np.ndarray, second: np.ndarray) -> float:

@@ -30,7 +30,9 @@ def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_proces
             source = Path("my_method.py").read_text()
             assert source.count(old) == 1
             Path("my_method.py").write_text(source.replace(old, new))
-    assert re.search(r"(?s)step 10 on \w+, 2 processes.*Continuing from step 10.*Next: python my_method.py", done.stdout)
+    assert re.search(
+        r"(?s)step 10 on \w+, 2 processes.*Continuing from step 10.*Next: python my_method.py", done.stdout
+    )
     trained = [row for row in rows("runs/my_method/demo") if "loss" in row]
     assert [row["step"] for row in trained] == list(range(1, 21))
     for row in trained:

@@ -29,3 +29,11 @@ def test_a_sliver_more_in_a_mesh_does_not_redraw_the_points_that_score_it():
     sliver = trimesh.Trimesh(mesh.vertices[0] + 1e-5 * np.eye(3), [[0, 1, 2]], process=False)
     first, second = (gaps_to(Surface(ball.vertices), x, 2000).accuracy for x in (mesh, sliver + mesh))
     np.testing.assert_allclose(first, second, atol=1e-9)
+
+
+@pytest.mark.parametrize("offset", [0, 0.1, 5])
+def test_gaps_are_those_to_the_nearest_point_near_and_far(offset):
+    first, second = np.random.default_rng(0).random((2, 400, 3)) * [1, 1, 0.01]
+    table = np.linalg.norm(first[:, None] - (second + offset), axis=2)
+    gaps = Gaps.between(Surface(first), Surface(second + offset))
+    np.testing.assert_allclose([gaps.accuracy, gaps.completeness], [table.min(axis=1), table.min(axis=0)])

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 
+import accelerate.accelerator
 import psutil
 import torch
 from accelerate import Accelerator
@@ -106,7 +107,9 @@ def scaled(scale, rank):
 
     os.environ["ACCELERATE_MIXED_PRECISION"] = "fp16"
     _around(Accelerator, "__init__", build)
-    _around(Accelerator, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
+    _around(
+        accelerate.accelerator, "get_mixed_precision_context_manager", lambda *_: torch.autocast("cpu", enabled=False)
+    )
 
 
 def overflow(rank):

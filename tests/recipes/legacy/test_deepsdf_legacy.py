@@ -121,7 +121,7 @@ def test_export_gives_back_what_the_original_saved(trajectory):
         "LoadDatasetIntoRAM",
     }:
         assert ours[key] == theirs[key]
-    assert "not empty" in refusal(deepsdf, "export", "-e", "experiment", "--output", "experiment")
+    assert "experiment/specs.json" in refusal(deepsdf, "export", "-e", "experiment", "--output", "experiment")
 
 
 @pytest.mark.parametrize("name", DECODERS)

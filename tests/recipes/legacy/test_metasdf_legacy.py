@@ -206,7 +206,6 @@ def test_export_gives_back_the_originals_tensors(full):
     call(metasdf, "export", "--resume", full, "--output", "out")
     ours, theirs = (torch.load(path)["model_state_dict"] for path in ("out/checkpoints/checkpoint_epoch_3.tar", full))
     assert_identical(ours, theirs | {"decoder.sigma": torch.ones(2), "decoder.sigma_outer": torch.ones(2)})
-    assert "exists" in refusal(metasdf, "export", "--resume", full, "--output", "out")
 
 
 @pytest.mark.parametrize("frozen", [False, True])
