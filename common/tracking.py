@@ -117,8 +117,11 @@ class Tracker(GeneralTracker):
             shutil.rmtree(folder / "tensorboard" / "summary", ignore_errors=True)
             for events in folder.glob("tensorboard/events.out.tfevents.*"):
                 events.unlink()
-        elif any(folder.glob(f"tensorboard/events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(1 - time.time() % 1)  # Files are read in the order of their names, which count seconds.
+        # Files are read in the order of their names, which count seconds. One of this very second must come first.
+        prefix = f"events.out.tfevents.{int(time.time())}."
+        recent = sorted(folder.glob(f"tensorboard/{prefix}*"))
+        for events in recent[-1:]:
+            events.rename(events.with_name(f"{prefix}-{len(recent):04}"))
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=redo_from if history is None else None)
         with atomic(folder / "metrics.jsonl") as file:
             if history is None:

@@ -38,9 +38,9 @@ def _groups(checkpoint: Checkpoint | None) -> dict[str, Tensor]:
     """All trained weights as one vector, each kind of moment as another, and whatever else by itself."""
     assert checkpoint
     groups, trained = defaultdict(list), {key.rpartition("/")[0] for key in checkpoint.optimizer}
-    for name, tensor in checkpoint.model.items():
+    for name, tensor in sorted(checkpoint.model.items()):
         groups["the weights" if name in trained else name].append(tensor)
-    for key, tensor in checkpoint.optimizer.items():
+    for key, tensor in sorted(checkpoint.optimizer.items()):
         groups[f"the optimiser's {key.rpartition('/')[2]}"].append(tensor)
     for _, tensor in sorted(checkpoint.extras.items()):
         groups["what else is prepared or registered"].append(tensor)

@@ -72,7 +72,7 @@ def test_the_starter_is_a_plain_pytorch_loop_on_the_whole_batch():
 
 
 def test_the_starter_learns_its_field_and_not_without_its_input():
-    settings = {"steps": 300, "batch_size": 256, "width": 32, "eval_every": "null"}
+    settings = {"steps": 600, "batch_size": 256, "width": 32, "eval_every": "null"}
     edited([]).call(run="seeing", **settings)
     edited([("sdf = model(points[batch.indices])", "sdf = model(0 * points[batch.indices])")]).call(**settings)
     assert 5 * results("seeing")["metrics"]["sdf_error"] < results("run")["metrics"]["sdf_error"]

@@ -45,16 +45,18 @@ def counted(monkeypatch, recipe, fails_at):
 
 
 @pytest.mark.parametrize("recipe", WORK)
-def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, streets, monkeypatch):
+def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, monkeypatch):
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=1)
     for size in (1, 2, 3):
         np.savetxt(f"{size}.xyz", size * BALL.vertices)
+        np.savez(f"{size}.npz", pc1=size * BALL.vertices, pc2=size * BALL.vertices + 0.1)
+    monkeypatch.setattr(sceneflow, "NUM_PICTURES", 1)
     clouds = ["--input", "1.xyz", "2.xyz", "3.xyz"]
     if recipe in (deepsdf, metasdf):
         monkeypatch.setattr(recipe, "extract_mesh", lambda *_, **__: BALL.copy())
     inputs = {
         nerf: ["--set=video_frames=3", "--set=resolution=0"],
-        sceneflow: ["--input", *sorted(streets.iterdir())[:3]],
+        sceneflow: ["--input", "1.npz", "2.npz", "3.npz"],
     }
     command = "predict", "--run", "run", *inputs.get(recipe, clouds), "--output"
     call(recipe, *command, "unbroken")

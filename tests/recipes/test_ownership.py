@@ -191,7 +191,7 @@ def test_a_folder_of_an_earlier_label_free_is_a_run(streets):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_export_can_be_repeated_and_keeps_what_it_did_not_write(recipe, tiny_spec):
-    settings = {nerf: {"model": "nerf", "pixel_center": 0}, sceneflow: {"network__width": 1}}.get(recipe, {})
+    settings = {nerf: {"model": "nerf", "nerf__variant": "fovnerf"}, sceneflow: {"network__width": 1}}.get(recipe, {})
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=1, batch_size=1, **settings)
     for _ in range(2):
         call(recipe, "export", "--run", "run", "--output", "out")
