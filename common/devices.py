@@ -21,8 +21,10 @@ SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-L
 
 
 def cores_per_process() -> int:
-    """This process's share of the cores that it may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """This process's share of the cores that its affinity and its container's quota allow. Load plays no part."""
+    from joblib import cpu_count
+
+    allowed = cpu_count()
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
