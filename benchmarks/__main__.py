@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deepsdf, metasdf, nerf, runs, sceneflow
+from benchmarks import busy, deepsdf, metasdf, nerf, runs, sceneflow
 from benchmarks.timing import DEVICE, Row, products, side_by_side
 
 USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up")
@@ -15,7 +15,7 @@ USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up")
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", default=USUAL, help=f"by default {' '.join(USUAL)}; also switches, scale")
+    parser.add_argument("groups", nargs="*", default=USUAL, help=f"by default {' '.join(USUAL)}; also busy, switches, scale")
     parser.add_argument("--mesh", type=Path, help="to prepare")
     parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
@@ -28,6 +28,7 @@ def main() -> None:
         "sceneflow": partial(sceneflow.rows, args.pair),
         "overheads": runs.overheads,
         "start-up": runs.start_up,
+        "busy": busy.rows,
         "switches": runs.switches,
         "scale": partial(runs.scale, args.pair),
     }
