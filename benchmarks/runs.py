@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -18,7 +17,7 @@ import joblib
 
 from benchmarks import sceneflow
 from benchmarks.shapes import toy_shapes
-from benchmarks.timing import DEVICE, Result, Row, Turns, race, side_by_side
+from benchmarks.timing import DEVICE, Result, Row, Turns, race
 from common.checkpointer import Checkpointer
 from common.devices import emulates_bf16
 from recipes.data.photos.toy_scene import write_toy_scene
@@ -140,10 +139,7 @@ def scale(pair: Path | None) -> Iterator[Row]:
         usual, many = steps_of([Training("nerf", "fast", settings, 30) for settings in data.values()])
         yield Row("`nerf` step of `fast`, 1,000 views of 200×200", many, usual, "baseline: 100")
 
-    (usual,) = side_by_side(partial(sceneflow.training_step, pair, sceneflow.POINTS), rounds=1)
-    for count in (4 * sceneflow.POINTS, 100_000):
-        (many,) = side_by_side(partial(sceneflow.training_step, pair, count), rounds=1, warm_ups=0)
-        yield Row(f"`sceneflow` step of the full network, {count:,} points", many, usual, "baseline: 8,192")
+    yield from sceneflow.large_cloud(pair)
 
 
 def linked_shapes(shapes: list[Shape], folder: Path, count: int) -> Path:

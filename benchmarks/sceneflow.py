@@ -1,5 +1,10 @@
-"""HPLFlowNet's full network in float32, beside the plain version, whose lattices are made outside its time."""
+"""HPLFlowNet's full network in float32, beside the plain version, whose lattices are made outside its time.
 
+`python -m benchmarks.sceneflow [PAIR]` gives only the step on a large cloud, beside that on a usual one.
+"""
+
+import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,13 +13,14 @@ import numpy as np
 import torch
 
 from benchmarks.plain_sceneflow import PlainFlow
-from benchmarks.timing import DEVICE, Row, side_by_side
+from benchmarks.timing import DEVICE, Row, Turns, race, side_by_side
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, read_pair
 from recipes.data.sweeps.toy_streets import toy_street
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 from recipes.models.flow.lattice import build_levels, link, offsets
 
 POINTS = 8192
+MANY_POINTS = 100_000
 
 
 def clouds(file: Path | None, count: int) -> list[torch.Tensor]:
@@ -61,3 +67,23 @@ def rows(file: Path | None) -> Iterator[Row]:
     ours, plain, built = side_by_side(*steps, partial(building, file), rounds=3, multiplies=True)
     remark = f"both lattices are {built.seconds / ours.seconds:.1%} of ours"
     yield Row(f"Scene flow training step, {POINTS:,} points", ours, plain, remark)
+
+
+def large_cloud(file: Path | None) -> Iterator[Row]:
+    """Both are timed on their second step. Processor time is given too, as a busy machine hardly changes it."""
+    many, usual = race({str(count): partial(_steps, file, count) for count in (MANY_POINTS, POINTS)}, rounds=1).values()
+    spent = f"{many.notes['processor']:.0f} s and {usual.notes['processor']:.1f} s of processor time"
+    remark = f"baseline: {POINTS:,}; {spent}, for {MANY_POINTS / POINTS:.1f}× the points"
+    yield Row(f"`sceneflow` step of the full network, {MANY_POINTS:,} points", many, usual, remark)
+
+
+def _steps(file: Path | None, count: int, turns: Turns) -> None:
+    step = training_step(file, count)
+    while turns.next():
+        began = time.process_time()
+        step()
+        turns.notes["processor"] = time.process_time() - began
+
+
+if __name__ == "__main__":
+    print(Row.HEADER, *large_cloud(Path(sys.argv[1]) if sys.argv[1:] else None), sep="\n")

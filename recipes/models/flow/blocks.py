@@ -86,13 +86,15 @@ def _blocks(links: Links, level: Level) -> Iterator[_Block]:
     count = len(level.keys)
     edges = [*range(0, count, block_rows(weights)), count]
     if len(edges) == 2:  # The usual case on a GPU, for which the host need not wait.
+        links = [(x.long(), y.long()) for x, y in links] if weights.is_cpu else links
         yield _Block(count, links, inputs, vertices, weights, starts)
         return
-    marks = vertices.new_tensor(edges)
-    *of_links, of_inputs = torch.stack([torch.searchsorted(x, marks) for x, _ in [*links, (vertices, None)]]).tolist()
+    marks = vertices.new_tensor(edges, dtype=torch.int32)
+    ordered = [*(places for places, _ in links), vertices.int()]
+    *of_links, of_inputs = torch.stack([torch.searchsorted(x, marks) for x in ordered]).tolist()
     for index, (first, last) in enumerate(pairwise(edges)):
         *spans, own = (slice(*cuts[index : index + 2]) for cuts in [*of_links, of_inputs])
-        near = [(places[span] - first, others[span]) for (places, others), span in zip(links, spans, strict=True)]
+        near = [((x[span] - first).long(), y[span].long()) for (x, y), span in zip(links, spans, strict=True)]
         yield _Block(
             last - first, near, inputs[own], vertices[own] - first, weights[own], starts[first:last] - own.start
         )

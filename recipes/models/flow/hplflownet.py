@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.spec import Settings
 from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
-from recipes.models.flow.layers import Correlation, Kernel, Stack, splat
+from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
 UP_WIDTHS = {"full": (1024, 512, 256, 256, 128, 128, 128), "shallow": (128, 64, 64, 64, 64)}
@@ -134,7 +134,7 @@ class HPLFlowNet(nn.Module):
         for stage, level, source, residuals in zip(stages, both, levels, onward, strict=True):
             features = splat(torch.cat([level.residuals, features], dim=1), level, spec.normalize)
             features = stage.down(features, link(level.keys, level.keys, stage.radius))  # [H, C] of both clouds
-            own, other = features[: len(source.keys)], features[len(source.keys) :]
+            own, other = features.split([len(source.keys), len(features) - len(source.keys)])
             if stage.correlation:
                 seen = own if compared is None else torch.cat([splat(compared, source, spec.normalize), own], dim=1)
                 compared = stage.correlation(seen, source.keys, other, level.keys[len(own) :] - first_target)
@@ -144,7 +144,7 @@ class HPLFlowNet(nn.Module):
         features = torch.cat(skips.pop(), dim=1)
         for stage, level in zip(stages[:0:-1], levels[:0:-1], strict=True):
             features = stage.ascend(features, level)  # [N, C], on the vertices of the next finer level
-            features = torch.cat([level.residuals, features, *skips.pop()], dim=1)
+            features = with_skips([level.residuals, features], skips.pop())
         return list(self._flow(features, levels[0]).float().split(sizes[: len(sources)]))
 
     def _flow(self, features: Tensor, level: Level) -> Tensor:

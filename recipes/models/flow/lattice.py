@@ -29,7 +29,8 @@ ELEVATION = ((_A, _B, _C), (-_A, _B, _C), (0, -2 * _B, _C), (0, 0, -0.8660253882
 """Lays space into the lattice's plane. These are HPLFlowNet's float32 values, to the last bit."""
 
 Links = list[tuple[Tensor, Tensor]]
-"""For each offset of a kernel: the places that have a vertex there, and those vertices."""
+"""For each offset of a kernel: the places that have a vertex there, and those vertices.
+They are int32, since a step keeps them all, and they are a good part of its memory."""
 
 
 @dataclass
@@ -122,8 +123,7 @@ def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     exists = keys[found] == wanted
     counts = exists.sum(dim=1).tolist()
     offset, place = exists.nonzero().T.contiguous()
-    # A copy of the row, or the links would keep the offsets alive too.
-    place, vertex = place.to(device, copy=True), found[offset, place].to(device)
+    place, vertex = place.int().to(device), found[offset, place].int().to(device)
     return list(zip(place.split(counts), vertex.split(counts), strict=True))
 
 

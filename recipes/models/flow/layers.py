@@ -2,7 +2,7 @@
 
 # Axes: N inputs of a level, H its vertices, F offsets in a kernel, C channels.
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -46,11 +46,13 @@ class SparseConvolution(torch.autograd.Function):
         return of_features, of_weight, None, None
 
 
-def _pieces(links: Links) -> list[tuple[int, Tensor, Tensor]]:
-    if not links[0][0].is_cpu:
-        return [(offset, *pair) for offset, pair in enumerate(links)]
-    parts = (zip(places.split(CPU_ROWS), vertices.split(CPU_ROWS), strict=True) for places, vertices in links)
-    return [(offset, *pair) for offset, pairs in enumerate(parts) for pair in pairs]
+def _pieces(links: Links) -> Iterator[tuple[int, Tensor, Tensor]]:
+    for offset, (places, vertices) in enumerate(links):
+        if not places.is_cpu:
+            yield offset, places, vertices
+            continue
+        for pair in zip(places.long().split(CPU_ROWS), vertices.long().split(CPU_ROWS), strict=True):
+            yield offset, *pair  # `index_add_` is quicker with int64.
 
 
 def convolve(features: Tensor, weight: Tensor, links: Links, count: int) -> Tensor:
@@ -86,6 +88,24 @@ def splat(features: Tensor, level: Level, normalize: bool) -> Tensor:
         )
         level = replace(level, weights=level.weights / (totals[level.corners] + 1e-5))
     return _Splat.apply(features.to(level.weights), level)
+
+
+class _Apart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+def with_skips(wide: Sequence[Tensor], skips: Sequence[Tensor]) -> Tensor:
+    """All of their channels side by side.
+
+    A skip's gradient waits until the way down. It is copied out, or it would keep that of all channels until then.
+    """
+    return torch.cat([*wide, *map(_Apart.apply, skips)], dim=1)
 
 
 def slice_(features: Tensor, level: Level) -> Tensor:
