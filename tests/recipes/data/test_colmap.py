@@ -105,6 +105,7 @@ def stand_in(monkeypatch, body):
     Path("stand-in").mkdir()
     Path("stand-in/pycolmap.py").write_text(f"import os, pathlib, signal, sys, time\n{body}\n")
     monkeypatch.syspath_prepend("stand-in")
+    monkeypatch.delitem(sys.modules, "pycolmap", raising=False)
     write_photos()
     write_model("data/sparse/0", [0, 1])
 
