@@ -15,7 +15,9 @@ USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up")
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", default=USUAL, help=f"by default {' '.join(USUAL)}; also busy, switches, scale")
+    parser.add_argument(
+        "groups", nargs="*", default=USUAL, help=f"by default {' '.join(USUAL)}; also busy, switches, scale"
+    )
     parser.add_argument("--mesh", type=Path, help="to prepare")
     parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")

@@ -212,11 +212,9 @@ class Checkpointer:
         self.state.load_state_dict(start.state["clock"])
         self._seconds = start.state.get("seconds", 0.0)
         self._losses = LossWatch(**start.state.get("losses", {"step": start.step, "sound_step": start.step}))
-        if (
-            any(x["from_step"] > start.step and "lr" not in x["key"] for x in self.run.changes)
-            and not self.state.finished
-        ):
-            self._losses.level *= self._losses.sound_step < start.step  # A sound loss may now be of another size.
+        changed = [x["key"] for x in self.run.changes if x["from_step"] > start.step]
+        if self._losses.sound_step == start.step and any("lr" not in key and key != "steps" for key in changed):
+            self._losses.level = 0  # A sound loss may now be of another size.
         log.info(f"Continuing from step {start.step} ({start.path}).")
 
     def _take_over_folder(self) -> None:
@@ -281,9 +279,9 @@ class Checkpointer:
     def _judge_last_loss(self) -> None:
         losses = self._losses
         found = f"the loss is {losses.excess:.3g} times what it was until step {losses.sound_step}"
-        if losses.excess > HOPELESS:
+        if losses.stays_blown and losses.excess > HOPELESS:
             raise self._diverged(f"by step {losses.step}: {found}")
-        if losses.step - losses.sound_step > 2:
+        if losses.stays_blown:
             log.warning(f"Training may have diverged: {found}.")
 
     def _diverged(self, what: str) -> UserError:

@@ -24,6 +24,11 @@ class LossWatch:
             self.sound_step = step
             self.level += SMOOTHING * (min(abs(loss), 2 * self.level) - self.level)
 
+    @property
+    def stays_blown(self) -> bool:
+        """One hard batch is not that, unless its loss is beyond all reason."""
+        return self.step - self.sound_step > 2 or self.excess > HOPELESS**2
+
     def good_checkpoint(self, steps: list[int], failing: bool = False) -> int | None:
         """The newest of these from before the loss blew up. If the step after the last is `failing`, that counts."""
         unsound = failing or self.sound_step < self.step

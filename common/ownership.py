@@ -83,14 +83,13 @@ class OutputGuard:
         run_folder: Path,
         records: Path,
         inputs: Iterable[Path] = (),
-        data: Iterable[Path] = (),
-        data_suffixes: tuple[str, ...] = ("",),
+        data: dict[Path, tuple[str, ...]] | None = None,
         overwrite: bool = False,
         rank: int = 0,
     ) -> None:
-        """`inputs` are never replaced. Nor are files in `data`, unless the run wrote them."""
+        """`inputs` are never replaced. Nor, unless the run wrote them, are files in `data` with the suffixes there."""
         self.run_folder, self.records, self.rank = run_folder.resolve(), records.resolve(), rank
-        self.data, self.data_suffixes, self.overwrite = list(data), data_suffixes, overwrite
+        self.data, self.overwrite = data or {}, overwrite
         self._inputs = set(map(_identity, inputs))
         self.written: list[tuple[str, str]] = []
         """The name and digest of each file that this process has written."""
@@ -116,6 +115,11 @@ class OutputGuard:
             raise UserError(
                 f"The result would replace {some(lost, 3)}, which is data or labels. Choose another --output."
             )
+
+    def check_output(self, output: Path) -> None:
+        """The run's data and books are written without a record, so no result may go among them."""
+        if self._is_bookkeeping(output.resolve()):
+            raise UserError(f"--output {output} is where the run keeps its own data. Choose another --output.")
 
     def is_own(self, path: Path) -> bool:
         """Whether the run wrote this file, and nobody has changed it since."""
@@ -186,17 +190,17 @@ class OutputGuard:
 
     @cached_property
     def _data_files(self) -> set[tuple[int, int] | None]:
-        caches = [path for pattern in CACHES for path in self.run_folder.glob(pattern)]
-        return {_identity(path) for root in [*self.data, *caches] for path in self._files_under(root)}
+        roots = self.data | {path: ("",) for pattern in CACHES for path in self.run_folder.glob(pattern)}
+        return {_identity(path) for root, suffixes in roots.items() for path in self._files_under(root, suffixes)}
 
-    def _files_under(self, root: Path) -> Iterator[Path]:
+    def _files_under(self, root: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
         """Links are followed, since a data folder may well be made of them. A run inside the data is not data."""
         yield root
         seen = {_identity(self.run_folder)}
         for parent, folders, names in os.walk(root, followlinks=True):
             seen.add(_identity(Path(parent)))
             folders[:] = [name for name in folders if _identity(Path(parent, name)) not in seen]
-            yield from (Path(parent, name) for name in names if name.lower().endswith(self.data_suffixes))
+            yield from (Path(parent, name) for name in names if name.lower().endswith(suffixes))
 
     def _require_place(self, path: Path) -> bool:
         """Whether a file is there. Refuses a place where none can be."""

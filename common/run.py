@@ -32,6 +32,7 @@ Item = TypeVar("Item")
 
 BOOKKEEPING_COMMANDS = ("train", "prepare", "evaluate")
 """Other commands leave the run's spec, results and report alone, and work on a run that is read-only."""
+CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pth", ".tar")
 
 
 class Run(Generic[Spec]):
@@ -128,12 +129,16 @@ class Run(Generic[Spec]):
         args, home = self.args, self.folder
         if self.is_read_only:
             home = args.output.parent if args.output.suffix and not args.output.is_dir() else args.output
-        named = [*self.spec.paths(), *(Path(x) for x in (args.spec_file, self.resume) if x)]
+        data = dict.fromkeys(self.spec.paths(), self.spec.data_suffixes)
         with suppress(OSError, ValueError, LookupError, TypeError):  # What it was trained on, if `data` is now set.
-            named.append(Path(json.loads((self.folder / "spec.json").read_bytes())["data"]))
-        inputs = [*args.input, *(path for path in named if path.is_file())]
+            data[Path(json.loads((self.folder / "spec.json").read_bytes())["data"])] = self.spec.data_suffixes
+        data |= {Path(x): CHECKPOINT_SUFFIXES for x in (args.spec_file, self.resume) if x}
+        inputs = [*args.input, *(path for path in data if path.is_file())]
         overwrite, rank = getattr(args, "overwrite", False), self.accelerator.process_index
-        return OutputGuard(self.folder, home / RECORDS, inputs, named, self.spec.data_suffixes, overwrite, rank)
+        guard = OutputGuard(self.folder, home / RECORDS, inputs, data, overwrite, rank)
+        if args.output and args.command != "prepare":
+            guard.check_output(args.output)
+        return guard
 
     def save_spec(self) -> None:
         if self.is_main:

@@ -13,7 +13,7 @@ that those steps start from, and their rates.
 # Axes: B shapes, P context points, N queries, F inputs of the decoder. Rows are x, y, z and signed distance.
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -30,6 +30,7 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
+from common.memory import Chunks
 from common.metrics import means
 from common.report.turntable import Panel
 from common.resumable import Results
@@ -142,13 +143,21 @@ def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_step
     differentiable = torch.is_grad_enabled()
     scale = spec.points / spec.inner.divisor if model.encoder else 1.0
     weights = [tensor.expand(len(inputs), *tensor.shape) for tensor in model.decoder.parameters()]
+    chunks, num_points = Chunks(inputs.shape[1]), inputs.shape[1]
+
+    @torch.enable_grad()
+    def gradients_of(inputs: Tensor, true_sdf: Tensor, second_order: bool = False) -> Sequence[Tensor]:
+        # A shape's loss depends on its own weights alone, so one sum gives each shape its own gradient.
+        loss = shape_losses(model, model.decoder(inputs, weights), true_sdf, model.inner_sigma).sum()
+        return torch.autograd.grad(scale * (inputs.shape[1] / num_points) * loss, weights, create_graph=second_order)
+
     for step in range(num_steps):
-        with torch.enable_grad():
-            weights = weights if differentiable else [tensor.detach().requires_grad_() for tensor in weights]
-            # A shape's loss depends on its own weights alone, so one sum gives each shape its own gradient.
-            loss = scale * shape_losses(model, model.decoder(inputs, weights), true_sdf, model.inner_sigma).sum()
-            second_order = differentiable and (not spec.inner.first_order or step == num_steps - 1)
-            gradients = torch.autograd.grad(loss, weights, create_graph=second_order)
+        if differentiable:
+            gradients = gradients_of(inputs, true_sdf, not spec.inner.first_order or step == num_steps - 1)
+        else:  # A user's cloud may be too large for one pass.
+            weights = [tensor.detach().requires_grad_() for tensor in weights]
+            parts = chunks.map(lambda part: gradients_of(inputs[:, part], true_sdf[:, part]), num_points)
+            gradients = [reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
         weights = [
             torch.addcmul(tensor, model.rate(index, step), gradient, value=-1)
             for index, (tensor, gradient) in enumerate(zip(weights, gradients, strict=True))
@@ -285,7 +294,8 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
     volumes = model.encode(points[:, : spec.points])
     if adapted and model.meta_trained:
         num_steps = spec.inner.steps if spec.adapt_steps is None else spec.adapt_steps
-        weights = [x[0] for x in adapt(spec, model, model.inputs(volumes, points), context[None, :, 3], num_steps)]
+        inputs = Chunks(len(context)).map(lambda part: model.inputs(volumes, points[:, part]), len(context))
+        weights = [x[0] for x in adapt(spec, model, torch.cat(inputs, dim=1), context[None, :, 3], num_steps)]
     field = model.field(volumes, weights, 4 * spec.resolution**2)  # About as many nodes lie near a surface.
     return extract_mesh(
         lambda points: model.sdf(field(points[None]))[0], spec.resolution, spec.bound, device=context.device

@@ -189,6 +189,16 @@ def test_fitting_and_meshing_shrink_their_chunks_when_memory_runs_out(tiny, monk
     torch.testing.assert_close(work(), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_so_does_adapting_to_a_cloud(tiny_spec, monkeypatch):
+    call(metasdf, *tiny_spec(metasdf), "--run", "run", steps=2, pretrain=1)
+    spec, model = metasdf.load_run("run")
+    inputs, true_sdf = torch.rand(1, 50, model.encoder.num_features), torch.zeros(1, 50)
+    expected = metasdf.adapt(spec, model, inputs, true_sdf, 2)
+    limit(monkeypatch, type(model.decoder), lambda inputs, *_: inputs.shape[1], 13)
+    with torch.no_grad():
+        torch.testing.assert_close(metasdf.adapt(spec, model, inputs, true_sdf, 2), expected)
+
+
 def test_so_does_rendering(tiny_spec, monkeypatch):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=2)
     expected = results("run")["metrics"]

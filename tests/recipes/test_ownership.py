@@ -51,6 +51,7 @@ def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
         assert "mushroom-00" in message and "data or labels" in message
     if shapes is deepsdf:
         assert "mushroom-000.ply" in refusal(shapes, "predict", "--run", "run", "--output", "data")
+    assert "its own data" in refusal(shapes, "predict", "--run", "run", "--input", "scans", "--output", "run/prepared")
     BALL.export("scans/ball.ply")
     assert "the input scans/ball.ply" in refusal(
         shapes, "predict", "--run", "run", "--input", "scans", "--output", "scans"

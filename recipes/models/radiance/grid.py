@@ -1,12 +1,12 @@
 """The fast field: a grid factorised into planes and lines (Chen et al. 2022), grown from coarse to fine.
 
-A ray is sifted three times, so that gradients and colours are worked out for few of its samples:
+A ray is pruned three times, so that gradients and colours are worked out for few of its samples:
 
 1. A coarse map of where there is any density picks stretches of `STRETCH` samples.
 2. A fine map, the density of a few steps ago multiplied out, drops the samples that are hidden.
 3. Faint samples are thinned at random, and those that stay are made denser to stand for the rest.
 
-The grid's box is [-1, 1]³. Unless the scene is a lone object, all of space beyond it is squeezed into a shell.
+The grid's box is [-1, 1]³. Unless the scene is a lone object, all of space beyond it is contracted into a shell.
 """
 
 # Axes: R rays, K stretches along a ray, M stretches picked, P points, S samples kept on a ray, N nodes, C channels.
