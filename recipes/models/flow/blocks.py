@@ -22,6 +22,11 @@ def block_rows(x: Tensor) -> int:
     return BLOCK_ROWS["cpu" if x.is_cpu else "other"]
 
 
+def is_large(rows: Tensor) -> bool:
+    """Whether the memory that blocks save is worth the little time that they cost."""
+    return len(rows) > 3 * block_rows(rows)
+
+
 @dataclass
 class _Block:
     """Consecutive vertices, numbered from 0."""
@@ -89,9 +94,9 @@ def _blocks(links: Links, level: Level) -> Iterator[_Block]:
         links = [(x.long(), y.long()) for x, y in links] if weights.is_cpu else links
         yield _Block(count, links, inputs, vertices, weights, starts)
         return
-    marks = vertices.new_tensor(edges, dtype=torch.int32)
-    ordered = [*(places for places, _ in links), vertices.int()]
-    *of_links, of_inputs = torch.stack([torch.searchsorted(x, marks) for x in ordered]).tolist()
+    marks = vertices.new_tensor(edges)
+    ordered = [*(places for places, _ in links), vertices]
+    *of_links, of_inputs = torch.stack([torch.searchsorted(x, marks.to(x.dtype)) for x in ordered]).tolist()
     for index, (first, last) in enumerate(pairwise(edges)):
         *spans, own = (slice(*cuts[index : index + 2]) for cuts in [*of_links, of_inputs])
         near = [((x[span] - first).long(), y[span].long()) for (x, y), span in zip(links, spans, strict=True)]
@@ -144,4 +149,4 @@ class _Recomputed(torch.autograd.Function):
 
 def row_by_row(function: Callable[..., Tensor], rows: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """`function(rows, *weights)`, in which no row depends on another. For many rows, nothing within it is kept."""
-    return _Recomputed.apply(function, rows, *weights) if len(rows) > block_rows(rows) else function(rows, *weights)
+    return _Recomputed.apply(function, rows, *weights) if is_large(rows) else function(rows, *weights)

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from common.spec import Settings
+from recipes.models.flow.blocks import is_large
 from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
 
@@ -151,7 +152,7 @@ class HPLFlowNet(nn.Module):
         """[N, 3] from [H, C] features on the finest level."""
         stage: Stage = self.stages[0]  # type: ignore[assignment]
         weight, bias = (stage.up[-1].get_parameter(name) for name in ("weight", "bias"))
-        if not stage.up.ends_linearly or len(level.corners) <= len(bias):  # Too few points to pay for joining layers.
+        if not (stage.up.ends_linearly and is_large(features)):
             return self.head(stage.ascend(features, level))
         sliced = stage.up.sliced_early(features, link(level.keys, level.keys, stage.radius), level)
         return self.head.after(sliced, weight, bias if stage.bias is None else bias + stage.bias)

@@ -29,8 +29,9 @@ ELEVATION = ((_A, _B, _C), (-_A, _B, _C), (0, -2 * _B, _C), (0, 0, -0.8660253882
 """Lays space into the lattice's plane. These are HPLFlowNet's float32 values, to the last bit."""
 
 Links = list[tuple[Tensor, Tensor]]
-"""For each offset of a kernel: the places that have a vertex there, and those vertices.
-They are int32, since a step keeps them all, and they are a good part of its memory."""
+"""For each offset of a kernel: the places that have a vertex there, and those vertices."""
+MANY_LINKS = 500_000
+"""More links than this are int32. A step keeps them all, and they are a good part of its memory."""
 
 
 @dataclass
@@ -123,7 +124,8 @@ def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     exists = keys[found] == wanted
     counts = exists.sum(dim=1).tolist()
     offset, place = exists.nonzero().T.contiguous()
-    place, vertex = place.int().to(device), found[offset, place].int().to(device)
+    kind = torch.int32 if len(place) > MANY_LINKS else torch.int64
+    place, vertex = place.to(device, kind), found[offset, place].to(device, kind)
     return list(zip(place.split(counts), vertex.split(counts), strict=True))
 
 

@@ -2,7 +2,7 @@
 
 # Axes: N inputs of a level, H its vertices, F offsets in a kernel, C channels.
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from recipes.models.flow.blocks import ConvolveActivateSlice, block_rows, row_by_row
+from recipes.models.flow.blocks import ConvolveActivateSlice, block_rows, is_large, row_by_row
 from recipes.models.flow.lattice import Level, Links, displaced, kernel_size, link
 from recipes.models.linear import Linear, add_weight_gradient, linear
 from recipes.models.lookup import WeightedRows
@@ -46,13 +46,12 @@ class SparseConvolution(torch.autograd.Function):
         return of_features, of_weight, None, None
 
 
-def _pieces(links: Links) -> Iterator[tuple[int, Tensor, Tensor]]:
-    for offset, (places, vertices) in enumerate(links):
-        if not places.is_cpu:
-            yield offset, places, vertices
-            continue
-        for pair in zip(places.long().split(CPU_ROWS), vertices.long().split(CPU_ROWS), strict=True):
-            yield offset, *pair  # `index_add_` is quicker with int64.
+def _pieces(links: Links) -> list[tuple[int, Tensor, Tensor]]:
+    if not links[0][0].is_cpu:
+        return [(offset, *pair) for offset, pair in enumerate(links)]
+    # `index_add_` is quicker with int64.
+    parts = (zip(x.long().split(CPU_ROWS), y.long().split(CPU_ROWS), strict=True) for x, y in links)
+    return [(offset, *pair) for offset, pairs in enumerate(parts) for pair in pairs]
 
 
 def convolve(features: Tensor, weight: Tensor, links: Links, count: int) -> Tensor:
@@ -142,7 +141,7 @@ class Stack(nn.ModuleList):
     def forward(self, features: Tensor, links: Links | None = None, then_slice: Level | None = None) -> Tensor:
         if links is None:
             return self.finish(self[0](features))
-        if then_slice and self.ends_linearly and len(then_slice.corners) < len(features):
+        if then_slice and self.ends_linearly and is_large(features) and len(then_slice.corners) < len(features):
             return self[1](self.sliced_early(features, links, then_slice))
         hidden = convolve(features, self.kernel.weight, links, len(features))
         return self.finish(hidden.add_(self.kernel.bias), then_slice)
@@ -160,8 +159,8 @@ class Stack(nn.ModuleList):
     def after(self, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """This open stack of linear layers on `linear(rows, weight, bias)`.
 
-        No activation parts that from the first layer, so they are one matrix. This saves more time than it takes to
-        work the activations out again for the gradient, so they are not kept.
+        No activation parts that from the first layer, so they are one matrix. That saves about as much time as it takes
+        to work the activations out again for the gradient, which is done for a large cloud.
         """
         first, *others = ((layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in self)
         with torch.autocast(rows.device.type, enabled=False):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.plain_sceneflow import PlainFlow
-from recipes.models.flow import blocks
+from recipes.models.flow import blocks, lattice
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 
 
@@ -29,6 +29,7 @@ def gradients(model, flow):
 )
 def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, monkeypatch):
     monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 23)
+    monkeypatch.setattr(lattice, "MANY_LINKS", 1000)
     model, source, target = model_and_clouds(70, spread, **settings)
     ours, plain = model([source], [target])[0], PlainFlow(model, source, target)()
     assert (ours - plain).norm() <= 1e-5 * plain.norm()
@@ -41,7 +42,7 @@ def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, mon
 def test_blocks_under_bf16_give_what_one_block_gives(monkeypatch):
     model, source, target = model_and_clouds(70, 0.5)
     found = []
-    for rows in (47, 10_000):
+    for rows in (23, 10_000):
         monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", rows)
         with torch.autocast("cpu"):
             (flow,) = model([source], [target])
@@ -50,7 +51,7 @@ def test_blocks_under_bf16_give_what_one_block_gives(monkeypatch):
 
 
 def test_no_activation_of_the_widest_layers_is_kept_for_the_gradient(monkeypatch):
-    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 256)
+    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 96)
     (model, source, target), shapes = model_and_clouds(300, 1, width=1 / 8), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
         model([source], [target])
