@@ -39,15 +39,16 @@ def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, mon
         torch.testing.assert_close(model([source], [target])[0], ours, rtol=0, atol=0)
 
 
-def test_blocks_under_bf16_give_what_one_block_gives(monkeypatch):
+def test_blocks_under_bf16_are_as_near_to_float32_as_whole_layers_are(monkeypatch):
     model, source, target = model_and_clouds(70, 0.5)
     found = []
-    for rows in (23, 10_000):
+    for rows, mixed in ((23, True), (10_000, True), (10_000, False)):
         monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", rows)
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu", enabled=mixed):
             (flow,) = model([source], [target])
         found.append(torch.cat([x.flatten() for x in gradients(model, flow)]))
-    assert (found[0] - found[1]).norm() <= 0.02 * found[1].norm()
+    in_blocks, whole = ((x - found[2]).norm() / found[2].norm() for x in found[:2])
+    assert in_blocks <= 1.5 * whole
 
 
 def test_no_activation_of_the_widest_layers_is_kept_for_the_gradient(monkeypatch):
