@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.plain_sceneflow import PlainFlow
-from recipes.models.flow import blocks
+from recipes.models.flow import blocks, lattice
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 
 
@@ -29,6 +29,7 @@ def gradients(model, flow):
 )
 def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, monkeypatch):
     monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 23)
+    monkeypatch.setattr(lattice, "MANY_LINKS", 1000)
     model, source, target = model_and_clouds(70, spread, **settings)
     ours, plain = model([source], [target])[0], PlainFlow(model, source, target)()
     assert (ours - plain).norm() <= 1e-5 * plain.norm()
@@ -38,19 +39,20 @@ def test_blocks_give_the_plain_versions_flow_and_gradients(spread, settings, mon
         torch.testing.assert_close(model([source], [target])[0], ours, rtol=0, atol=0)
 
 
-def test_blocks_under_bf16_give_what_one_block_gives(monkeypatch):
+def test_blocks_under_bf16_are_as_near_to_float32_as_whole_layers_are(monkeypatch):
     model, source, target = model_and_clouds(70, 0.5)
     found = []
-    for rows in (47, 10_000):
+    for rows, mixed in ((23, True), (10_000, True), (10_000, False)):
         monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", rows)
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu", enabled=mixed):
             (flow,) = model([source], [target])
         found.append(torch.cat([x.flatten() for x in gradients(model, flow)]))
-    assert (found[0] - found[1]).norm() <= 0.02 * found[1].norm()
+    in_blocks, whole = ((x - found[2]).norm() / found[2].norm() for x in found[:2])
+    assert in_blocks <= 1.5 * whole
 
 
 def test_no_activation_of_the_widest_layers_is_kept_for_the_gradient(monkeypatch):
-    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 256)
+    monkeypatch.setitem(blocks.BLOCK_ROWS, "cpu", 96)
     (model, source, target), shapes = model_and_clouds(300, 1, width=1 / 8), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
         model([source], [target])
