@@ -44,6 +44,7 @@ class Stopwatch:
         accelerator.backward = timed_backward
         for module in (model, *model.children()):
             module.register_forward_pre_hook(torch.compiler.disable(lambda *_: enter("forward")))
+        model.register_forward_hook(torch.compiler.disable(lambda *_: enter("loss")))
         optimizer = getattr(optimizer, "optimizer", optimizer)
         optimizer.register_step_pre_hook(lambda *_: enter("update"))
         optimizer.register_step_post_hook(lambda *_: enter("data"))

@@ -267,9 +267,8 @@ class Run(Generic[Spec]):
             return
         results: dict[str, Any] = {"step": step, "metrics": metrics, "items": items}
         results |= {} if held_out else {"held_out": False}
-        results |= {"scored_with": self._scored_with} if self._scored_with else {}
         write_json(self.folder / "results.json", results)
-        self.write_report(results, pictures)
+        self.write_report(results | {"scored_with": self._scored_with}, pictures)
         if metrics:
             self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
             count = f", over {len(items)} item{'s' * (len(items) != 1)}" * bool(items)

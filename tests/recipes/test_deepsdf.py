@@ -200,7 +200,7 @@ def test_a_spec_that_does_not_fit_is_refused_by_key_and_changes_nothing(tiny):
     call(deepsdf, *tiny, "--run", "run")
     spec = Path("run/spec.json").read_bytes()
     assert "decoder.use_tanh=False" in refusal(deepsdf, "--run", "run", decoder__use_tanh=True)
-    assert "other training shapes" in refusal(deepsdf, "--run", "run", test_share=0.3)
+    assert "other training shapes" in refusal(deepsdf, "--run", "run", test_share=0.3, steps=13)
     assert Path("run/spec.json").read_bytes() == spec
 
 

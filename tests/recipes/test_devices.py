@@ -55,11 +55,11 @@ def test_nor_do_those_of_nerfs_networks(kind, loss):
 
 def test_deepsdf_exchanges_the_decoder_and_the_batchs_codes_however_many_shapes_there_are(prepared, monkeypatch):
     shape, sent = Shape(read_split(prepared / "splits/train.json")[0], prepared), []
-    accelerator, spec = Accelerator(cpu=True), deepsdf.Spec(steps=1, batch_size=4, samples_per_shape=8)
-    monkeypatch.setattr(Accelerator, "num_processes", 2)
-    monkeypatch.setattr(accelerator, "reduce", lambda tensor, _: sent.append(tensor.nbytes) or tensor)
+    spec = deepsdf.Spec(steps=1, batch_size=4, samples_per_shape=8)
+    monkeypatch.setattr(Accelerator, "num_processes", 2)  # With no wrapper, all goes through `reduce`.
+    monkeypatch.setattr(Accelerator, "reduce", lambda _, tensor, how: sent.append(tensor.nbytes) or tensor)
     for count in (4, 400):
-        trainer(spec, SampleStore([shape] * count, 0, accelerator.device), accelerator)[1]()
+        trainer(spec, SampleStore([shape] * count, 0, torch.device("cpu")), Accelerator(cpu=True))[1]()
     assert sent == [4 * (1_843_195 + 4 * 256)] * 2
 
 

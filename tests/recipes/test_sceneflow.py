@@ -108,7 +108,8 @@ def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_dat
     printed = call(sceneflow, "evaluate", "--run", "run", method="label_free")
     assert "predict --run run --set method=label_free --input" in printed
     assert results("run")["items"].keys() == held_out["items"].keys()
-    shutil.copy("other/00001.npz", "other/00000.npz")
+    for file in Path("other").iterdir():  # The same names, and other pairs.
+        np.savez(file, **{name: rows[::2] for name, rows in dict(np.load(file)).items()})
     call(sceneflow, "evaluate", "--run", "run", data="other")
     assert len(results("run")["items"]) == 12
 

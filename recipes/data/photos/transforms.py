@@ -72,8 +72,9 @@ def listed_images(file: Path) -> list[str]:
 
 
 def photos_named_in(files: list[Path]) -> Iterator[Path]:
-    """Those that are there."""
+    """Those that are there, and the depth maps beside them."""
     for file in files:
+        yield from file.parent.glob("depth/*")
         finder = Finder(file.parent)
         names = (_name(frame["file_path"]) for frame in _read(file)[1] if "file_path" in frame)
         yield from filter(None, map(finder.find, names))
