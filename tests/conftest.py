@@ -15,6 +15,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+collect_ignore = ["slurm"]  # It runs only when it is named, as by `make test-slurm`.
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,5 @@
 """No run is lost to a signal."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -15,21 +14,6 @@ from benchmarks.processes import free_port
 from tests.helpers import ROOT, losses, rows, steps
 from tests.promises import faults
 from tests.promises.cases import GENERATED, wait_for_step
-
-SCONTROL = """#!/bin/sh
-[ "$1" = show ] && echo 127.0.0.1 || echo "$@" >> requeued
-"""
-SRUN = """#!/bin/bash
-trap '' USR1
-for node in 0 1; do SLURM_NODEID=$node "$@" & done
-wait
-"""
-SCANCEL = f"""#!{sys.executable}
-import psutil, signal
-(step,) = [child for child in psutil.Process().parent().children() if child.name() == "srun"]
-for process in step.children(recursive=True):
-    process.send_signal(signal.SIGUSR1)
-"""
 
 
 def test_kills_at_random_moments_leave_no_trace(model, tmp_path):
@@ -73,22 +57,3 @@ def test_ctrl_c_under_the_launcher_leaves_a_checkpoint(one):
         launcher.wait(60)
     assert len(workers) == 2 and not psutil.wait_procs(workers, 30)[1]
     assert steps("run") == [len(losses("run"))]
-
-
-def test_the_slurm_job_saves_and_requeues_on_its_advance_signal(one, tmp_path):
-    for name, text in (("scontrol", SCONTROL), ("srun", SRUN), ("scancel", SCANCEL)):
-        Path(name).write_text(text)
-        Path(name).chmod(0o755)
-    Path("accelerate_configs").symlink_to(ROOT / "accelerate_configs")
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[0-1]", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1"}
-    slurm["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    command = ["bash", "accelerate_configs/slurm.sbatch", f"--main_process_port={free_port()}", one.recipe.__file__]
-    command += one.arguments(steps=10**6, checkpoint_every="null")
-    with subprocess.Popen(command, env=os.environ | slurm, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
-        try:
-            wait_for_step(3)
-        finally:
-            job.send_signal(signal.SIGUSR1)
-        job.wait(60)
-    assert Path("requeued").read_text() == "requeue 7\n"
-    assert steps("run") == [len(losses("run"))] and "2 processes" in Path("run/train.log").read_text()
