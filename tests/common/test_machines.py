@@ -1,0 +1,122 @@
+"""The choice of a device, launchers' settings that would change results, and processes that stop answering."""
+
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from benchmarks.processes import Job
+from common.checkpointer import Checkpointer
+from common.console import logging_to_terminal
+from common.devices import accelerator_options, compile_if_asked
+from common.errors import UserError
+from common.state import TrainState
+from recipes import starter
+from tests.helpers import refusal, rows, steps
+from tests.promises import faults
+
+SHORT = ["--spec=demo", "--run=run", "--set=steps=4", "--set=batch_size=8"]
+TIMEOUT_SECONDS = 1.5
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Makes PyTorch report an accelerator of this kind, or none."""
+
+    def pretend(kind):
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: bool(kind))
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: kind and torch.device(kind))
+
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
+    return pretend
+
+
+@pytest.fixture
+def fresh_accelerate():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    ("present", "asked", "on_cpu"),
+    [
+        ("mps", "auto", True),
+        ("mps", "mps", False),
+        ("cuda", "auto", False),
+        ("cuda", "cuda", False),
+        ("cuda", "cpu", True),
+        (None, "auto", True),
+    ],
+)
+def test_a_gpu_is_used_unasked_except_on_a_mac(machine, present, asked, on_cpu):
+    machine(present)
+    assert accelerator_options(starter.Spec(device=asked))["cpu"] == on_cpu
+
+
+def test_a_mac_is_told_how_to_use_its_gpu(machine, capsys):
+    machine("mps")
+    with logging_to_terminal(is_main=True):
+        accelerator_options(starter.Spec())
+    assert "Using the CPU. --set device=mps" in capsys.readouterr().out
+
+
+def test_a_device_that_the_launch_lacks_is_refused(machine, monkeypatch):
+    machine("mps")
+    assert "device is cuda, and this launch has only mps" in refusal(starter, *SHORT, device="cuda")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    with pytest.raises(UserError, match="only cpu"):
+        accelerator_options(starter.Spec(device="mps"))
+
+
+@pytest.mark.parametrize("name", ["DeepSpeed", "FSDP", "Megatron-LM"])
+def test_a_sharding_config_is_refused_before_anything_is_written(monkeypatch, name):
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper().replace('-', '_')}", "true")
+    message = refusal(starter, *SHORT)
+    assert name in message and "--config_file" in message and not Path("run").exists()
+
+
+def test_compiling_leaves_tf32_off(monkeypatch, fresh_accelerate):
+    backends, compiled = (torch.backends.cudnn, torch.backends.cuda.matmul), []
+    for backend in backends:
+        backend.allow_tf32 = True
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR")
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda _, **options: compiled.append(options["backend"]))
+    accelerator = Accelerator(**accelerator_options(starter.Spec(device="cpu")))
+    assert accelerator.state.dynamo_plugin.backend == "NO"  # With any other, Accelerate turns TF32 on for a GPU.
+    compile_if_asked(accelerator, torch.nn.Linear(1, 1))
+    assert compiled == ["inductor"] and not any(backend.allow_tf32 for backend in backends)
+
+
+def score_slowly_then_hang(rank):
+    def score(proceed, *_):
+        time.sleep(TIMEOUT_SECONDS + 1)
+        return proceed()
+
+    if rank == 1:
+        faults._around(Checkpointer, "record_evaluation", score)
+        faults._around(
+            TrainState, "next_batch", lambda proceed, state: time.sleep(600 * (state.step == 3)) or proceed()
+        )
+
+
+def test_a_hanging_step_ends_the_other_processes_and_a_long_evaluation_does_not():
+    arguments = [*SHORT, "--set=eval_every=2", f"--set=step_timeout_minutes={TIMEOUT_SECONDS / 60}"]
+    with Job(starter.__file__, arguments, 2, score_slowly_then_hang) as job:
+        job.processes[0].join(60)
+        assert job.wait(0) == [1, None], job.printed
+        (message,) = [line for line in job.printed.splitlines() if "error" in line.lower()]
+        assert "has not answered in step_timeout_minutes" in message and "Traceback" not in job.printed
+    assert [row["step"] for row in rows("run") if "test/sdf_error" in row] == [2] and steps("run") == [2, 3]
+
+
+def test_an_update_that_fp16_skips_is_logged():
+    with Job(starter.__file__, SHORT, before=faults.overflow) as job:
+        assert job.wait() == [0], job.printed
+    logged = [(row["skipped"], row["loss_scale"]) for row in rows("run") if "loss" in row]
+    assert logged == [(0, 1024), (1, 512), (0, 512), (0, 512)]
+    log = Path("run/train.log").read_text()
+    assert log.count("overflowed") == 1 and "Step 2 overflowed" in log
