@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all bench
+.PHONY: demo test test-all test-slurm gpu-check bench
 
 demo: .venv/.installed
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -15,6 +15,12 @@ test: .venv/.installed
 
 test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+test-slurm: .venv/.installed
+	$(BIN)/pytest -rs tests/slurm
+
+gpu-check: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_check $(CHECK)
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(BENCH)
