@@ -14,7 +14,7 @@ from benchmarks.timing import Result, Row
 from common.devices import cores_per_process
 
 DEMOS = {
-    "deepsdf": ("generated_shapes=20 prepared_samples=4000", 40),
+    "deepsdf": ("generated_shapes=16 test_share=0 prepared_samples=2000", 40),
     "metasdf": ("generated_shapes=4 prepared_samples=4000 pretrain=60", 15),
     "nerf": ("generated_views=8", 30),
     "sceneflow": ("generated_pairs=20", 8),
@@ -24,14 +24,14 @@ SPINNING = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
 """How OpenMP waits if it is left alone."""
 IN_TURNS = """
 import runpy, sys, time
-import common.checkpointer
+import common.threads, common.checkpointer
 
 save_if_due, steps, began, sys.argv = common.checkpointer.Checkpointer.save_if_due, int(sys.argv[1]), 0, sys.argv[2:]
 
 def save_and_wait(checkpointer):
     global began
     save_if_due(checkpointer)
-    if checkpointer.state.step % steps == 0:
+    if checkpointer.state.step % steps == 1:
         print("turn", (time.perf_counter() - began) / steps, flush=True)
         sys.stdin.readline() or sys.exit()
         began = time.perf_counter()
@@ -76,7 +76,7 @@ def step_times(recipe: str, contestants: list[tuple[dict[str, str], bool]], roun
     return times
 
 
-def rows(rounds: int = 9) -> Iterator[Row]:
+def rows(rounds: int = 7) -> Iterator[Row]:
     for recipe in DEMOS:
         quiet, spinning, busy = step_times(recipe, [({}, False), (SPINNING, False), ({}, True)], rounds)
         loss = median(ours / theirs for ours, theirs in zip(quiet, spinning, strict=True)) - 1

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d
 from common.console import log
 from common.errors import UserError
 from common.spec import RunSpec
+from common.threads import wake_promptly
 
 LONG_WAIT = timedelta(hours=6)
 """Processes wait for each other while shapes are prepared or scored, which can take hours."""
@@ -31,6 +32,7 @@ def cores_per_process() -> int:
 
 def set_threads(threads: int | None) -> None:
     """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, so under it that value is no choice of the user's."""
+    wake_promptly()
     asked = os.environ.get("OMP_NUM_THREADS")
     launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ
     if threads or not asked or (launched and asked == "1"):

@@ -19,6 +19,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
+import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
+
+# isort: split
 import torch
 from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator

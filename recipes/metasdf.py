@@ -17,6 +17,9 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator

@@ -17,6 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
+import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
+
+# isort: split
 import numpy as np
 import torch
 from accelerate import Accelerator

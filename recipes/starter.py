@@ -7,6 +7,9 @@ python -m common.check recipes/starter.py --spec demo
 
 from collections.abc import Sequence
 
+import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
+
+# isort: split
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator

@@ -75,3 +75,11 @@ def tiny_spec(request, tmp_path):
 @pytest.fixture
 def tiny(tiny_spec):
     return tiny_spec(deepsdf)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """MetaSDF's `trained` takes two minutes to make."""
+    for item in items:
+        if item.path.name == "test_metasdf.py" and "trained" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

@@ -50,7 +50,14 @@ class Trial:
             with socket.create_server(("127.0.0.1", 0)) as server:
                 address = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address]
-        command += ["-m", *["--"] * (processes > 1), "common.check.probe", str(last_step), str(self.recipe), *self.arguments]
+        command += [
+            "-m",
+            *["--"] * (processes > 1),
+            "common.check.probe",
+            str(last_step),
+            str(self.recipe),
+            *self.arguments,
+        ]
         settings = (
             f"gradient_accumulation_steps={accumulation} device=cpu log_with=[] max_minutes= step_timeout_minutes=3"
         )

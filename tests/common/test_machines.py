@@ -1,8 +1,12 @@
 """The choice of a device, launchers' settings that would change results, and processes that stop answering."""
 
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from accelerate import Accelerator
@@ -11,11 +15,11 @@ from accelerate.state import AcceleratorState
 from benchmarks.processes import Job
 from common.checkpointer import Checkpointer
 from common.console import logging_to_terminal
-from common.devices import accelerator_options, compile_if_asked
+from common.devices import accelerator_options, compile_if_asked, cores_per_process
 from common.errors import UserError
 from common.state import TrainState
 from recipes import starter
-from tests.helpers import refusal, rows, steps
+from tests.helpers import ROOT, refusal, rows, steps
 from tests.promises import faults
 
 SHORT = ["--spec=demo", "--run=run", "--set=steps=4", "--set=batch_size=8"]
@@ -120,3 +124,35 @@ def test_an_update_that_fp16_skips_is_logged():
     assert logged == [(0, 1024), (1, 512), (0, 512), (0, 512)]
     log = Path("run/train.log").read_text()
     assert log.count("overflowed") == 1 and "Step 2 overflowed" in log
+
+
+SETTINGS_AT_TORCH = """
+import os, runpy, sys
+
+def stop_at_torch(event, details):
+    if event == "import" and details[0] == "torch":
+        print(os.environ.get("GOMP_SPINCOUNT"), flush=True)
+        os._exit(0)
+
+sys.addaudithook(stop_at_torch)
+runpy.run_path(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("name", ["deepsdf", "metasdf", "nerf", "sceneflow", "starter"])
+@pytest.mark.parametrize(("own", "spins"), [({}, "15000"), ({"OMP_WAIT_POLICY": "active"}, "None")])
+def test_threads_are_told_to_spin_briefly_before_torch_loads_unless_the_user_has_chosen(name, own, spins):
+    environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "KMP_"))}
+    command = [sys.executable, "-c", SETTINGS_AT_TORCH, ROOT / "recipes" / f"{name}.py"]
+    assert (
+        subprocess.check_output(command, env=environment | own | {"PYTHONPATH": str(ROOT)}, text=True) == f"{spins}\n"
+    )
+
+
+def test_a_containers_quota_limits_the_threads(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
+    for quota, cores in ((128, 64), (6, 6)):
+        monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _, quota=quota: quota)
+        assert cores_per_process() == cores

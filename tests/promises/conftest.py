@@ -14,12 +14,17 @@ from tests.promises.cases import MODELS, SCORED, Case
 
 
 def pytest_generate_tests(metafunc):
-    """`case` is each recipe, `model` each kind of model in each, and `one` a single recipe."""
+    """`case` is each recipe, `model` each kind of model in each, and `one` a single recipe.
+
+    What all recipes share is tested quickly on NeRF; the others are slow tests unless marked `each_recipe`.
+    """
     like = metafunc.config.getoption("like") if metafunc.config.getoption("recipe") else None
     every = {"case": list(TINY), "model": [*TINY, *MODELS], "one": [like or "nerf"]}
     for fixture in every.keys() & set(metafunc.fixturenames):
         names = [name for name in every[fixture] if like in (None, name.split("-")[0])]
-        metafunc.parametrize(fixture, names, indirect=True)
+        quick = names if like or metafunc.definition.get_closest_marker("each_recipe") else ["nerf"]
+        marked = [pytest.param(x, marks=[] if x in quick and x in TINY else pytest.mark.slow) for x in names]
+        metafunc.parametrize(fixture, marked, indirect=True)
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def test_nor_do_more_processes_than_items(model):
     assert_same("run", "whole")
 
 
+@pytest.mark.slow
 def test_nor_do_two_nodes(case):
     case.call(run="whole", steps=20)
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
@@ -56,6 +57,7 @@ def test_nor_do_two_nodes(case):
     assert_same("run", "whole")
 
 
+@pytest.mark.each_recipe
 def test_a_run_goes_from_one_process_to_two_and_back(case):
     case.call(run="whole")
     case.call(steps=3)
@@ -64,6 +66,7 @@ def test_a_run_goes_from_one_process_to_two_and_back(case):
     np.testing.assert_allclose(losses("run"), losses("whole"), rtol=1e-4)
 
 
+@pytest.mark.each_recipe
 def test_another_seed_gives_another_run(case):
     case.call(run="a", steps=4)
     case.call(run="b", steps=4, seed=1)

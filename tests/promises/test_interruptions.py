@@ -44,6 +44,7 @@ def test_an_interrupted_evaluation_is_done_once_by_the_next_launch(one, signum):
     assert outcome(Path("run")) == outcome(Path("unbroken"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_the_launcher_leaves_a_checkpoint(one):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
     command += [ROOT / "accelerate_configs" / "two_cpu_processes.yaml", f"--main_process_port={free_port()}"]

@@ -181,6 +181,7 @@ def test_chunks_within_a_shape_do_not_change_the_losses(tiny, monkeypatch):
     np.testing.assert_allclose(losses("cut"), losses("whole"), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_snapshots_and_the_best_outlive_pruning(tiny):
     settings = {
         "keep_checkpoints": 1,

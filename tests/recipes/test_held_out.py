@@ -40,7 +40,9 @@ def test_deleting_a_photo_shifts_no_view_into_the_score(tiny_spec, photos, relea
     call(nerf, "--run", "run", steps=2)
     assert scored() == sorted(before["items"])
     assert "are not scored" in call(nerf, "evaluate", "--run", "run", holdout_every=2)
-    assert set(scored()) < set(before["items"]) and "holdout_every is 2 for these" in Path("run/report.html").read_text()
+    assert (
+        set(scored()) < set(before["items"]) and "holdout_every is 2 for these" in Path("run/report.html").read_text()
+    )
 
 
 @pytest.mark.parametrize("released", [False, True])

@@ -104,6 +104,7 @@ def test_it_learns_and_adaptation_helps(trained):
         {"decoder__kind": "relu", "decoder__loss": "l1", "context": "levelset", "inner__first_order": True},
     ],
 )
+@pytest.mark.slow
 def test_plain_metasdf_learns(tiny, settings):
     sizes = {
         "steps": 700,

@@ -157,6 +157,7 @@ def test_bare_photos_get_the_poses_of_the_published_capture(real_data):
     assert "deleted: blank.jpg" in call(nerf, "evaluate", "--run", "runs/nerf/fast")
 
 
+@pytest.mark.slow
 def test_a_batch_too_large_for_a_real_memory_cap_gives_the_same_losses(tiny_spec):
     settings = {"model": "spheres", "spheres__samples": 512, "spheres__frequencies": 24, "batch_size": 1024, "steps": 2}
     call(nerf, *tiny_spec(nerf), "--run", "roomy", **settings)

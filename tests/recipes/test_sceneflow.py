@@ -36,6 +36,7 @@ def save(path, points):
     return path
 
 
+@pytest.mark.slow
 def test_the_network_learns(streets):
     settings = {"network__width": 0.25, "points": 256, "steps": 150, "val_share": 0.25, "lr__initial": 3e-3}
     call(sceneflow, "--spec", "demo", "--run", "run", data=streets, **settings)
@@ -115,6 +116,7 @@ def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_dat
 
 
 @pytest.mark.parametrize("rigid_first", [False, True])
+@pytest.mark.slow
 def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_spec, rigid_first):
     Path("sweeps").mkdir(), save("sweeps/0.bin", street.source), save("sweeps/1.bin", street.target)
     np.savez("labelled.npz", pc1=street.source, pc2=street.target, flow=street.flow)
@@ -135,6 +137,7 @@ def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_sp
     assert results("tuned")["metrics"]["epe3d"] < 0.9 * results("first")["metrics"]["epe3d"]
 
 
+@pytest.mark.slow
 def test_label_free_meets_its_aims_on_a_real_pair(real_data):
     call(sceneflow, *FREE, "--input", *sorted((real_data / "sceneflow" / "av2_original").rglob("lidar/*.feather")))
     labels = feather.read_table(next((real_data / "sceneflow" / "av2_original").rglob("flow_labels.feather")))
@@ -145,6 +148,7 @@ def test_label_free_meets_its_aims_on_a_real_pair(real_data):
     assert results("run")["metrics"]["epe3d_zero"] == pytest.approx(0.159, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_predict_what_one_does(street):
     inputs = [save(f"{k}.npy", cloud[k::4]) for k, cloud in enumerate([street.source, street.target] * 2)]
     call(sceneflow, *FREE, "--input", *inputs, "--output", "one")

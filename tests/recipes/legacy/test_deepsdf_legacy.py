@@ -77,6 +77,7 @@ def test_training_follows_the_original(trajectory, batch_split):
     assert (contents("experiment"), contents("data")) == before
 
 
+@pytest.mark.slow
 def test_training_follows_the_original_on_two_processes(trajectory):
     printed = launch(deepsdf, "-e", "experiment", "-c", 20, "--batch_split", 5, **QUICK)
     assert "2 processes" in printed

@@ -221,6 +221,7 @@ def test_an_exported_run_continues_as_if_it_had_not_left(ifnet_data, rates, froz
     torch.testing.assert_close(weights("back"), weights("whole"), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_fs_sdfs_training_command_takes_a_first_stage_and_freezes_it(ifnet_data):
     first = {f"encoder.{key[8:]}": x for key, x in seeded_weights("full_32").items() if key.startswith("encoder.")}
     for name, shape in (("fc_0", (256, 2583)), ("fc_1", (256, 256)), ("fc_2", (256, 256)), ("fc_out", (1, 256))):
