@@ -99,6 +99,9 @@ class MicroBatches:
         self._exchange, self._buffers = GradientExchange(accelerator, model), BufferWatch()
         self._no_sync = ExitStack()
         self._leaves: list[Tensor] = []
+        self._earlier_gradients: dict[Tensor, Tensor] = {}
+        self._loops = (-1, 0)
+        """A step, and how many loops over micro-batches it has finished."""
         self._size = 0
         """Of the micro-batch that is being worked on; 0 outside the loop."""
         self._overlap, self._warned = True, False
@@ -113,6 +116,7 @@ class MicroBatches:
         parts = split_evenly(share, min(count, len(share)))
         indices, self.means = indices.to(accelerator.device), {}
         self._leaves = [*prepared_parameters(accelerator), *leaves]
+        labels = self._labels()
         self._buffers.begin(accelerator._models)
         self._no_sync.enter_context(self._exchange.no_sync())
         for part in parts:
@@ -120,17 +124,22 @@ class MicroBatches:
                 return self._conclude({}, gave_up=True)
             if part is parts[-1] and self._overlap:
                 self._exchange.start()
-            draws.seed_global_generators(accelerator.device, state.spec.seed, state.step, part.start)
+            draws.seed_global_generators(accelerator.device, *labels, part.start)
             self._size, fraction = len(part), len(part) / len(indices)
             positions = torch.arange(part.start, part.stop, device=accelerator.device)
             weight = fraction * accelerator.num_processes
             yield MicroBatch(indices[part.start : part.stop], positions, fraction, weight, state, totals)
-        draws.seed_global_generators(accelerator.device, state.spec.seed, state.step, "update")
+        draws.seed_global_generators(accelerator.device, *labels, "update")
         self._conclude(totals, was_split=len(parts) > 1)
+        self._loops = state.step, labels[-1] + 1
 
     def share(self, batch_size: int) -> range:
         """The positions in a batch that are this process's."""
         return split_evenly(range(batch_size), self.accelerator.num_processes)[self.accelerator.process_index]
+
+    def _labels(self) -> tuple[int, int, int]:
+        step, count = self._loops
+        return self.state.spec.seed, self.state.step, count if step == self.state.step else 0
 
     def _conclude(self, totals: dict[str, Tensor], **flags: bool) -> None:
         """Exchange gradients and news. Raises, on all processes and before any update, if the step does not stand."""
@@ -183,6 +192,11 @@ class MicroBatches:
             changed |= {
                 name for (name, a), (_, b) in zip(first, report["weights"], strict=True) if abs(a - b) > 1e-3 * a
             }
+        if self._buffers.has_batch_norm and (len(reports) > 1 or reports[0].get("was_split")) and not self._warned:
+            self._warned = True
+            log.warning(
+                "Batch normalisation sees one micro-batch at a time, so results depend on how a batch is split."
+            )
         if not changed:
             return
         message = (
@@ -227,7 +241,7 @@ class MicroBatches:
     def _undo(self) -> None:
         self._buffers.undo()
         for leaf in self._leaves:
-            leaf.grad = None
+            leaf.grad = self._earlier_gradients[leaf].clone() if leaf in self._earlier_gradients else None
 
 
 def retry_on_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -239,13 +253,17 @@ def retry_on_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Ar
     @wraps(function)
     def retrying(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         (micro_batches,) = (x for x in (*args, *kwargs.values()) if isinstance(x, MicroBatches))
-        state, failed = micro_batches.state, False
+        accelerator, loops, failed = micro_batches.accelerator, micro_batches._loops, False
+        # A step may have other losses, whose gradients a retry must keep.
+        parameters = prepared_parameters(accelerator)
+        micro_batches._earlier_gradients = {x: x.grad.clone() for x in parameters if x.grad is not None}
         while True:
             try:
                 if failed:
                     failed = False
                     micro_batches._start_over()
-                draws.seed_global_generators(micro_batches.accelerator.device, state.spec.seed, state.step, "batch")
+                micro_batches._loops = loops
+                draws.seed_global_generators(accelerator.device, *micro_batches._labels(), "batch")
                 return function(*args, **kwargs)
             except _Repeat:
                 continue

@@ -12,7 +12,7 @@ class BufferWatch:
     """Tells which buffers the micro-batches changed, and undoes that when a step is given up or repeated."""
 
     def __init__(self) -> None:
-        self.num_steps = 0
+        self.num_steps, self.has_batch_norm = 0, False
         self._changing: set[tuple[nn.Module, str]] = set()
         self._before: list[tuple[nn.Module, str, Tensor, int, Tensor | None]] = []
 
@@ -25,7 +25,7 @@ class BufferWatch:
         ]
 
     def changed(self) -> list[str]:
-        """Their names, less those of normalisation layers, which the recipes warn of themselves."""
+        """Their names, less those of normalisation layers, which set `has_batch_norm`."""
         names = []
         for module, name, buffer, version, copy in self._before:
             now = getattr(module, name)
@@ -35,6 +35,7 @@ class BufferWatch:
                 differs = now.shape != copy.shape or not torch.allclose(now, copy, rtol=0, atol=0, equal_nan=True)
             if differs:
                 self._changing.add((module, name))
+                self.has_batch_norm |= isinstance(module, _NormBase)
                 names += [] if isinstance(module, _NormBase) else [f"{type(module).__name__}.{name}"]
         return names
 

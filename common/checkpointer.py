@@ -113,6 +113,9 @@ class Checkpointer:
             elif lost_a_process(error) or isinstance(error, UserError):  # Neither happens in the middle of an update.
                 self._save()
             elif error is None:
+                if self.state.step > self._losses.step:  # The loop was left early.
+                    self._end_step()
+                self._save()
                 self._judge_last_loss()
                 self.tracker.summarize(self.spec.model_dump(mode="json"), self.model)
         if error is None:
@@ -158,7 +161,9 @@ class Checkpointer:
         self.tracker.end_row(self.state.step, self.state.epoch)
         self.tracker.flush()
         if self.run.is_main and self._saved_step == self.state.step:
-            self.run.checkpoints.update_state(self.state.step, due=[], **({} if error is None else {"error": error}))
+            # A scheduler, say, may act on the scores. A run that resumes from here must then evaluate again.
+            marks: dict[str, Any] = {} if self._extras.registered() else {"due": []}
+            self.run.checkpoints.update_state(self.state.step, **marks, **({} if error is None else {"error": error}))
             self._prune()
         self.should_evaluate, self._live.items, self._live.pictures = [], items or {}, pictures or {}
         self._live.write()

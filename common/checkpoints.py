@@ -42,6 +42,7 @@ class Checkpoint:
     """Rows for metrics.jsonl, if the checkpoint comes from outside the run."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """The tensors of `extra_state`."""
+    extras_were_read: bool = False
 
     @property
     def step(self) -> int:
@@ -54,7 +55,15 @@ class Checkpoint:
 
     def extra_state(self) -> dict[str, Any]:
         """The rest: `weights` outside the model, `optimizers`, and `registered` pairs of class name and state."""
+        self.extras_were_read = True
         return unpack(self.state.get("extras"), self.extras) or {"weights": {}, "optimizers": [], "registered": []}
+
+    def warn_of_unread_weights(self) -> None:
+        if not self.extras_were_read and (weights := self.extra_state()["weights"]):
+            log.warning(
+                f"{self.path} has {len(weights)} trained tensors outside the model, which this command did not load. "
+                "If it needs them, take them from checkpoint.extra_state(), or make them part of the model."
+            )
 
     def rows(self) -> list[dict[str, Any]]:
         """What was logged up to this step."""
@@ -65,6 +74,8 @@ class Checkpoint:
     def changes(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each key in which a spec differs from this checkpoint's."""
         old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
+        if "format_version" in self.state:  # A key that was added since then had its default.
+            old = flatten(type(spec).model_construct().model_dump(mode="json", warnings=False)) | old
         return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
 
     def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 `accelerator.save_state` saves the same things, but pickles them, and for a fixed number of processes.
 """
 
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakSet
 
@@ -28,6 +29,7 @@ class ExtraState:
         self._num_prepared = len(accelerator._optimizers)
         self._first_groups = [[_options(group) for group in x.param_groups] for x in self._optimizers]
         self._first_shapes = {name: list(x.shape) for name, x in self._all_weights().items()}
+        self._first_settings = [_settings(x) for x in self.registered()]
         self._stepped: list[Optimizer] = []
         self._strangers: WeakSet[Optimizer] = WeakSet()
         self._told: set[str] = set()
@@ -69,7 +71,9 @@ class ExtraState:
         state = {
             "weights": self._others().state_dict(),
             "optimizers": optimizers,
-            "registered": [(type(x).__name__, x.state_dict()) for x in self._registered()],
+            "registered": [(type(x).__name__, x.state_dict()) for x in self.registered()],
+            "first_settings": self._first_settings,
+            "first_rates": self._first_rates(),
         }
         try:
             return pack(state, tensors, "state")
@@ -88,26 +92,36 @@ class ExtraState:
             Checkpoint(weights, {}, {"grown": grown}, start.path).load_weights(self._others())
         elif fresh := list(self._others().state_dict()):
             log.warning(f"{start.path} has nothing for {len(fresh)} weights outside the model, which start afresh.")
+        scheduled = False
         for optimizer, saved in zip(self.optimizers, stored["optimizers"], strict=False):
             if saved["state"] and optimizer_state:
                 whole = optimizer.state_dict()
                 merged = {k: whole["state"].get(k, {}) | x for k, x in saved["state"].items()}
                 optimizer.load_state_dict(whole | {"state": whole["state"] | merged})
+            if len(saved["groups"]) > len(optimizer.param_groups):
+                log.warning(
+                    f"{start.path} has more parameter groups than the optimiser begins with. Their state is lost."
+                )
             for group, options in zip(optimizer.param_groups, saved["groups"], strict=False):
-                if (now := group.get("initial_lr")) is not None and (was := options.get("initial_lr", now)) != now:
-                    raise UserError(
-                        f"The scheduler in {start.path} began with a learning rate of {was:g}, so {now:g} would have "
-                        "no effect. Set that back, or start another --run with init_from."
-                    )
                 group.update(options)
-        waiting = list(stored["registered"])
-        for registered in self._registered():
+                scheduled |= bool(self.registered() and options.keys() & {"lr", "initial_lr"})
+        for was, now in zip(stored.get("first_rates", ()), self._first_rates(), strict=False):
+            if scheduled and was != now:
+                raise UserError(
+                    f"The scheduler in {start.path} began with a learning rate of {was:g}, so {now:g} would have "
+                    "no effect. Set that back, or start another --run with init_from."
+                )
+        waiting = list(zip_longest(stored["registered"], stored.get("first_settings", ()), fillvalue={}))
+        for registered, today in zip(self.registered(), self._first_settings, strict=True):
             kind = type(registered).__name__
-            if (index := next((k for k, (name, _) in enumerate(waiting) if name == kind), None)) is None:
+            if (index := next((k for k, ((name, _), _) in enumerate(waiting) if name == kind), None)) is None:
                 log.warning(f"{start.path} has nothing for the {kind}, which starts afresh.")
-            else:
-                registered.load_state_dict(waiting.pop(index)[1])
-        unused = [name for name, _ in waiting] + ["optimiser"] * (len(stored["optimizers"]) - len(self.optimizers))
+                continue
+            (_, state), first = waiting.pop(index)
+            # What training left alone and the recipe now builds otherwise, such as a schedule's length, is today's.
+            changed = {key: x for key, x in today.items() if key in first and state.get(key) == first[key] != x}
+            registered.load_state_dict(state | changed if changed else state)
+        unused = [name for (name, _), _ in waiting] + ["optimiser"] * (len(stored["optimizers"]) - len(self.optimizers))
         for name in unused:
             log.warning(f"The {name} in {start.path} is not restored. Prepare or register it before the Checkpointer.")
 
@@ -120,7 +134,7 @@ class ExtraState:
         stepped, self._stepped = [x for x in self._stepped if x not in self.optimizers], []
         lost = [f"A {type(x).__name__} optimiser" for x in stepped if x in self._strangers]
         self._strangers.update(stepped)
-        if any("initial_lr" in x.param_groups[0] for x in self.optimizers) and not self._registered():
+        if any("initial_lr" in x.param_groups[0] for x in self.optimizers) and not self.registered():
             lost.append("A learning rate scheduler")
         for name in set(lost) - self._told:
             self._told.add(name)
@@ -128,9 +142,12 @@ class ExtraState:
                 f"{name} is not in the checkpoints, so a resumed run will differ. Pass it to accelerator.prepare."
             )
 
-    def _registered(self) -> list[Any]:
+    def registered(self) -> list[Any]:
         schedulers = (x.scheduler for x in self.accelerator._schedulers)
         return list({id(x): x for x in (*schedulers, *self.accelerator._custom_objects)}.values())
+
+    def _first_rates(self) -> list[float]:
+        return [group.get("initial_lr", group.get("lr")) for groups in self._first_groups for group in groups]
 
     def _others(self) -> nn.Module:
         """Prepared models that are no part of the main one, and optimised tensors that are in no model."""
@@ -153,6 +170,11 @@ def _inner(optimizer: Any) -> Optimizer:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [x for group in optimizer.param_groups for x in group["params"]]
+
+
+def _settings(registered: Any) -> dict[str, Any]:
+    state = registered.state_dict()
+    return {key: x for key, x in state.items() if isinstance(x, int | float | str)} if isinstance(state, dict) else {}
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from common.errors import UserError
 if TYPE_CHECKING:
     from common.ownership import OutputGuard
 
+PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 GUARDS: list["OutputGuard"] = []
 """That of the run that is open, if one is. All writes thus obey it, also those that a copy of a recipe adds."""
 

@@ -15,9 +15,11 @@ from pathlib import Path
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import write_json
+from common.files import PARTIAL, write_json
 
 RECORDS = ".written"
+RECORDS_AWAY = ".written-here"
+"""In the output folder of a read-only run, which that does not make a run."""
 BOOKKEEPING = ("spec.json", "results.json", "metrics.jsonl", "report.html", "tensorboard", "checkpoints/step-*")
 """What a run rewrites or deletes without asking, and so cannot share with anybody."""
 CACHES = ("checkpoints", "prepared", "prepared-other", "generated-*")
@@ -226,9 +228,7 @@ class OutputGuard:
         return path.relative_to(self.run_folder).parts[0].lower() if path.is_relative_to(self.run_folder) else None
 
     def _is_bookkeeping(self, path: Path) -> bool:
-        if any(part.endswith(".partial") for part in path.parent.parts) or self._located(path).is_relative_to(
-            self.records
-        ):
+        if any(map(PARTIAL.fullmatch, path.parent.parts)) or self._located(path).is_relative_to(self.records):
             return True
         entry = self._entry(path)
         return bool(entry and entry not in self._foreign and any(fnmatch(entry, x) for x in BOOKKEEPING + CACHES))

@@ -23,7 +23,7 @@ from common.console import log, logging_to_file
 from common.devices import set_threads
 from common.errors import UserError
 from common.files import write_bytes, write_json
-from common.ownership import RECORDS, OutputGuard, adopt
+from common.ownership import RECORDS, RECORDS_AWAY, OutputGuard, adopt
 from common.report.page import Pictures, grouped, write_report
 from common.spec import Spec, flatten
 from common.tracking import check_trackers
@@ -93,6 +93,8 @@ class Run(Generic[Spec]):
             log.debug(f"Failed: {error}", exc_info=not isinstance(error, UserError))
         with self._open:
             if error is None:
+                if self.args.command != "train" and self.checkpoint_in_use:
+                    self.checkpoint_in_use.warn_of_unread_weights()
                 # A process that ends right after a gather can abort, as gloo's threads still hold its tensors. The
                 # launcher would then kill the main process while that writes the report.
                 self.accelerator.wait_for_everyone()
@@ -126,16 +128,17 @@ class Run(Generic[Spec]):
                 raise UserError(f"{self.folder} is in use by another launch. Stop it, or change --run.") from None
 
     def _guard(self) -> OutputGuard:
-        args, home = self.args, self.folder
+        args, records = self.args, self.folder / RECORDS
         if self.is_read_only:
             home = args.output.parent if args.output.suffix and not args.output.is_dir() else args.output
+            records = home / RECORDS_AWAY
         data = dict.fromkeys(self.spec.paths(), self.spec.data_suffixes)
         with suppress(OSError, ValueError, LookupError, TypeError):  # What it was trained on, if `data` is now set.
             data[Path(json.loads((self.folder / "spec.json").read_bytes())["data"])] = self.spec.data_suffixes
         data |= {Path(x): CHECKPOINT_SUFFIXES for x in (args.spec_file, self.resume) if x}
         inputs = [*args.input, *(path for path in data if path.is_file())]
         overwrite, rank = getattr(args, "overwrite", False), self.accelerator.process_index
-        guard = OutputGuard(self.folder, home / RECORDS, inputs, data, overwrite, rank)
+        guard = OutputGuard(self.folder, records, inputs, data, overwrite, rank)
         if args.output and args.command != "prepare":
             guard.check_output(args.output)
         return guard

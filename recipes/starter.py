@@ -6,6 +6,7 @@ python -m common.check recipes/starter.py --spec demo
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -25,7 +26,7 @@ from common.spec import RunSpec
 from common.state import TrainState
 from recipes import SPECS
 from recipes.models.meshing import extract_mesh
-from recipes.outputs.meshes import write_mesh
+from recipes.outputs.meshes import MeshFiles
 
 
 class Spec(RunSpec):
@@ -116,9 +117,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if args.command == "evaluate":
                 run.finish(checkpoint.step, score(model, device), {}, {})
             elif run.is_main:
-                mesh = extract_mesh(model, spec.resolution, device=device)
-                write_mesh(file := args.output or run.folder / "predictions" / "mesh.ply", mesh.vertices, mesh.faces)
-                print(f"Mesh: {file}")
+                files = MeshFiles.of_inputs(args.output or run.folder / "predictions", [Path("mesh")]).check()
+                files.announce({"mesh": files.write("mesh", extract_mesh(model, spec.resolution, device=device), None)})
 
 
 if __name__ == "__main__":

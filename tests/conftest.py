@@ -79,7 +79,7 @@ def tiny(tiny_spec):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """MetaSDF's `trained` takes two minutes to make."""
+    """A recipe's `trained` takes up to two minutes to make."""
     for item in items:
-        if item.path.name == "test_metasdf.py" and "trained" in item.fixturenames:
+        if item.path.name in ("test_deepsdf.py", "test_metasdf.py") and "trained" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

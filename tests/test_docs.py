@@ -41,6 +41,7 @@ def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_proces
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, streets):
     recipe, run = import_module(f"recipes.{name}"), f"runs/{name}/demo"
     longer = {"deepsdf": {"steps": 150, "decoder_lr": 2e-3}, "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3}}

@@ -33,6 +33,8 @@ class Record:
     held_out: dict[str, str] = field(default_factory=dict)
     earlier: list[str] = field(default_factory=list)
     """Fingerprints of what else the weights have learnt from."""
+    left_out: list[str] = field(default_factory=list)
+    """Those of `train` that the split holds out, and that are neither trained on nor scored, being known already."""
 
 
 @dataclass
@@ -93,12 +95,13 @@ class Splitter(Generic[Item]):
 
     def for_training(self, drawn: bool, quiet: bool = False) -> Split[Item]:
         """`drawn` says that the split is ours and not the data's, so that it shifts when the data changes."""
-        train, held_out = self._remembered(drawn, quiet) or (self.train, self.held_out)
+        train, held_out = self._remembered(drawn, quiet, training=True) or (self.train, self.held_out)
         now = Record(self.today.data, self.today.rule, self._by_name(train))
+        candidates = self._by_name(held_out)
         held_out, is_held_out = self._unseen(held_out, [now, *self.past])
         kept = self._by_name(held_out) if is_held_out else {}
-        seen = self._seen(list(self._items), self.past) | (self._by_name(self.held_out).keys() - kept.keys())
-        now.train |= {name: self._prints[name] for name in self._items if name in seen and name not in kept}
+        now.left_out = [name for name in candidates if name not in kept and name not in now.train]
+        now.train |= {name: candidates[name] for name in now.left_out}
         gone = {name: x for name, x in self.own.held_out.items() if name not in self._items} if self.own else {}
         now.held_out = kept | gone
         learnt = {x for record in self.past for x in (*record.train.values(), *record.earlier)}
@@ -120,7 +123,7 @@ class Splitter(Generic[Item]):
         found = [x in prints or known.get(name) == "" for name, x in self._prints.items()]
         return record.data == self.today.data or 2 * sum(found) > len(found)
 
-    def _remembered(self, drawn: bool, quiet: bool = False) -> tuple[list[Item], list[Item]] | None:
+    def _remembered(self, drawn: bool, quiet: bool, training: bool = False) -> tuple[list[Item], list[Item]] | None:
         if not (own := self.own) or own.rule != self.today.rule:
             return None
         known = own.train | own.held_out
@@ -133,7 +136,8 @@ class Splitter(Generic[Item]):
             log.warning(f"The {self.noun} differ from those of the checkpoint ({'; '.join(told)}).")
         renamed = {own.held_out[name] for name in changes["gone"] if own.held_out.get(name)}
         chosen = {name for name, x in self._prints.items() if name in own.held_out or x in renamed}
-        if not drawn or (own.held_out and not chosen) or chosen == set(map(self._name, self.held_out)):
+        chosen |= self._items.keys() & own.left_out
+        if not drawn or not (chosen or training) or chosen == set(map(self._name, self.held_out)):
             return None
         train = [item for item in self.train + self.held_out if self._name(item) not in chosen]
         # In the order of training, which decides the batches and DeepSDF's codes.
@@ -144,6 +148,11 @@ class Splitter(Generic[Item]):
     def _unseen(self, items: list[Item], past: Sequence[Record]) -> tuple[list[Item], bool]:
         seen = self._seen([self._name(item) for item in items], past)
         unseen = [item for item in items if self._name(item) not in seen]
+        if namesakes := [name for name in map(self._name, unseen) if any(name in record.train for record in past)]:
+            log.warning(
+                f"{len(namesakes)} held-out {self.noun} have the names of trained ones, with other content: "
+                f"{some(namesakes, 3)}. If they are converted copies of those, their scores flatter the model."
+            )
         if seen and unseen:
             log.warning(
                 f"{len(seen)} held-out {self.noun} are also trained on, and are not scored: {some(sorted(seen), 3)}."
@@ -169,7 +178,8 @@ class Splitter(Generic[Item]):
                     seen.add(name)
                 elif self._same_if == "id" and name not in record.held_out:
                     theirs = by_id.get(name.rpartition("/")[2], mine)
-                    seen |= {name} if theirs.partition(":")[0] != mine.partition(":")[0] else set()
+                    if theirs.partition(":")[0] != mine.partition(":")[0] and not (by_name and theirs):
+                        seen.add(name)
         return seen
 
     def _alike(self, name: str, other: str) -> bool:

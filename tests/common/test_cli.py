@@ -121,6 +121,7 @@ def test_the_report_shows_users_text_as_text(tiny):
     assert "<script>alert" not in page
 
 
+@pytest.mark.slow
 def test_a_checkpoint_brings_its_own_spec(tiny):
     for run, resolution in (("a", 8), ("b", 9)):
         call(deepsdf, *tiny, "--run", f"{run}/run", steps=1, resolution=resolution, test_share=0.1)
@@ -142,6 +143,7 @@ def test_a_finished_run_is_not_passed_off_as_one_on_other_data(tiny, prepared):
 
 
 @pytest.mark.parametrize("recipe", [deepsdf, metasdf])
+@pytest.mark.slow
 def test_scoring_shapes_that_were_trained_on_is_warned_of(recipe, tiny_spec):
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=1)
     assert "not of unseen shapes" in call(recipe, "evaluate", "--run", "run", test_share=0.1)

@@ -75,6 +75,13 @@ EXACT = {
         after(PREPARE, "scheduler = accelerator.prepare(torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5], 0.3))"),
         after(UPDATE, "scheduler.step()"),
     ],
+    "scheduler that acts on scores": [
+        after(
+            PREPARE,
+            "plateau = accelerator.prepare(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, 'min', 0.1, 0, 1))",
+        ),
+        before("            if state.finished:\n", "    plateau.step(scores['sdf_error'])"),
+    ],
     "moving average": [
         before(
             PREPARE,

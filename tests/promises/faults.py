@@ -126,3 +126,15 @@ def report_overlap(rank):
         return proceed()
 
     _around(GradientExchange, "finish", finish)
+
+
+def out_of_memory_at(count, rank):
+    calls = []
+
+    def record(proceed, _):
+        calls.append(None)
+        if len(calls) == count:
+            raise MemoryError
+        return proceed()
+
+    _around(MicroBatch, "record", record)

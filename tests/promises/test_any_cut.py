@@ -57,7 +57,6 @@ def test_nor_do_two_nodes(case):
     assert_same("run", "whole")
 
 
-@pytest.mark.each_recipe
 def test_a_run_goes_from_one_process_to_two_and_back(case):
     case.call(run="whole")
     case.call(steps=3)

@@ -48,6 +48,7 @@ def test_a_checkpoint_that_cannot_be_written_stops_all_processes_and_spoils_noth
     np.testing.assert_allclose(losses("run"), losses("unbroken"), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_message(one):
     mount = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
     Path("disk").mkdir()

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from common.check import __main__ as check
 from common.check.differences import first_difference
+from common.checkpoints import CheckpointFolder
 from tests.helpers import ROOT, losses, results, rows, steps, weights
 from tests.promises import edits, faults
 from tests.promises.cases import Case
@@ -38,7 +39,17 @@ def assert_resumes_exactly(copy):
     assert steps("resumed")[-1] == 8 and first_difference(Path("resumed"), Path("plain"), exact=True) is None
 
 
-@pytest.mark.parametrize("name", edits.EXACT)
+QUICK = (
+    "second optimiser",
+    "scheduler",
+    "moving average",
+    "tied weights",
+    "parameter outside the model",
+    "parameter that grows in place",
+)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in edits.EXACT])
 def test_an_edit_keeps_every_promise(name):
     assert_resumes_exactly(copy := edited(edits.EXACT[name]))
     copy.call(run="accumulated", gradient_accumulation_steps=3)
@@ -71,6 +82,7 @@ def test_the_starter_is_a_plain_pytorch_loop_on_the_whole_batch():
     torch.testing.assert_close(weights("run"), dict(model.state_dict()))
 
 
+@pytest.mark.slow
 def test_the_starter_learns_its_field_and_not_without_its_input():
     settings = {"steps": 600, "batch_size": 256, "width": 32, "eval_every": "null"}
     edited([]).call(run="seeing", **settings)
@@ -207,3 +219,32 @@ def test_check_says_which_promise_an_edit_broke(changes, verdicts, told, capsys,
     printed = capsys.readouterr().out
     assert [x.split()[0] for x in printed.splitlines() if x.startswith(("ok", "BROKEN"))] == verdicts.split(), printed
     assert stop.value.code == ("BROKEN" in verdicts) and told in printed
+
+
+def test_a_schedules_new_length_takes_effect_and_a_new_key_counts_as_changed():
+    cosine = "scheduler = accelerator.prepare(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, spec.steps))"
+    changes = [edits.after(edits.PREPARE, cosine), edits.after(edits.UPDATE, "scheduler.step()")]
+    (copy := edited(changes)).call(max_minutes=1e-9)
+    copy.call(steps=3)
+    assert CheckpointFolder(Path("run/checkpoints")).latest().extra_state()["registered"][0][1]["T_max"] == 3
+    copy = edited([*changes, ("    width: PositiveInt", "    extra: float = 0.0\n    width: PositiveInt")])
+    assert "extra=0.1 (it was 0.0) would change nothing" in copy.refusal(steps=3, extra=0.1)
+
+
+def test_stopping_early_keeps_the_last_weights():
+    edited([edits.after(edits.LOG, "if state.step == 5:", "    break")]).call()
+    assert steps("run")[-1] == results("run")["step"] == len(losses("run")) == 5
+
+
+def test_a_retry_keeps_the_gradient_of_an_earlier_loss():
+    second = edits.before(edits.UPDATE, "forward_backward(model, -points, true_sdf, state, micro_batches)")
+    (copy := edited([second])).call(run="plain", steps=2)
+    assert "Out of memory" in copy.finish(steps=2, before=partial(faults.out_of_memory_at, 2))
+    assert first_difference(Path("run"), Path("plain"), exact=False) is None
+
+
+def test_what_cannot_be_put_right_is_warned_of():
+    norm = edited([(edits.LAYERS, "*hidden, nn.BatchNorm1d(spec.width), nn.Linear(spec.width, 1)")])
+    assert "Batch normalisation" in norm.call(run="norm", gradient_accumulation_steps=2)
+    (copy := edited(edits.EXACT["parameter outside the model"])).call(steps=1)
+    assert "outside the model, which this command did not load" in copy.call("evaluate")

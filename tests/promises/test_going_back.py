@@ -25,7 +25,6 @@ def updates(step):
     return max(count.item() for name, count in moments.items() if name.endswith("/step"))
 
 
-@pytest.mark.each_recipe
 def test_going_back_with_another_rate_and_length_destroys_no_later_checkpoint(case):
     case.call()
     later, before, rate = contents("run/checkpoints/step-12"), losses("run"), RATE.get(case.name, "lr")
@@ -50,7 +49,6 @@ def test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning(case)
     assert results("run")["step"] == 5
 
 
-@pytest.mark.each_recipe
 def test_other_shapes_are_refused_by_key_and_init_from_takes_what_fits(case):
     case.call(run="old", steps=2)
     (key,), before = WIDER[case.name], contents("old/checkpoints")

@@ -50,6 +50,7 @@ def test_an_overflow_under_the_scaler_skips_one_update(case):
     assert json.loads(Path("run/checkpoints/step-2/state.json").read_text())["scaler"]["scale"] == 512
 
 
+@pytest.mark.slow
 def test_compiling_changes_neither_losses_nor_the_names_of_the_weights(case):
     case.call(run="plain", steps=2, **(settings := {"eikonal_weight": 0} if case.name == "deepsdf" else {}))
     assert "frames compiled" in case.finish(steps=2, before=faults.compiled, **settings)

@@ -26,7 +26,7 @@ def forget_the_split():
         file.write_text(json.dumps(state | {"pairs": {"fingerprint": 0, "held_out": held_out}}))
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_deleting_a_photo_shifts_no_view_into_the_score(tiny_spec, photos, released):
     shutil.copytree(photos / "train", "data/train")
     shutil.copy(photos / "transforms_train.json", "data/transforms.json")
@@ -45,7 +45,7 @@ def test_deleting_a_photo_shifts_no_view_into_the_score(tiny_spec, photos, relea
     )
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nor_does_adding_a_pair(tiny_spec, streets, released):
     shutil.copytree(streets, "data", ignore=shutil.ignore_patterns("0000[0-5].npz"))
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", data="data", val_share=0.3, steps=1)
@@ -73,7 +73,7 @@ def test_a_trained_pair_is_known_under_another_name_in_other_data_and_after_init
 
 
 @pytest.mark.parametrize("recipe", [deepsdf, metasdf])
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nor_does_deleting_a_shape(recipe, tiny_spec, prepared, released):
     shutil.copytree(prepared, "data", ignore=shutil.ignore_patterns("Solids"))
     call(recipe, *tiny_spec(recipe), "--run", "run", data="data", test_share=0.17, steps=1)
@@ -127,3 +127,16 @@ def test_a_finished_run_refuses_a_change_that_would_train_nothing(recipe, rate, 
     changes = json.loads(Path("run/spec.json").read_text())["provenance"]["changes"]
     assert {"key": "seed", "was": 0, "now": 1, "from_step": 3} in changes and steps("run")[-1] == 4
     assert "seed is 1 from step 3" in Path("run/report.html").read_text()
+
+
+def test_a_duplicate_among_the_held_out_is_neither_scored_nor_trained_on_later():
+    files = [Path(name) for name in ("a/0.obj", "a/1.obj", "b/0.stl", "b/1.stl")]
+    for file, content in zip(files, "xyzy", strict=True):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(content)
+    Path("b/1.stl").rename(twin := Path("b/1.obj"))
+    parts, past = (files[:2], [files[2], twin]), []
+    for _ in range(3):
+        split = Splitter(*parts, lambda x: (str(x), [x]), Record("data", []), past, "shapes", "id").for_training(True)
+        assert (split.train, split.held_out) == (files[:2], [files[2]])
+        past = [Record(**split.note)]

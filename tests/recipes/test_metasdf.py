@@ -225,6 +225,7 @@ def test_supervised_training_undoes_meta_training_and_respects_a_frozen_encoder(
     assert_identical(part("new", "encoder"), part("old", "encoder"))
 
 
+@pytest.mark.slow
 def test_samples_on_disk_give_the_losses_of_those_in_memory(tiny_spec):
     call(metasdf, *tiny_spec(metasdf), "--run", "memory")
     call(metasdf, *tiny_spec(metasdf), "--run", "disk", memory_gb=0)

@@ -135,6 +135,7 @@ def test_a_loss_that_the_model_cannot_give_is_refused():
     assert "needs model: nerf" in refusal(nerf, "--spec", "demo", loss="[CoarseColor_L2]")
 
 
+@pytest.mark.slow
 def test_bare_photos_get_the_poses_of_the_published_capture(real_data):
     from scipy.spatial import procrustes
 

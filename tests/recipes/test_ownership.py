@@ -14,6 +14,7 @@ import trimesh
 from PIL import Image
 
 from benchmarks.processes import Job
+from common.ownership import is_run
 from recipes import deepsdf, metasdf, nerf, sceneflow
 from recipes.data.meshes import read_mesh
 from recipes.data.shapes.toy_shapes import write_toy_shapes
@@ -52,6 +53,9 @@ def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
     if shapes is deepsdf:
         assert "mushroom-000.ply" in refusal(shapes, "predict", "--run", "run", "--output", "data")
     assert "its own data" in refusal(shapes, "predict", "--run", "run", "--input", "scans", "--output", "run/prepared")
+    Path("x.partial").mkdir()
+    BALL.export("x.partial/ball.ply")
+    assert "the input" in refusal(shapes, "predict", "--run", "run", "--input", "x.partial", "--output", "x.partial")
     BALL.export("scans/ball.ply")
     assert "the input scans/ball.ply" in refusal(
         shapes, "predict", "--run", "run", "--input", "scans", "--output", "scans"
@@ -117,6 +121,7 @@ def test_prepare_keeps_a_users_splits_and_samples(shapes, tiny_spec):
     assert Path("out/splits/train.json").read_text() == given
 
 
+@pytest.mark.slow
 def test_two_prepares_into_one_folder_take_turns(tiny):
     write_toy_shapes(Path("data"), 4)
     settings = {"data": "data", "prepared_samples": 2000}
@@ -208,7 +213,7 @@ def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
         np.savetxt("scans/part.xyz", size * BALL.vertices)
         assert "warning" not in call(shapes, "predict", "--run", "run", "--input", "scans", "--output", "out")
     assert "--output" in refusal(shapes, "predict", "--run", "run", "--input", "scans")
-    assert contents("run") == before and Path("out/part.ply").is_file()
+    assert contents("run") == before and Path("out/part.ply").is_file() and not is_run(Path("out"))
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ def test_every_format_axis_and_unit_gives_the_same_flow_in_its_own_terms(street)
     np.testing.assert_allclose(np.load("flow.npy"), flow, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, tiny_spec):
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1)
     report, holed = Path("run/report.html").read_bytes(), np.insert(street.source[::9], 5, np.nan, axis=0)
@@ -100,6 +101,7 @@ def test_a_pair_that_its_crop_empties_is_named_and_not_swapped(tiny_spec):
     assert results("run")["items"]["val/far"] == {} and results("run")["metrics"] == results("run")["items"]["val/near"]
 
 
+@pytest.mark.slow
 def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_data(tiny_spec, streets):
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1, val_share=0.25)
     held_out = results("run")
@@ -111,7 +113,7 @@ def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_dat
     assert results("run")["items"].keys() == held_out["items"].keys()
     for file in Path("other").iterdir():  # The same names, and other pairs.
         np.savez(file, **{name: rows[::2] for name, rows in dict(np.load(file)).items()})
-    call(sceneflow, "evaluate", "--run", "run", data="other")
+    assert "names of trained ones" in call(sceneflow, "evaluate", "--run", "run", data="other")
     assert len(results("run")["items"]) == 12
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from common.checkpoints import Checkpoint
 from common.console import log
+from common.files import write_bytes
+from common.ownership import RECORDS
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.photos.captures import PhotoSpec
 from recipes.data.photos.views import Capture, View
@@ -46,7 +48,11 @@ def _record_of(checkpoint: Checkpoint, capture: Capture) -> Record | None:
         return None
     trained, scored = set(state["scene"]["landmarks"]), list[str]()
     with suppress(OSError, ValueError, LookupError, TypeError):
-        scored = sorted(json.loads((checkpoint.path.parents[1] / "results.json").read_bytes())["items"])
+        run = checkpoint.path.parents[1]
+        if (kept := run / RECORDS / "first-results.json").parent.is_dir() and not kept.exists():
+            with suppress(OSError):  # This command may well replace the results.
+                write_bytes(kept, (run / "results.json").read_bytes())
+        scored = sorted(json.loads((kept if kept.exists() else run / "results.json").read_bytes())["items"])
     if not scored or trained & set(scored):
         same_split = trained == {view.name for view in capture.train[:: -(-len(capture.train) // 8)]}
         scored = [view.name for view in capture.test if same_split]

@@ -1,5 +1,6 @@
 import igl
 import numpy as np
+import pytest
 import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
@@ -75,6 +76,7 @@ def test_a_sheet_gets_a_thickness():
     np.testing.assert_allclose(sdf, box_sdf(POINTS, [0.5, 0.5, 0]) - SHEET_RADIUS, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_real_meshes_have_the_inside_of_their_repaired_exact_winding_number(real_data):
     paths = [path for path in (real_data / "meshes").iterdir() if path.suffix.lower() in MESH_SUFFIXES]
     assert len(paths) == 13

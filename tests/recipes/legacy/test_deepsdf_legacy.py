@@ -160,6 +160,7 @@ def test_data_with_only_samples_is_scored_by_them_and_says_so():
     assert results(RUN)["metrics"]["sdf_error"] < 0.015
 
 
+@pytest.mark.slow
 def test_a_forks_experiment_gives_meshes(real_data):
     printed = call(
         deepsdf, "predict", "--resume", real_data / "deepsdf_experiment/round_cross", "--output", "out", resolution=32
