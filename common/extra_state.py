@@ -111,7 +111,7 @@ class ExtraState:
                     f"The scheduler in {start.path} began with a learning rate of {was:g}, so {now:g} would have "
                     "no effect. Set that back, or start another --run with init_from."
                 )
-        waiting = list(zip_longest(stored["registered"], stored.get("first_settings", ()), fillvalue={}))
+        waiting: list[Any] = list(zip_longest(stored["registered"], stored.get("first_settings", ()), fillvalue={}))
         for registered, today in zip(self.registered(), self._first_settings, strict=True):
             kind = type(registered).__name__
             if (index := next((k for k, ((name, _), _) in enumerate(waiting) if name == kind), None)) is None:
@@ -146,7 +146,7 @@ class ExtraState:
         schedulers = (x.scheduler for x in self.accelerator._schedulers)
         return list({id(x): x for x in (*schedulers, *self.accelerator._custom_objects)}.values())
 
-    def _first_rates(self) -> list[float]:
+    def _first_rates(self) -> list[Any]:
         return [group.get("initial_lr", group.get("lr")) for groups in self._first_groups for group in groups]
 
     def _others(self) -> nn.Module:
