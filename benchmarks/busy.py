@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from statistics import fmean, median
 
@@ -20,8 +20,8 @@ DEMOS = {
     "sceneflow": ("generated_pairs=20", 8),
 }
 """Less data, which does not change a step; and the steps in a turn."""
-SPINNING = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
-"""How OpenMP waits if it is left alone."""
+SPINNING = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200", "OMP_NUM_THREADS": str(cores_per_process())}
+"""OpenMP on all cores, waiting as it does if it is left alone."""
 IN_TURNS = """
 import runpy, sys, time
 import common.threads, common.checkpointer
@@ -76,8 +76,8 @@ def step_times(recipe: str, contestants: list[tuple[dict[str, str], bool]], roun
     return times
 
 
-def rows(rounds: int = 7) -> Iterator[Row]:
-    for recipe in DEMOS:
+def rows(recipes: Iterable[str] = DEMOS, rounds: int = 7) -> Iterator[Row]:
+    for recipe in recipes:
         quiet, spinning, busy = step_times(recipe, [({}, False), (SPINNING, False), ({}, True)], rounds)
         loss = median(ours / theirs for ours, theirs in zip(quiet, spinning, strict=True)) - 1
         remark = f"{fmean(busy) / fmean(quiet):.2f} times its quiet time, which is {loss:+.1%} on threads that spin"

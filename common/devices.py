@@ -1,6 +1,7 @@
 """Making Accelerate behave alike on a laptop and a cluster."""
 
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -30,13 +31,16 @@ def cores_per_process() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def set_threads(threads: int | None) -> None:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, so under it that value is no choice of the user's."""
+def set_threads(threads: int | None, most: int | None = None) -> None:
+    """Unless the user has chosen a number, this process's cores, but at `most` so many.
+
+    `accelerate launch` sets OMP_NUM_THREADS=1 unasked, so under it that value is no choice of the user's.
+    """
     wake_promptly()
     asked = os.environ.get("OMP_NUM_THREADS")
     launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ
     if threads or not asked or (launched and asked == "1"):
-        torch.set_num_threads(threads or cores_per_process())
+        torch.set_num_threads(threads or min(cores_per_process(), most or sys.maxsize))
 
 
 def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from common.batches import MicroBatches, retry_on_out_of_memory
 from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
 from common.console import log
-from common.devices import accelerator_options, compile_if_asked
+from common.devices import accelerator_options, compile_if_asked, set_threads
 from common.errors import UserError
 from common.files import require_writable
 from common.metrics import means
@@ -55,6 +55,8 @@ from recipes.outputs.flows import FlowFiles
 
 CPU_POINTS = 8192
 """On a CPU, a micro-batch has about this many source points at most."""
+FEW_POINTS = 1024
+"""A step on so few is thousands of tiny operations: threads gain nothing, and on a busy machine wait for each other."""
 NUM_PICTURES = 4
 
 Outcome = tuple[dict[str, float], np.ndarray | None]
@@ -186,6 +188,8 @@ def schedule_start(run: Run[Spec], start: Checkpoint | None) -> list[int]:
 
 def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
+    if spec.network.size == "shallow" and spec.points and spec.batch_size * spec.points <= FEW_POINTS:
+        set_threads(spec.threads, most=1)
     start = run.starting_point()
     split = training_split(spec, run.folder, run.lineage(start))
     if not split.train:
