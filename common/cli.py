@@ -102,7 +102,8 @@ def parse(
     if legacy:
         legacy.add_flags(parser)
     args = parser.parse_args(argv)
-    if args.input and args.command != "predict" and args.command in COMMANDS:
+    takes_input = args.command == "predict" or (args.command == "evaluate" and spec_type.scores_others)
+    if args.input and not takes_input and args.command in COMMANDS:
         raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")
     if args.output and args.command in ("train", "evaluate"):
         raise UserError(f"--output is for prepare, predict and export; {args.command} writes into --run.")

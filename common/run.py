@@ -32,6 +32,7 @@ Item = TypeVar("Item")
 
 BOOKKEEPING_COMMANDS = ("train", "prepare", "evaluate")
 """Other commands leave the run's spec, results and report alone, and work on a run that is read-only."""
+OWN_RESULTS = "own-results.json"
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pth", ".tar")
 
 
@@ -270,10 +271,14 @@ class Run(Generic[Spec]):
             return
         results: dict[str, Any] = {"step": step, "metrics": metrics, "items": items}
         results |= {} if held_out else {"held_out": False}
+        if self.args.command == "evaluate" and self.args.input:
+            results["input"] = [str(path.resolve()) for path in self.args.input]
+            self._keep_own_results()
         write_json(self.folder / "results.json", results)
         self.write_report(results | {"scored_with": self._scored_with}, pictures)
         if metrics:
-            self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
+            if "input" not in results:
+                self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
             count = f", over {len(items)} item{'s' * (len(items) != 1)}" * bool(items)
             log.info(f"Scores{f' at step {step}' * (step > 0)}{count}{' that it was trained on' * (not held_out)}:")
         for name, value, variants in grouped(metrics):
@@ -289,6 +294,13 @@ class Run(Generic[Spec]):
             again = [word for pair in asked if pair[1] and self.args.command != "train" for word in pair]
             words = [*self.args.launch, then[0], "--run", self.folder, *again, *then[1:]]
             log.info(f"Next: {shlex.join(map(str, words))}")
+
+    def _keep_own_results(self) -> None:
+        """Before another method's scores take their place."""
+        with suppress(FileNotFoundError, ValueError):
+            if "input" not in (own := json.loads((self.folder / "results.json").read_bytes())):
+                write_json(self.folder / OWN_RESULTS, own)
+                log.info(f"The scores of the run's own model are now in {self.folder / OWN_RESULTS}.")
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
         found = checkpoint.check_fits(self.spec)

@@ -67,6 +67,8 @@ class RunSpec(Settings):
     """Keys that act only when a run begins: another value is refused later."""
     data_suffixes: ClassVar[tuple[str, ...]] = ("",)
     """How the names of the files in `data` end that are data, and so must never be replaced. By default, all."""
+    scores_others: ClassVar[bool] = False
+    """Whether `evaluate` takes `--input`, another method's results."""
 
     description: str = ""
     """Free text, shown in the report."""
