@@ -18,8 +18,12 @@ per_node=$((${SLURM_GPUS_ON_NODE:-0} > 0 ? SLURM_GPUS_ON_NODE : 1))
 # Seconds that a launcher gives its processes to save, before it kills them.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120}
 
+# The last task of an array has the array's own id, with which a signal would reach every task.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
 # Slurm signals only the launchers. They pass SIGTERM on to the training processes, and would die of SIGUSR1.
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'out_of_time=1; scancel --signal=TERM "$job"' USR1
 # After scancel this script must outlive the checkpoint, as its end is the end of the job.
 trap 'cancelled=1' TERM
 
@@ -40,6 +44,6 @@ wait "$step"
 status=$?
 
 if [[ $status != 0 && $out_of_time && ! $cancelled ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit "$status"

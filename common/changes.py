@@ -6,7 +6,7 @@ from typing import Any
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
-from common.spec import RunSpec, is_among
+from common.spec import RunSpec, hub_address, is_among
 
 OPERATIONAL_KEYS = {
     "gradient_accumulation_steps",
@@ -59,4 +59,5 @@ def history(start: Checkpoint, changes: Changes) -> list[dict[str, Any]]:
 
 def _has_moved(spec: RunSpec, key: str, was: Any) -> bool:
     """A path that is no longer there is taken to be the same files in a new place."""
-    return isinstance(getattr(spec, key, None), Path) and isinstance(was, str) and not Path(was).exists()
+    is_path = isinstance(getattr(spec, key, None), Path) and isinstance(was, str)
+    return is_path and not (hub_address(was) or Path(was).exists())

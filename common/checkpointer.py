@@ -209,6 +209,8 @@ class Checkpointer:
         already_reset = start.state.get("spec", {}).get("reset_optimizer") and not self.run.went_back
         if reset := self.spec.reset_optimizer and not already_reset:
             log.info("The optimiser starts afresh.")
+        elif "shared" in start.state:
+            log.warning("A shared model has no optimiser state, so the optimiser starts afresh.")
         else:
             start.load_moments(self.model, self.optimizer)
         self._extras.restore(start, optimizer_state=not reset)

@@ -18,10 +18,11 @@ from common.console import log
 from common.errors import UserError, reading, some
 from common.files import atomic_folder, write_bytes, write_json
 from common.serialization import to_safetensors, unpack
-from common.spec import RunSpec, flatten
+from common.spec import RunSpec, flatten, hub_address
 from common.tracking import read_rows
 
 FORMAT_VERSION = 1
+MAX_STATE_BYTES = 256 << 20
 
 
 class NewerFormat(UserError):
@@ -67,6 +68,8 @@ class Checkpoint:
 
     def rows(self) -> list[dict[str, Any]]:
         """What was logged up to this step."""
+        if "shared" in self.state:
+            return []
         aside = self.path.parent.name.startswith("set-aside-")  # That folder has a copy of the log as it was.
         folder = self.path.parent if aside else self.path.parent.parent
         return self.history or [row for row in read_rows(folder) if row["step"] <= self.step]
@@ -154,7 +157,7 @@ def write(checkpoint: Checkpoint) -> None:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    with reading(path / "state.json", "a checkpoint's state"):
+    with reading(path / "state.json", "a checkpoint's state", MAX_STATE_BYTES):
         state = json.loads((path / "state.json").read_bytes())
         if state["format_version"] > FORMAT_VERSION:
             raise NewerFormat(
@@ -163,20 +166,35 @@ def read_state(path: Path) -> dict[str, Any]:
             )
         if missing := {"step", "clock", "spec", "crc32"} - state.keys():
             raise ValueError(f"it has no {some(sorted(missing))}")
+        kinds = {"step": int, "clock": dict, "spec": dict, "crc32": dict, "shared": dict}
+        if odd := [key for key, kind in kinds.items() if key in state and not isinstance(state[key], kind)]:
+            raise ValueError(f"its {some(odd)} is of the wrong type")
     return state
+
+
+def tensor_files(state: dict[str, Any]) -> list[str]:
+    """The stems of a checkpoint's safetensors files. A shared model has none for the optimiser."""
+    return ["model", *["optimizer"] * ("shared" not in state), *{"extras"} & set(state["crc32"])]
+
+
+def resume_key(resume: str) -> str:
+    """A value of `--resume` as a checkpoint remembers it, the same from any working directory."""
+    if resume == "best" or resume.isdecimal():
+        return resume
+    return hub_address(resume) or str(Path(resume).expanduser().resolve())
 
 
 def read(path: Path) -> Checkpoint:
     """The checkpoint in the folder `path`."""
     state, tensors = read_state(path), {}
-    for name in ("model", "optimizer", *{"extras"} & set(state["crc32"])):
+    for name in tensor_files(state):
         file = path / f"{name}.safetensors"
         with reading(file, "a checkpoint's tensors"):
             content = file.read_bytes()
             if zlib.crc32(content) != state["crc32"][name]:
                 raise ValueError("it is cut short or changed: its checksum differs")
             tensors[name] = safetensors.torch.load(content)
-    return Checkpoint(tensors["model"], tensors["optimizer"], state, path, extras=tensors.get("extras", {}))
+    return Checkpoint(tensors["model"], tensors.get("optimizer", {}), state, path, extras=tensors.get("extras", {}))
 
 
 class CheckpointFolder:

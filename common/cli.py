@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -13,11 +14,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common import checkpoints
+from common.changes import OPERATIONAL_KEYS
 from common.console import logging_to_terminal
 from common.errors import UserError
+from common.hub.download import fetch, local
+from common.hub.export import export
 from common.memory import ran_out_of_memory
-from common.spec import Spec, describe, make_spec, read_settings
+from common.spec import Spec, describe, hub_address, make_spec, read_settings
 from common.stopping import Interrupted, Stop, lost_a_process
+from common.sweep.processes import end_with
+from common.sweep.runs import Sweep
 
 COMMANDS = ("train", "prepare", "evaluate", "predict", "export")
 
@@ -78,30 +84,74 @@ def parse(
 ) -> tuple[argparse.Namespace, Spec]:
     """The arguments, with `run` filled in, and the checked spec. `bundled` is the folder of named specs.
 
-    A recipe's own `commands` may take --input and --output.
+    A recipe's own `commands` may take --input and --output. A sweep, and the export of a model to share, are the same
+    for every recipe: they are done here, and end the program as --help does.
     """
-    names = sorted(path.stem for path in bundled.glob("*.yaml"))
+    parser, words = _parser(spec_type, script, usage, bundled, legacy, commands), list(argv or sys.argv[1:])
+    fetch.cache_clear()
+
+    def read(words: Sequence[str] | None) -> tuple[argparse.Namespace, Spec]:
+        args = _arguments(parser, words, spec_type, legacy)
+        return args, _spec(args, spec_type, bundled, legacy, commands)
+
+    args = _arguments(parser, argv, spec_type, legacy)
+    if args.swept_by:
+        end_with(args.swept_by)
+    elif args.sweep:
+        args.run = run_folder(args)
+        sys.exit(Sweep(args, words, script, read).run(can_prepare="prepare" in commands))
+    spec = _spec(args, spec_type, bundled, legacy, commands)
+    if args.prepare_in:
+        args.command, args.run = "prepare", args.prepare_in
+    if args.command == "export" and spec.format == "hub":
+        export(args, spec, Path(script))
+        sys.exit(0)
+    return args, spec
+
+
+def _bundled_names(bundled: Path) -> list[str]:
+    return sorted(path.stem for path in bundled.glob("*.yaml"))
+
+
+def _parser(
+    spec_type: type[Spec], script: str, usage: str | None, bundled: Path, legacy: Legacy | None, commands: Sequence[str]
+) -> argparse.ArgumentParser:
+    names, choices = _bundled_names(bundled), list(dict.fromkeys([*commands, "export"]))
     parser = argparse.ArgumentParser(
         description=usage,
         epilog=f"spec keys, with their defaults:\n{describe(spec_type)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", nargs="?", choices=commands, default="train", help="default: train")
+    parser.add_argument("command", nargs="?", choices=choices, default="train", help="default: train")
     parser.add_argument("--spec", metavar="FILE|NAME", help=f"our YAML or JSON, an original's, or {', '.join(names)}")
     parser.add_argument("--run", type=Path, metavar="DIR", help="default: runs/<recipe>/<spec name>")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a spec key")
-    parser.add_argument("--resume", metavar="latest|best|N|PATH", help="the checkpoint to use; default: latest")
+    parser.add_argument(
+        "--resume", metavar="latest|best|N|PATH", help="the checkpoint to use, or hf://owner/name; default: latest"
+    )
     parser.add_argument(
         "--input", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="files, or folders of them"
     )
     parser.add_argument("--output", type=Path, metavar="PATH", help="where prepare, predict or export writes")
     parser.add_argument("--overwrite", action="store_true", help="replace others' files, instead of moving them aside")
+    parser.add_argument(
+        "--sweep", action="append", metavar="KEY=A,B,…", help="do it for every combination, each in a folder in --run"
+    )
+    parser.add_argument("--swept-by", type=int, help=argparse.SUPPRESS)  # A sweep gives these to its runs.
+    parser.add_argument("--prepare-in", type=Path, help=argparse.SUPPRESS)
     parser.set_defaults(recipe=Path(script).stem, launch=_launch(script), source=b"")
     if Path(script).is_file():
         parser.set_defaults(source=Path(script).read_bytes())
     if legacy:
         legacy.add_flags(parser)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def _arguments(
+    parser: argparse.ArgumentParser, words: Sequence[str] | None, spec_type: type[Spec], legacy: Legacy | None
+) -> argparse.Namespace:
+    args = parser.parse_args(words)
+    args.set, args.input = list(args.set), list(args.input)  # These may be the parser's own defaults.
     takes_input = args.command == "predict" or (args.command == "evaluate" and spec_type.scores_others)
     if args.input and not takes_input and args.command in COMMANDS:
         raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")
@@ -111,7 +161,14 @@ def parse(
         raise UserError("export needs --output, the place to write to.")
     if legacy:
         legacy.translate_flags(args)
+    return args
 
+
+def _spec(
+    args: argparse.Namespace, spec_type: type[Spec], bundled: Path, legacy: Legacy | None, commands: Sequence[str]
+) -> Spec:
+    """It also fills in `run` and `spec_file`."""
+    names = _bundled_names(bundled)
     run_was_named, resumed = args.run is not None, _own_checkpoint(args.resume)
     args.run = run_folder(args)
     if args.spec in names and not Path(args.spec).is_file():
@@ -132,8 +189,21 @@ def parse(
     if args.spec_file and not run_was_named:
         _refuse_anothers_run(args)
 
-    settings = checkpoints.read_state(source)["spec"] if source.is_dir() else legacy and legacy.read_spec(source)
-    return args, make_spec(spec_type, settings or read_settings(source), args.set, source)
+    if source.is_dir():
+        spec = _stored_spec(spec_type, checkpoints.read_state(source), args.set, source)
+    else:
+        spec = make_spec(spec_type, (legacy and legacy.read_spec(source)) or read_settings(source), args.set, source)
+    if args.command not in commands and spec.format != "hub":
+        raise UserError(f"{args.recipe} has no original to export for. To share its model, add --set format=hub.")
+    return spec
+
+
+def _stored_spec(spec_type: type[Spec], state: dict[str, Any], overrides: list[str], path: Path) -> Spec:
+    """A stranger's model has no say in how this machine runs, such as which trackers get the curves."""
+    if "shared" not in state:
+        return make_spec(spec_type, state["spec"], overrides, path)
+    settings = {key: x for key, x in state["spec"].items() if key not in OPERATIONAL_KEYS}
+    return make_spec(spec_type, settings, overrides, f"{path}, a model of the recipe {state['shared'].get('recipe')!r}")
 
 
 def _launch(script: str) -> list[str]:
@@ -153,7 +223,7 @@ def _own_checkpoint(location: str | Path | None) -> Path | None:
     """The folder of the checkpoint that a path names: itself, one of its files, or its run."""
     if location is None or (isinstance(location, str) and (location.isdecimal() or location in ("latest", "best"))):
         return None
-    path = Path(location).expanduser()
+    path = local(location)
     saved = checkpoints.CheckpointFolder(path / "checkpoints")
     folders = [path.parent if path.is_file() else path, *map(saved.path, reversed(saved.steps()))]
     return next((folder for folder in folders if (folder / "state.json").is_file()), None)
@@ -161,19 +231,22 @@ def _own_checkpoint(location: str | Path | None) -> Path | None:
 
 def open_run(spec_type: type[Spec], location: str | Path) -> tuple[Spec, checkpoints.Checkpoint]:
     """Outside a command, as in a notebook: the checkpoint that a path names, or a run's latest, and its spec."""
-    path = Path(location).expanduser()
+    fetch.cache_clear()
+    path = local(location)
     checkpoint = checkpoints.CheckpointFolder(path / "checkpoints").latest()
     if checkpoint is None:
         if (folder := _own_checkpoint(path)) is None:
             raise UserError(f"{path}: no checkpoint there. Give a run's folder, or one in its `checkpoints`.")
         checkpoint = checkpoints.read(folder)
-    return make_spec(spec_type, checkpoint.state["spec"], [], checkpoint.path), checkpoint
+    return _stored_spec(spec_type, checkpoint.state, [], checkpoint.path), checkpoint
 
 
 def run_folder(args: argparse.Namespace) -> Path:
     """`--run`, or else a folder named after the spec, or after its folder if the spec has a stock name."""
     if args.run:
         return args.run.expanduser()
+    if not args.spec and args.resume and (address := hub_address(args.resume)):
+        return Path("runs", args.recipe, re.sub(r"[^\w.@-]", "-", address.removeprefix("hf://")) + "-resumed")
     if not args.spec and (resumed := _own_checkpoint(args.resume)):
         parts = resumed.resolve().parts
         name = parts[-2 - parts[::-1].index("checkpoints")] if "checkpoints" in parts[-3:] else parts[-1]

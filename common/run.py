@@ -17,14 +17,16 @@ import filelock
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import changes, checkpoints, draws, files
+from common import changes, checkpoints, draws, files, scoring
 from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log, logging_to_file
 from common.devices import set_threads
 from common.errors import UserError
 from common.files import write_bytes, write_json
+from common.hub.download import local
 from common.ownership import RECORDS, RECORDS_AWAY, OutputGuard, adopt
 from common.report.page import Pictures, grouped, write_report
+from common.scoring import OWN_RESULTS
 from common.spec import Spec, flatten
 from common.tracking import check_trackers
 
@@ -32,7 +34,7 @@ Item = TypeVar("Item")
 
 BOOKKEEPING_COMMANDS = ("train", "prepare", "evaluate")
 """Other commands leave the run's spec, results and report alone, and work on a run that is read-only."""
-OWN_RESULTS = "own-results.json"
+MADE_ONCE = "made-once"
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pth", ".tar")
 
 
@@ -52,8 +54,7 @@ class Run(Generic[Spec]):
         self.checkpoints = self.shelf = CheckpointFolder(self.folder / "checkpoints")  # `shelf` is its former name.
         self.is_main: bool = accelerator.is_main_process
         self.resume: str | None = None if args.resume == "latest" else args.resume
-        if self.resume and self.resume != "best" and not self.resume.isdecimal():
-            self.resume = str(Path(self.resume).expanduser().resolve())
+        self.resume = self.resume and checkpoints.resume_key(self.resume)
         self.went_back = False
         """Whether training starts from a checkpoint that `--resume` chose, rather than from its own latest."""
         self.changes: list[dict[str, Any]] = []
@@ -146,9 +147,8 @@ class Run(Generic[Spec]):
 
     def save_spec(self) -> None:
         if self.is_main:
-            versions = {name: _version(name) for name in ("neural-3d-recipes", "torch", "accelerate")}
             notes = {
-                "versions": {**versions, "python": platform.python_version()},
+                "versions": versions(),
                 "provenance": {"recipe": self.args.recipe, "spec_file": self.args.spec_file, "changes": self.changes},
             }
             write_json(self.folder / "spec.json", self.spec.model_dump(mode="json") | notes)
@@ -156,8 +156,7 @@ class Run(Generic[Spec]):
     def save_source(self, step: int) -> None:
         """Keep the recipe that takes the steps after this one, unless it is the one that took those before."""
         if source := self._source():
-            kept = {int(x.parent.name[10:]): x for x in self.folder.glob("source/from-step-*[0-9]/*.py")}
-            before = kept.get(max((first for first in kept if first <= step + 1), default=0))
+            before = next(reversed(scoring.sources_in(self.folder, step + 1)), None)
             if not (before and before.read_bytes() == source):
                 write_bytes(self.folder / "source" / f"from-step-{step + 1}" / f"{self.args.recipe}.py", source)
                 if before and step:
@@ -220,8 +219,8 @@ class Run(Generic[Spec]):
         return [start] if start else [self.read(path) for path in named if isinstance(path, Path)]
 
     def read(self, path: Path) -> Checkpoint:
-        """A checkpoint of ours, the latest of a run of ours, or an original's."""
-        if not path.exists():
+        """A checkpoint of ours, the latest of a run of ours, a shared model here or on the Hub, or an original's."""
+        if not (path := local(path)).exists():
             raise UserError(f"{path}: no such checkpoint. Give a checkpoint's path or a run's folder.")
         if path.suffix == ".safetensors" or path.name == "state.json":
             path = path.parent
@@ -236,6 +235,7 @@ class Run(Generic[Spec]):
     def made_once(self, name: str, make: Callable[[Path], None]) -> Path:
         """A folder in the run, made by the main process if it is not there. `make` must write it atomically."""
         if self.is_main and not (self.folder / name).exists():
+            write_bytes(self.folder / RECORDS / MADE_ONCE / Path(name).parts[0], b"")  # A sweep must not share it.
             make(self.folder / name)
         self.accelerator.wait_for_everyone()
         return self.folder / name
@@ -274,6 +274,7 @@ class Run(Generic[Spec]):
         if self.args.command == "evaluate" and self.args.input:
             results["input"] = [str(path.resolve()) for path in self.args.input]
             self._keep_own_results()
+        scoring.record(self, scoring.Scores.model_validate(json.loads(json.dumps(results))), pictures)
         write_json(self.folder / "results.json", results)
         self.write_report(results | {"scored_with": self._scored_with}, pictures)
         if metrics:
@@ -315,6 +316,11 @@ class Run(Generic[Spec]):
         then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
         same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - changes.OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
+
+
+def versions() -> dict[str, str | None]:
+    packages = {name: _version(name) for name in ("neural-3d-recipes", "torch", "accelerate")}
+    return packages | {"python": platform.python_version()}
 
 
 def _version(package: str) -> str | None:

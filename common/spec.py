@@ -16,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     PositiveFloat,
     PositiveInt,
@@ -41,8 +42,19 @@ def _interval(value: Any) -> int | str:
 Interval = Annotated[Any, PlainValidator(_interval)]
 """A number of steps, or text such as '10 epochs'."""
 
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-"""A path, made absolute so that a run can be continued from any working directory."""
+
+def hub_address(location: str | Path) -> str | None:
+    """`hf://owner/name`, if that is what a path was made of."""
+    first, *rest = Path(location).parts or ("",)
+    return f"hf://{'/'.join(rest)}" if first == "hf:" else None
+
+
+Location = Annotated[
+    Path,
+    AfterValidator(lambda path: path if hub_address(path) else path.expanduser().resolve()),
+    PlainSerializer(lambda path: hub_address(path) or str(path), when_used="json"),
+]
+"""A path, made absolute so that a run can be continued from any working directory; or a model on the Hub."""
 
 
 class Settings(BaseModel):
@@ -97,7 +109,7 @@ class RunSpec(Settings):
     max_minutes: PositiveFloat | None = None
     """Stop with a checkpoint after this long; the same command continues."""
     init_from: Location | None = None
-    """A run or checkpoint whose weights a new run starts from, as far as they fit."""
+    """A run, checkpoint, shared model or hf://owner/name whose weights a new run starts from, as far as they fit."""
     reset_optimizer: bool = False
     """Forget the optimiser's moments when resuming. Acts once, not again when the same command continues."""
     profile_steps: PositiveInt | None = None
@@ -110,6 +122,8 @@ class RunSpec(Settings):
     """Accelerate's trackers that get the curves as well, such as wandb or mlflow."""
     step_timeout_minutes: float = Field(default=10.0, gt=0, le=100_000)
     """In training, a process that has waited this long for another takes it to be dead, and ends the job."""
+    format: Literal["original", "hub"] = Field(default="original", exclude=True)
+    """export: a checkpoint as the original would have saved it, or a small folder with a model card, to share."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -285,7 +299,7 @@ def _unknown_key(spec_type: type[Settings], key: str) -> str:
 
 def describe(spec_type: type[RunSpec]) -> str:
     """Every key with its default and meaning, for `--help`."""
-    defaults = flatten(spec_type().model_dump(mode="json"))
+    defaults = {"format": "original"} | flatten(spec_type().model_dump(mode="json"))
     lines = []
     for key, field in fields(spec_type):
         lines.append(f"  {key} = {json.dumps(defaults[key])}" if key in defaults else f"  {key}")

@@ -45,7 +45,7 @@ from recipes.data.listing import list_inputs
 from recipes.data.photos.bounds import choose_scene, is_of_another_capture
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
-from recipes.data.photos.flight import fly_through
+from recipes.data.photos.flight import fly_through, read_tour, tour_note
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.pixels import Pixels, blend
 from recipes.data.photos.placement import view_depths
@@ -218,7 +218,9 @@ def train(run: Run[Spec]) -> None:
     samples_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
     micro_batches = MicroBatches(accelerator, model, state, max_rays, samples_key)
     part = "val" if capture.val else "test"
-    evaluations, notes = {part: spec.eval_every if watched else None}, {"scene": asdict(scene), "split": split.note}
+    evaluations, toured = {part: spec.eval_every if watched else None}, spread(len(split.train), MESH_VIEWS)
+    tour = tour_note([pixels.cameras[index] for index in toured], view_depths(split.train)[toured, 1])
+    notes = {"scene": asdict(scene), "split": split.note, "tour": tour}
 
     with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
         while True:
@@ -337,10 +339,15 @@ def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
     if not (video_file or mesh_file):
         raise UserError(f"There is nothing to write to {output}: video_frames or resolution is 0.")
     require_writable(*filter(None, (video_file, mesh_file)))
-    views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
-    cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
+    state = run.checkpoint_in_use.state if run.checkpoint_in_use else {}
+    if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
+        cameras, depths = read_tour(state["tour"])  # A shared model comes without its photos.
+    else:
+        views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
+        cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
+        depths = view_depths(views)[:, 1]
     if video_file:
-        path = fly_through(cameras, view_depths(views)[:, 1], spec.video_frames)
+        path = fly_through(cameras, depths, spec.video_frames)
         frames = (shot.image for shot in shoot(run, model, path, "Filming", depths=False))
         if run.is_main:
             write_video(video_file, frames, path[0].width, path[0].height)

@@ -105,6 +105,13 @@ def train(run: Run[Spec]) -> None:
     run.finish(state.step, score(model.eval(), accelerator.device), {}, {}, then=["predict"])
 
 
+def load_run(path: str | Path) -> tuple[Spec, nn.Module]:
+    """For a notebook: the spec and the trained model, on the CPU, of a run, a checkpoint or a shared model."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    checkpoint.load_weights(model := new_model(spec))
+    return spec, model.eval()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         commands = ("train", "evaluate", "predict")

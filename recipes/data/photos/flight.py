@@ -2,7 +2,8 @@
 
 # Axes: V views, F frames.
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,19 @@ from recipes.data.photos.cameras import Camera
 
 SHARPNESS = 6.0
 """The larger, the more closely the path keeps to single cameras."""
+
+
+def tour_note(cameras: list[Camera], depths: np.ndarray) -> list[dict[str, Any]]:
+    """For a checkpoint: cameras and their [V] depths, with which a shared model is filmed without its photos."""
+    views = (asdict(camera) | {"depth": depth} for camera, depth in zip(cameras, depths, strict=True))
+    return [{key: np.asarray(x).tolist() for key, x in view.items()} for view in views]
+
+
+def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
+    """The reverse."""
+    lenses = [{key: x for key, x in view.items() if key not in ("camera_to_world", "depth")} for view in note]
+    cameras = [Camera(np.array(view["camera_to_world"]), **lens) for view, lens in zip(note, lenses, strict=True)]
+    return cameras, np.array([view["depth"] for view in note])
 
 
 def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> list[Camera]:

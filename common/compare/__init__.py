@@ -1,0 +1,1 @@
+"""`python -m common.compare`: from many runs to a table."""

@@ -1,0 +1,1 @@
+"""`--sweep`: one command for each combination of some keys' values."""
