@@ -89,12 +89,16 @@ def parse(
     """
     parser, words = _parser(spec_type, script, usage, bundled, legacy, commands), list(argv or sys.argv[1:])
     fetch.cache_clear()
-
-    def read(words: Sequence[str] | None) -> tuple[argparse.Namespace, Spec]:
-        args = _arguments(parser, words, spec_type, legacy)
-        return args, _spec(args, spec_type, bundled, legacy, commands)
-
     args = _arguments(parser, argv, spec_type, legacy)
+    run_was_named = args.run is not None
+
+    def read(words: Sequence[str]) -> tuple[argparse.Namespace, Spec]:
+        member = _arguments(parser, words, spec_type, legacy)
+        spec = _spec(member, spec_type, bundled, legacy, commands)
+        if member.spec_file and not run_was_named:
+            _refuse_anothers_run(member)
+        return member, spec
+
     if args.swept_by:
         end_with(args.swept_by)
     elif args.sweep:

@@ -66,10 +66,10 @@ class Scoring:
     """Dotted keys that training reads, and that had other values then."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """What those that it reads went through in training."""
-    all_items: str = ""
-    """A digest of the content of the checkpoint's data, if it knows that."""
+    trained_items: str = ""
+    """A digest of the files that the checkpoint was trained on, if it has their fingerprints."""
     held_out_items: str = ""
-    """The same for the held-out part, if the scores are on that data."""
+    """The same for those that were scored, if they are of its own data."""
 
 
 def record(run: "Run", scores: Scores, pictures: Pictures) -> None:
@@ -85,13 +85,15 @@ def record(run: "Run", scores: Scores, pictures: Pictures) -> None:
         state, unread = checkpoint.state, (*UNIMPORTANT_KEYS, *(spec.inference_keys or ()))
         scoring.weights = state.get("crc32", {}).get("model")
         scoring.source = source_digest([*(file.read_bytes() for file in sources_of(checkpoint)), source])
-        scoring.trained_with = {k: was for k, (was, _) in checkpoint.changes(spec).items() if not is_among(k, unread)}
+        changed = checkpoint.changes(spec)
+        scoring.trained_with = {key: was for key, (was, _) in changed.items() if not is_among(key, unread)}
         scoring.changes = [change for change in state.get("changes", []) if not is_among(change["key"], unread)]
         if isinstance(split := state.get("split"), dict):
-            train, held_out = (sorted(split.get(part, {}).values()) for part in ("train", "held_out"))
-            scoring.all_items = _digest([train, held_out]) if train and all(train) else ""
-            if held_out and all(held_out) and "data" not in scoring.trained_with:
-                scoring.held_out_items = _digest(held_out)
+            trained = sorted(split.get("train", {}).values())
+            scored = [split.get("held_out", {}).get(name) for name in sorted(scores.items)]
+            scoring.trained_items = _digest(trained) if trained and all(trained) else ""
+            if scored and all(scored) and not any("data" in key or "generated" in key for key in changed):
+                scoring.held_out_items = _digest(scored)
     shown: dict[str, Any] = {key: png_text(x) for key, x in pictures.items() if isinstance(x, np.ndarray)}
     shown |= {key: list(map(asdict, x)) for key, x in pictures.items() if isinstance(x, list)}
     write_json(_record_file(run.folder, scores, "pictures"), {"scores": scoring.scores, "pictures": shown})

@@ -61,8 +61,8 @@ def _within(group: Group) -> Iterator[str]:
     runs = group.runs
     if len(steps := sorted({run.scores.step for run in runs})) > 1:
         yield f"The runs of {group.name} were scored at different steps: {some(steps)}."
-    if len({run.scoring.all_items for run in runs} - {""}) > 1:
-        yield f"The runs of {group.name} were trained on different data: its files changed between them."
+    if len({run.scoring.trained_items for run in runs} - {""}) > 1:
+        yield f"The runs of {group.name} were trained on files that differ in content."
     lengths = {text([x for x in run.scoring.changes if x["key"] in ("steps", "epochs")]) for run in runs}
     if len(lengths) > 1:
         yield f"Only some runs of {group.name} had their length changed, which moves a schedule that spans a run."

@@ -28,14 +28,12 @@ def text(value: Any) -> str:
 
 def group_runs(runs: list[ScoredRun], ignored: Sequence[str], warnings: list[str]) -> list[Group]:
     """In the order of their first runs."""
-    settings, places = {run: run.settings() for run in runs}, dict[str, Any]()
+    settings = {run: run.settings() for run in runs}
     known = {key for keys in settings.values() for key in keys} - set(MARKS)
     if unknown := [name for name in ignored if not any(is_among(key, [name]) for key in known)]:
         raise UserError(f"--ignore {some(unknown)}: that is no key by which these runs are grouped. Check the name.")
     for run in runs:
         settings[run] = {key: x for key, x in settings[run].items() if not is_among(key, ignored)}
-        if run.scoring.all_items and "data" in settings[run]:  # The same files may be in another place.
-            settings[run]["data"] = places.setdefault(run.scoring.all_items, settings[run]["data"])
     groups = [
         Group(part, settings[part[0]] | extra)
         for alike in _classes(runs, lambda run: sorted(settings[run].items()))

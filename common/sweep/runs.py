@@ -120,7 +120,8 @@ class Sweep:
                     f"FAILED with status {status}" if status > 0 else f"FAILED by signal {-status}"
                 )
             else:
-                outcomes[member.folder] = "stopped" if minutes and not self._is_finished(member) else "finished"
+                stopped = training and member.spec.max_minutes and not self._is_finished(member)
+                outcomes[member.folder] = "stopped" if stopped else "finished"
         self._conclude(outcomes)
         self.processes.gather(
             None

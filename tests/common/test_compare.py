@@ -1,6 +1,5 @@
 """`python -m common.compare`, on runs that are written by hand and on real ones."""
 
-import base64
 import csv
 import io
 import itertools
@@ -256,17 +255,19 @@ def test_runs_of_release_0_1_are_compared():
     assert Page(Path("t.html").read_text()).all("polyline")
 
 
-@pytest.mark.slow
-def test_the_settings_of_an_evaluation_count_and_shapes_stand_side_by_side(tiny_spec):
-    recipe = import_module("recipes.deepsdf")
+def test_the_settings_of_an_evaluation_count_and_shapes_stand_side_by_side():
+    clouds = '[Panel.of_cloud(x, (9, 9, 9), torch.eye(3).numpy() * k) for x, k in (("truth", 1), ("result", spec.lr))]'
+    source = Path(starter.__file__).read_text().replace("{}, then=", f'{{"torus": {clouds}}}, then=')
+    Path("method.py").write_text(f"from common.report.turntable import Panel\n{source}")
+    recipe = SimpleNamespace(**runpy.run_path("method.py"))
     for name, rate in (("a", 2e-3), ("b", 4e-3)):
-        call(recipe, *tiny_spec(recipe), "--run", name, test_share=0.1, steps=60, decoder_lr=rate)
+        call(recipe, *SHORT, "--run", name, lr=rate)
     assert "scored" not in table("a", "b", "--output", "t.html")[1]
     page, theirs = Page(Path("t.html").read_text()), [Page(Path(x, "report.html").read_text()) for x in "ab"]
-    (truth, first), (_, second) = ([x["data-vertices"] for x in report.all("canvas")] for report in theirs)
-    assert [x["data-vertices"] for x in page.all("canvas")] == [truth, first, second]
+    (truth, first), (_, second) = (report.all("canvas") for report in theirs)
+    assert page.all("canvas") == [truth, first, second] and first != second  # As the reports' script wants them.
     call(recipe, "evaluate", "--run", "b", resolution=12)  # This leaves spec.json as it is.
-    assert "different resolutions: resolution is 16 in a, 12 in b" in table("a", "b")[1]
+    assert "different resolutions: resolution is 64 in a, 12 in b" in table("a", "b")[1]
 
 
 @pytest.mark.slow
@@ -275,20 +276,12 @@ def test_data_is_known_by_its_content_and_renders_stand_side_by_side(tiny_spec, 
     shutil.copytree(photos, "moved")
     call(recipe, *tiny_spec(recipe), "--run", "a", steps=2)
     call(recipe, *tiny_spec(recipe), "--run", "b", steps=2, seed=1, data="moved")
-    rows, printed = table("a", "b")
+    rows, printed = table("a", "b", "--ignore", "data")
     assert rows[0]["seeds"] == "2" and "warning" not in printed
     for file in Path("moved/test").glob("*.png"):
         Image.open(file).rotate(180).save(file)
     call(recipe, *tiny_spec(recipe), "--run", "c", steps=2, seed=1, data="moved", lr=1e-2)
     assert "differ in content" in table("b", "c", "--output", "t.html")[1]
-    shown = [
-        Image.open(io.BytesIO(base64.b64decode(x["src"][22:]))) for x in Page(Path("t.html").read_text()).all("img")
-    ]
-    own = [
-        [
-            Image.open(io.BytesIO(base64.b64decode(x["src"][22:])))
-            for x in Page(Path(run, "report.html").read_text()).all("img")
-        ]
-        for run in "bc"
-    ]
-    assert shown == [picture for pair in zip(*own, strict=True) for picture in pair] and len(shown) == 4
+    pages = ("t.html", "b/report.html", "c/report.html")
+    shown, *own = ([x["src"] for x in Page(Path(page).read_text()).all("img")] for page in pages)
+    assert shown == [picture for pair in zip(*own, strict=True) for picture in pair] and len(set(shown)) == 4

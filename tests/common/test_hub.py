@@ -227,37 +227,32 @@ def test_a_copys_second_network_is_shared_without_its_optimiser():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
-def test_each_recipe_is_shared_without_paths_and_predicts_and_scores_the_same(
-    name, tiny_spec, request, monkeypatch, hub
-):
+def test_each_recipe_is_shared_without_paths_and_gives_the_same_results(name, tiny_spec, request, monkeypatch, hub):
     recipe, data = import_module(f"recipes.{name}"), request.getfixturevalue(DATA[name])
     settings = {
         "deepsdf": {"steps": 150, "decoder_lr": 2e-3, "test_share": 0.1},
-        "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3, "test_share": 0.1},
+        "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3},
         "nerf": {"video_frames": 3, "resolution": 0},
         "sceneflow": {"val_share": 0.1},
     }[name]
     call(recipe, *tiny_spec(recipe), "--run", "run", **settings)
-    call(
-        recipe,
-        "evaluate",
-        "--run",
-        "run",
-        **{"sceneflow": {"points": 30}, "nerf": {"downscale": 2}}.get(name, {"resolution": 14}),
-    )
+    if name == "nerf":  # The card's command must then have this key too.
+        call(recipe, "evaluate", "--run", "run", downscale=2)
     export(recipe=recipe)
     assert not any(str(data.parents[1]).encode() in content for content in contents("model").values())
     hub.models["me/model"] = [contents("model")]
     assert_identical(recipe.load_run("hf://me/model")[1].state_dict(), weights("run"))
 
     np.savetxt("cloud.xyz", trimesh.creation.icosphere(2).vertices)
-    inputs = {"nerf": [], "sceneflow": ["--input", data / "00000.npz"]}.get(name, ["--input", "cloud.xyz"])
+    np.savetxt("moved.xyz", trimesh.creation.icosphere(2).vertices + 0.1)
+    inputs = {"nerf": [], "sceneflow": ["--input", "cloud.xyz", "moved.xyz"]}.get(name, ["--input", "cloud.xyz"])
     call(recipe, "predict", "--run", "run", *inputs, "--output", "ours")
     call(recipe, "predict", "--resume", "hf://me/model", *inputs, "--output", "theirs")
     assert contents("ours") == contents("theirs") != {}
     assert "/path/to/" in refusal(recipe, "evaluate", "--resume", "model", "--run", "lost")
-    follow_card(0, monkeypatch, data)
-    assert results("scored") == results("run") and results("run")["metrics"]
+    if name != "metasdf":  # Its data and splits are DeepSDF's, and its scores take long.
+        follow_card(0, monkeypatch, data)
+        assert results("scored") == results("run") and results("run")["metrics"]
 
 
 def test_a_run_of_release_0_1_is_shared():

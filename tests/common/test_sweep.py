@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import json
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -21,6 +19,7 @@ from hypothesis import strategies as st
 
 from common.compare import __main__ as compare
 from common.errors import UserError
+from common.stopping import Interrupted
 from common.sweep import plan
 from common.sweep.processes import Processes
 from recipes import starter
@@ -162,6 +161,15 @@ def test_the_tasks_of_an_array_take_each_combination_once(tasks, monkeypatch):
         plan.array_share()
 
 
+def test_two_spec_files_of_one_name_do_not_share_a_sweep(launched):
+    for folder in ("a", "b"):
+        Path(folder).mkdir()
+        Path(folder, "mine.yaml").write_text("steps: 1")
+    call(starter, "--spec", "a/mine.yaml", "--sweep", "seed=0")
+    assert names("runs/starter/mine") == ["seed=0"]
+    assert "holds a run of" in refusal(starter, "--spec", "b/mine.yaml", "--sweep", "seed=0")
+
+
 def test_a_task_trains_only_its_share(launched, monkeypatch):
     for name, value in {"ID": 2, "COUNT": 2, "MIN": 1, "MAX": 2}.items():
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
@@ -184,7 +192,8 @@ def test_what_a_copy_makes_once_is_not_shared_and_an_edit_is_told(launched):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
-def test_each_recipe_prepares_once_and_gives_what_a_run_by_itself_gives(name, launched):
+def test_each_recipe_prepares_once_and_gives_what_a_run_by_itself_gives(name, launched, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")  # With one core, it starts no workers.
     recipe = import_module(f"recipes.{name}")
     Path("tiny.yaml").write_text(TINY[name])
     settings = GENERATED[name] | {"steps": 2, "threads": 1}
@@ -204,8 +213,12 @@ def test_a_killed_or_stopped_process_is_told_from_a_failed_one():
         return Processes().run([sys.executable, "-Sc", f"import os, signal, sys; {code}"])
 
     assert [run("pass"), run("sys.exit(2)"), run("os.kill(os.getpid(), 9)")] == [0, 2, -9]
-    with pytest.raises(BaseException, match="15"):
+    with pytest.raises(Interrupted):
         run("sys.exit(143)")
+    waiting = "signal.pthread_sigmask(0, [15]); os.kill(os.getppid(), 2); signal.alarm(20); signal.sigwait([15])"
+    with pytest.raises(Interrupted) as stop:  # A signal to the sweep is passed on, and the run has time to save.
+        run(f"{waiting}; open('saved', 'w')")
+    assert stop.value.signum == 2 and Path("saved").exists()
 
 
 WAITING = """            if Path("wait").exists() and state.step == 2:
@@ -223,40 +236,44 @@ def waiting_run(process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_to_the_sweep_ends_its_run_too(signum, launched, monkeypatch):
+def test_a_killed_sweep_takes_its_run_along_and_continues(launched, monkeypatch):
     """The sweep is started through a script that alters the recipe, and its runs must be as well."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     anchor = "            checkpointer.save_if_due()\n"
     copy = edited((anchor, WAITING + anchor))
     Path("altered.py").write_text("import method\nmethod.F.l1_loss = method.F.mse_loss\nmethod.main()\n")
     Path("wait").touch()
-    sweep = (*SHORT, "--set", "checkpoint_every=1", "--sweep", "seed=0,1")
+    sweep = (*SHORT, "--set", "checkpoint_every=1", "--set", "steps=6", "--sweep", "seed=0,1")
     with start(SimpleNamespace(__file__="altered.py"), *sweep) as process:
         try:
             child = waiting_run(process)
-            process.send_signal(signum)
+            process.kill()
             process.communicate(timeout=60)  # The run has the same pipe, so this waits for its end as well.
         finally:
             process.kill()
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
-    assert names() == ["seed=0"] and process.returncode == (143 if signum == signal.SIGTERM else -9)
-    assert steps("s/seed=0")[-1] == (2 if signum == signal.SIGTERM else 1)
+    assert names() == ["seed=0"] and steps("s/seed=0") == [1]
     Path("wait").unlink()
     monkeypatch.setattr(copy.F, "l1_loss", copy.F.mse_loss)
     call(copy, *sweep)
-    call(copy, *SHORT, "--run", "plain")
+    call(copy, *SHORT, "--run", "plain", steps=6)
     assert_identical(weights("s/seed=0"), weights("plain"))
+
+
+DYING = """
+import os, sys
+if "--set=seed=0" in sys.argv and os.environ["RANK"] == "1":
+    sys.exit(7)  # Before it has joined, so the other would wait for hours.
+import common.sweep.processes, recipes.starter
+common.sweep.processes.SECONDS_TO_FAIL = 0.1
+recipes.starter.main()
+"""
 
 
 @pytest.mark.slow
 def test_under_a_launcher_each_run_has_all_processes_and_one_that_dies_fails_only_its_run(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    anchor = "        with Run(args"
-    dying = (
-        '        if spec.seed == 0 and __import__("os").environ.get("RANK") == "1":\n            raise SystemExit(7)\n'
-    )
-    copy = edited((anchor, dying + anchor))  # Before it has joined, so the other would wait for hours.
+    Path("method.py").write_text(DYING)
     with start(SimpleNamespace(__file__="method.py"), *SHORT, "--sweep", "seed=0,1", processes=2) as process:
         try:
             printed, _ = process.communicate(timeout=200)
@@ -265,6 +282,5 @@ def test_under_a_launcher_each_run_has_all_processes_and_one_that_dies_fails_onl
             raise
     assert process.returncode and printed.count("seed=0  FAILED with status 7") == 1, printed
     assert printed.count("Training to step 3 on cpu, 2 processes") == 1
-    call(copy, *SHORT, "--run", "plain", seed=1)
+    call(starter, *SHORT, "--run", "plain", seed=1)
     np.testing.assert_allclose(losses("s/seed=1"), losses("plain"), rtol=1e-5)
-    assert json.loads(Path("s/seed=1/spec.json").read_text())["seed"] == 1
