@@ -126,6 +126,9 @@ def test_other_commands_are_swept_and_each_has_its_own_output(launched):
             Path("s", name, "checkpoints/step-3/model.safetensors").read_bytes()
         )
     assert "| starter | 3 " in call(compare, "s")
+    call(starter, "evaluate", "--resume", "s/seed=2", "--run", "e", "--sweep", "resolution=8,16")
+    assert results("e/resolution=8") == results("e/resolution=16") == results("s/seed=2")
+    assert "Paired difference from resolution=8" in call(compare, "e")
 
 
 @pytest.mark.parametrize(
