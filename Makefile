@@ -23,6 +23,7 @@ gpu-check: .venv/.installed
 	$(BIN)/python -m benchmarks.gpu_check $(CHECK)
 
 bench: .venv/.installed
+	$(BIN)/pip install --quiet --only-binary :all: pymeshlab==2025.7.post1 || echo "Going on without Poisson."
 	$(BIN)/python -m benchmarks $(BENCH)
 
 .venv/.installed: requirements.txt requirements-optional.txt pyproject.toml

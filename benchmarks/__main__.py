@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, deepsdf, metasdf, nerf, runs, sceneflow
+from benchmarks import busy, deepsdf, metasdf, nerf, runs, scans, sceneflow
 from benchmarks.timing import DEVICE, Row, products, side_by_side
 
-USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up")
+USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up", "scans")
 
 
 def main() -> None:
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
+    parser.add_argument("--shapes", type=Path, metavar="RUN", help="a deepsdf run, whose held-out meshes are scanned")
     args = parser.parse_args()
     groups: dict[str, Callable[[], Iterator[Row]]] = {
         "deepsdf": partial(deepsdf.rows, args.mesh),
@@ -34,16 +35,19 @@ def main() -> None:
         "switches": runs.switches,
         "scale": partial(runs.scale, args.pair),
     }
-    if unknown := set(args.groups) - groups.keys():
+    if unknown := set(args.groups) - {*groups, "scans"}:
         parser.error(f"there is no group {', '.join(sorted(unknown))}")
 
     (limit,) = side_by_side(products, multiplies=True)
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{DEVICE}, {torch.get_num_threads()} threads"
     print(f"{name}: {limit.notes['flops'] / limit.seconds / 1e9:.0f} GFLOP/s in float32 matrix products\n")
-    print(Row.HEADER, flush=True)
-    for group in args.groups:
-        for row in groups[group]():
+    if timed := [group for group in args.groups if group in groups]:
+        print(Row.HEADER, flush=True)
+        for row in (row for group in timed for row in groups[group]()):
             print(row, flush=True)
+        print()
+    if "scans" in args.groups:
+        scans.main(["--run", str(args.shapes)] if args.shapes else [])
 
 
 if __name__ == "__main__":

@@ -218,6 +218,10 @@ class Run(Generic[Spec]):
         named = (getattr(self.spec, key, None) for key in self.spec.start_keys)
         return [start] if start else [self.read(path) for path in named if isinstance(path, Path)]
 
+    def past(self) -> list[Checkpoint]:
+        """The checkpoint in use, if there is one, for work that needs its split but not its weights."""
+        return [self.checkpoint()] if self.resume or self.checkpoints.steps() else []
+
     def read(self, path: Path) -> Checkpoint:
         """A checkpoint of ours, the latest of a run of ours, a shared model here or on the Hub, or an original's."""
         if not (path := local(path)).exists():

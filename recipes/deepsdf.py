@@ -3,6 +3,7 @@
     accelerate launch recipes/deepsdf.py --spec demo
     accelerate launch recipes/deepsdf.py --spec fast --set data=MESHES
     accelerate launch recipes/deepsdf.py predict --run runs/deepsdf/fast --input scan.ply
+    accelerate launch recipes/deepsdf.py predict --spec single --input scan.ply
     accelerate launch recipes/deepsdf.py -e EXPERIMENT -c latest
 
 One decoder maps a shape's code and a point to the signed distance from that shape, negative inside. The decoder
@@ -45,15 +46,22 @@ from recipes import SPECS
 from recipes.data.clouds import GEOMETRY_SUFFIXES
 from recipes.data.listing import list_inputs
 from recipes.data.meshes import RADIUS, Frame
+from recipes.data.shapes.codes import GenerateSpec, generated, trained
 from recipes.data.shapes.collection import ShapeSet, ShapeSpec, example_file, require_same_shapes, shapes_of_codes
 from recipes.data.shapes.observations import Observations, observe
+from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan, require_scan
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import seeded_share
+from recipes.evaluation.fits import FIT_CLASSES, Fit
 from recipes.evaluation.shapes import ShapeScores, figures, pictures_of, sdf_error, summarize, worst_first
 from recipes.legacy import deepsdf as legacy
 from recipes.models.deepsdf import NUM_BENDS, DecoderSpec, ShapeSpace, bent, bounded
 from recipes.models.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
+from recipes.models.scans.shape_prior import ShapePrior
+from recipes.models.scans.surface import bound_around, surface_of
+from recipes.outputs.fits import FitFiles
 from recipes.outputs.meshes import MeshFiles
 
 if TYPE_CHECKING:
@@ -65,7 +73,7 @@ NUM_PICTURES = 12
 
 
 class FitSpec(Settings):
-    """How a new shape gets its code."""
+    """How a new shape gets its code from signed distances. For clouds, see `scan`."""
 
     steps: PositiveInt = 500
     """Adam steps. The paper has 800."""
@@ -82,12 +90,13 @@ class FitSpec(Settings):
 
 
 class Spec(ShapeSpec):
-    model_keys = ("code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
+    scores_others = True
+    model_keys = ("align", "code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
     start_keys = ("init_from", "code_init_std")
     inference_keys = (
         *("fit", "resolution", "f_score_distance", "partial", "viewpoint", "normalized", "blend", "norms_every"),
         *("eval_train_every", "eval_train_shapes", "eval_test_shapes", "eval_fit_steps", "eval_resolution"),
-        *("true_meshes", "memory_gb", "test_split"),
+        *("true_meshes", "memory_gb", "test_split", "scan", "prior", "generate"),
     )
 
     decoder: DecoderSpec = DecoderSpec()
@@ -119,7 +128,13 @@ class Spec(ShapeSpec):
     norms_every: Interval | None = 100
     """Steps (or epochs) between the norms of weights and gradients in TensorBoard."""
     fit: FitSpec = FitSpec()
-    """How a new shape gets its code."""
+    """How a new shape gets its code from signed distances."""
+    scan: PosedScanSpec = PosedScanSpec()
+    """predict: what is done with a cloud."""
+    prior: bool = True
+    """predict: use a trained model. If false, each cloud is meshed from its own points alone."""
+    generate: GenerateSpec = GenerateSpec()
+    """predict: shapes from codes alone."""
     resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
     """Meshes come from a grid with this many nodes along each axis."""
     f_score_distance: PositiveFloat = 0.02
@@ -139,7 +154,7 @@ class Spec(ShapeSpec):
     viewpoint: tuple[float, float, float] | None = None
     """predict: where the sensor was, in the scan's units. The space that it saw through is kept empty."""
     normalized: bool = False
-    """predict: inputs lie in the unit sphere just as training shapes do, and are not moved or scaled."""
+    """Inputs lie in the unit sphere just as training shapes do, and are not moved or scaled."""
     blend: NonNegativeInt = 0
     """predict: also write this many shapes between each input and the next."""
 
@@ -149,6 +164,12 @@ class Spec(ShapeSpec):
         if self.warp and self.code_length < NUM_BENDS:
             raise ValueError(f"warp needs a code_length of {NUM_BENDS} or more; raise that, or set warp to 0")
         return self
+
+    @property
+    def fits_robustly(self) -> bool:
+        """`paper` and the originals' specs are known by the original's way to fit: from zero, at its learning rate."""
+        as_original = self.normalized or (self.fit.start, self.fit.lr, self.fit.squared) == ("zero", 5e-3, False)
+        return self.scan.method == "robust" or (self.scan.method == "auto" and not as_original)
 
 
 def loss_terms(
@@ -378,39 +399,91 @@ def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape], 
     run.finish(step, scores, worst_first(results), pictures, {"Meshes": meshes.folder}, then, held_out)
 
 
+def prior_of(spec: Spec, model: ShapeSpace) -> ShapePrior:
+    return ShapePrior(model.decoder, bounded(model.latents, spec.code_bound), spec.warp, spec.clamp_distance)
+
+
+def read_input(spec: Spec, path: Path) -> Scan | Observations:
+    meshes: Meshes = "open" if spec.partial or spec.viewpoint else "closed" if spec.align else None
+    scan = read_scan(path, spec.scan, meshes, spec.viewpoint) if spec.fits_robustly else None
+    return scan or observe(path, spec.partial, spec.viewpoint, spec.normalized)
+
+
+def reconstruct(spec: Spec, model: ShapeSpace, prior: ShapePrior, seen: Scan | Observations) -> tuple["Trimesh", Fit]:
+    """The mesh for one input, in the model's frame, and how well it fits."""
+    if isinstance(seen, Observations):
+        code, frame, _ = fit(spec, model, seen, spec.fit.steps)
+        mesh = mesh_of(spec, model, code, spec.resolution)
+        return mesh, Fit(frame, code).measure(Scan.of_observations(seen).taken_to(frame), mesh).rate_code(prior)
+    rows, random = seen.rows(), draws.generator(spec.seed, "fit")
+    found = prior.fit(rows, spec.scan.free, spec.scan.starts, spec.scan.detail, random)
+    scan, code, noise = seen.placed(found.poses), prior.code_alone(found, rows), 0.0
+    mesh = unrefined = mesh_of(spec, model, code, 48 if spec.scan.detail else spec.resolution)
+    if spec.scan.detail:
+        mesh, noise = surface_of(scan, prior.field_of(found, rows, bound_around(scan.points)), spec.resolution)
+    return mesh, Fit(scan.frame, code).measure(scan, mesh, noise, unrefined).rate_code(prior, judged=True)
+
+
 def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
-    """A mesh for each input at its own position and scale; without inputs, for each training shape."""
+    """A mesh for each input at its own position and scale, and those that `generate` and `blend` ask for."""
     spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
-    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs, single=not spec.blend)
+    prior, names = prior_of(spec, model), list(map(str, inputs))
+    known = generated(spec.generate, prior, spec.seed)  # Codes and frames that need no fit.
+    if spec.generate.shapes or not (inputs or known):
+        shapes = shapes_of_codes(spec, run.folder, checkpoint.state.get("shapes"), len(model.latents))
+        known |= trained(spec.generate.shapes, shapes, prior.codes)
+    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs, not spec.blend, list(known))
     blends = {
         meshes.add_between(first, second, index): (first, second, index / (spec.blend + 1))
-        for first, second in pairwise(map(str, inputs))
+        for first, second in pairwise(names)
         for index in range(1, spec.blend + 1)
     }
-    known = {}  # Codes and frames that need no fit.
-    if not inputs:
-        shapes = shapes_of_codes(spec, run.folder, checkpoint.state.get("shapes"), len(model.latents))
-        codes = bounded(model.latents.detach(), spec.code_bound)
-        known = {shape.name: (code, shape.frame() or Frame()) for shape, code in zip(shapes, codes, strict=True)}
-        meshes = MeshFiles(meshes.folder, list(known))
-    meshes.check()
+    files = FitFiles(meshes, spec, "Is it like the training shapes? If not, try --spec single.")
 
-    fitting = Results[tuple[Tensor, Frame, bool]](run, "Fitting", list(map(str, inputs)), model, inputs, [Frame])
-    seen = {name: observe(Path(name), spec.partial, spec.viewpoint, spec.normalized) for name in fitting.to_do}
+    fitting = Results[Fit](run, "Fitting", names, model, inputs, FIT_CLASSES)
+    seen = {name: read_input(spec, Path(name)) for name in fitting.to_do}
     for name in fitting.remaining():
-        code, frame, _ = fit(spec, model, seen.pop(name), spec.fit.steps)
-        fitting[name] = code, frame, meshes.write(name, mesh_of(spec, model, code, spec.resolution), frame)
+        fitting[name] = files.write_mesh(name, *reconstruct(spec, model, prior, seen.pop(name)))
     fits = fitting.gather()
-    for name, (first, second, share) in blends.items():
-        known[name] = fits[first][0].lerp(fits[second][0], share), fits[first][1].towards(fits[second][1], share)
+    known |= {name: fits[first].towards(fits[second], share) for name, (first, second, share) in blends.items()}
 
-    meshing = Results[bool](run, "Meshing", list(known), model, inputs)
+    meshing = Results[Fit](
+        run, "Meshing", list(known), model, [*inputs, *filter(None, [spec.generate.codes])], FIT_CLASSES
+    )
     for name in meshing.remaining():
         code, frame = known[name]
-        meshing[name] = meshes.write(name, mesh_of(spec, model, code, spec.resolution), frame)
-    meshes.announce({name: written for name, (_, _, written) in fits.items()} | meshing.gather())
+        mesh = mesh_of(spec, model, code, spec.resolution)
+        meshing[name] = files.write_mesh(name, mesh, Fit(frame, code).rate_code(prior))
+    files.finish(fits | meshing.gather())
+
+
+def predict_without_prior(run: Run[Spec]) -> None:
+    """A mesh for each input, from its own points alone."""
+    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
+    if run.args.command != "predict" or not inputs:
+        raise UserError("With prior: false there is no model. Run predict with --input and one or more clouds.")
+    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
+    files = FitFiles(meshes, spec, "A sparse or partial scan needs a model trained on shapes like it.")
+    fitting = Results[Fit](run, "Fitting", list(map(str, inputs)), None, inputs, FIT_CLASSES)
+    scans = {name: require_scan(Path(name), spec.scan, spec.viewpoint) for name in fitting.to_do}
+    for name in fitting.remaining():
+        mesh, noise = surface_of(scan := scans.pop(name), None, spec.resolution)
+        fitting[name] = files.write_mesh(name, mesh, Fit(scan.frame).measure(scan, mesh, noise))
+    files.finish(fitting.gather())
+
+
+def evaluate_others(run: Run[Spec]) -> None:
+    """Score another method's meshes of the held-out shapes."""
+    spec, split = run.spec, ShapeSet(run.spec, run.folder, past=run.past()).scoring_split()
+    files, results = match_meshes(run.args.input, split.held_out), {}
+    pictured = seeded_share(list(files), NUM_PICTURES, spec.split_seed)
+    for shape in run.share(split.held_out):
+        mesh = read_others(files[shape.name], shape, Frame() if spec.normalized else shape.frame() or Frame())
+        results[shape.name] = ShapeScores.of(mesh, shape, spec.f_score_distance, [], shape.name in pictured)
+    results, captions = run.gather(results), {name: str(file) for name, file in files.items()}
+    run.finish(0, summarize(list(results.values())), worst_first(results), pictures_of(results, captions))
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
@@ -420,8 +493,8 @@ def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
 
 
 def load_run(path: str | Path) -> tuple[Spec, ShapeSpace]:
-    """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
-    spec, checkpoint = cli.open_run(Spec, path)
+    """For a notebook: the spec and the trained model, on the CPU, of a run, a checkpoint or an experiment."""
+    spec, checkpoint = legacy.open_experiment(Spec, path) or cli.open_run(Spec, path)
     return spec, restore(spec, checkpoint)
 
 
@@ -429,6 +502,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
+            if not spec.prior:
+                return predict_without_prior(run)
+            if args.command == "evaluate" and args.input:
+                return evaluate_others(run)
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":

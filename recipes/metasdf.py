@@ -44,16 +44,23 @@ from common.state import TrainState
 from recipes import SPECS
 from recipes.data.clouds import GEOMETRY_SUFFIXES
 from recipes.data.listing import list_inputs
+from recipes.data.meshes import Frame
+from recipes.data.shapes.alignment import Alignment
 from recipes.data.shapes.collection import example_file
-from recipes.data.shapes.contexts import read_context
+from recipes.data.shapes.contexts import context_of, read_context
+from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan
 from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
 from recipes.data.splits import seeded_share
+from recipes.evaluation.fits import FIT_CLASSES, Fit
 from recipes.evaluation.surfaces import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
 from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights
+from recipes.models.scans.surface import bound_around, field_of_mesh, surface_of
+from recipes.outputs.fits import FitFiles
 from recipes.outputs.meshes import MeshFiles
 
 if TYPE_CHECKING:
@@ -66,7 +73,9 @@ NUM_PICTURES = 8
 
 
 class Spec(TaskSpec):
+    scores_others = True
     model_keys = (
+        "align",
         *(f"encoder.{key}" for key in EncoderSpec.architecture),
         *(f"decoder.{key}" for key in DecoderSpec.architecture),
         "inner.rates",
@@ -75,7 +84,7 @@ class Spec(TaskSpec):
     start_keys = ("init_from", "encoder_from", "decoder_from")
     inference_keys = (
         *("val_batches", "adapt_steps", "max_points", "normalized", "resolution", "f_score_distance"),
-        *("memory_gb", "test_split"),
+        *("memory_gb", "test_split", "scan"),
     )
 
     batch_size: PositiveInt = 8
@@ -102,8 +111,10 @@ class Spec(TaskSpec):
     """evaluate, predict: inner steps, if not as many as in training."""
     max_points: int = Field(default=10_000, ge=4, le=1_000_000)
     """predict: adapt on at most this many points of a cloud. The encoder is given `points` of them."""
+    scan: ScanSpec = ScanSpec()
+    """predict: what is done with a cloud."""
     normalized: bool = False
-    """predict: inputs are in the model's frame already, and are not moved or scaled."""
+    """Inputs are in the model's frame already, and are not moved or scaled."""
     resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
     """Meshes come from a grid with this many nodes along each axis."""
     f_score_distance: PositiveFloat = 0.01
@@ -117,6 +128,12 @@ class Spec(TaskSpec):
         if self.encoder.kind == "none" and (self.encoder_from or self.freeze_encoder):
             raise ValueError("encoder_from and freeze_encoder need an encoder, and encoder.kind is none")
         return self
+
+    @property
+    def fits_robustly(self) -> bool:
+        """`paper` and the originals' specs are known by `true_frame`."""
+        as_original = self.normalized or self.true_frame
+        return self.scan.method == "robust" or (self.scan.method == "auto" and not as_original)
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -305,11 +322,32 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
     )
 
 
-def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
-    """For a notebook: what `predict` makes of a file."""
-    context, frame = read_context(Path(path), spec, spec.max_points, spec.normalized)
-    mesh = reconstruct(spec, model, context.to(model.meta_trained.device))
+def read_input(spec: Spec, path: Path) -> Scan | tuple[Tensor, Frame]:
+    """A scan, or else a context and its frame."""
+    scan = read_scan(path, spec.scan, "closed" if spec.align else None) if spec.fits_robustly else None
+    return scan or read_context(path, spec, spec.max_points, spec.normalized)
+
+
+def fit(
+    spec: Spec, model: MetaSDF, seen: Scan | tuple[Tensor, Frame], alignment: Alignment | None = None
+) -> tuple["Trimesh", Fit]:
+    """The mesh for one input, and its frame and how well it fits."""
+    if not isinstance(seen, Scan):
+        mesh = reconstruct(spec, model, seen[0].to(model.meta_trained.device))
+        return mesh, Fit(seen[1]).measure(Scan.of_rows(seen[0].numpy(), seen[1]), mesh)
+    scan = seen.moved(Frame.around(seen.points, alignment.rotation_of(seen.points))) if alignment else seen
+    (context, frame), noise = context_of(scan, spec, spec.max_points), 0.0
+    mesh = unrefined = reconstruct(spec, model, context.to(model.meta_trained.device))
     mesh.vertices = frame.restore(mesh.vertices)
+    if spec.scan.detail and len(mesh.faces):
+        mesh, noise = surface_of(scan, field_of_mesh(mesh, bound_around(scan.points)), spec.resolution)
+    return mesh, Fit(scan.frame).measure(scan, mesh, noise, unrefined)
+
+
+def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
+    """For a notebook: what `predict` makes of a file that is turned like the training shapes."""
+    mesh, found = fit(spec, model, read_input(spec, Path(path)))
+    mesh.vertices = found.frame.restore(mesh.vertices)
     return mesh
 
 
@@ -351,13 +389,28 @@ def predict(run: Run[Spec], model: MetaSDF) -> None:
     spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
     if not inputs:
         raise UserError("predict needs --input with one or more point clouds or meshes.")
-    files = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs).check()
-    work = Results[bool](run, "Meshing", list(map(str, inputs)), model, inputs)
-    contexts = {name: read_context(Path(name), spec, spec.max_points, spec.normalized) for name in work.to_do}
+    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
+    files = FitFiles(meshes, spec, "Does it show a whole shape, turned like the training shapes?")
+    alignment = Alignment.find([run.folder / "prepared", spec.data]) if spec.align else None
+    work = Results[Fit](run, "Meshing", list(map(str, inputs)), model, inputs, FIT_CLASSES)
+    seen = {name: read_input(spec, Path(name)) for name in work.to_do}
     for name in work.remaining():
-        context, frame = contexts.pop(name)
-        work[name] = files.write(name, reconstruct(spec, model, context.to(run.accelerator.device)), frame)
-    files.announce(work.gather())
+        work[name] = files.write_mesh(name, *fit(spec, model, seen.pop(name), alignment))
+    files.finish(work.gather())
+
+
+def evaluate_others(run: Run[Spec]) -> None:
+    """Score another method's meshes of the held-out shapes."""
+    spec, shapes = run.spec, load_parts(run.spec, run.folder, run.past(), training=False).test
+    files, results = match_meshes(run.args.input, shapes), {}
+    pictured = seeded_share(list(files), NUM_PICTURES, spec.split_seed)
+    for shape in run.share(shapes):
+        mesh = read_others(files[shape.name], shape, Frame() if spec.normalized else shape.frame() or Frame())
+        (scores,) = occupancy_scores(shape, solid := shape.solid(), [mesh], spec.f_score_distance)
+        results[shape.name] = scores, panels_beside(solid, mesh) if shape.name in pictured else []
+    results = dict(sorted(run.gather(results).items(), key=lambda item: -item[1][0]["chamfer_l1"]))
+    items = {name: scores for name, (scores, _) in results.items()}
+    run.finish(0, means(items.values()), items, {str(files[name]): x for name, (_, x) in results.items() if x})
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
@@ -377,6 +430,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), read_original) as run:
+            if args.command == "evaluate" and args.input:
+                return evaluate_others(run)
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":

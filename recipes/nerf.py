@@ -42,6 +42,7 @@ from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
 from recipes.data.listing import list_inputs
+from recipes.data.naming import short_names
 from recipes.data.photos.bounds import choose_scene, is_of_another_capture
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
@@ -60,7 +61,6 @@ from recipes.models.radiance.spheres import SpheresField, SpheresSpec
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot, from_png, render_paths, to_png, write_png
 from recipes.outputs.meshes import names_a_mesh, write_mesh
-from recipes.outputs.naming import short_names
 from recipes.outputs.video import write_video
 
 Model = GridField | ClassicField | SpheresField

@@ -55,7 +55,7 @@ def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, st
     (lines,) = [block for kind, block in BLOCKS if kind == "python" and f"import {name}" in block]
     assert len([line for line in lines.splitlines() if line]) == 3
     exec(lines, seen := {"source": pair["pc1"], "target": pair["pc2"]})
-    first = min(path for path in Path("out").iterdir() if path.is_file())
+    first = min(path for path in Path("out").iterdir() if path.suffix in (".ply", ".png", ".npy"))
     if name == "nerf":
         np.testing.assert_array_equal(next(iter(seen["shots"].values())).image, Image.open(first))
     elif name == "sceneflow":

@@ -50,13 +50,31 @@ def write_report(
             series[name].append((step, value))
         if "loss" not in row:
             latest |= {"step": step, "metrics": values}
-    results, pictures = latest | (results or {}), pictures or {}
+    curves = {name: _curve(np.array(points)) for name, points in series.items()}
+    progress = {"step": step, "last_step": last_step, "curves": curves, "changes": changes, "remarks": None}
+    title = f"{recipe}: {folder.resolve().name}"
+    _write(folder / "report.html", title, settings, latest | (results or {}), pictures or {}, progress)
+
+
+def write_page(
+    path: Path,
+    title: str,
+    settings: dict[str, Any],
+    items: dict[str, dict[str, float]],
+    pictures: Pictures,
+    remarks: Sequence[str],
+) -> None:
+    """The same page without a run's progress, for what a command made of its inputs."""
+    _write(path, title, settings, {"metrics": {}, "items": items}, pictures, {"remarks": remarks})
+
+
+def _write(
+    path: Path, title: str, settings: dict[str, Any], results: dict[str, Any], pictures: Pictures, rest: dict[str, Any]
+) -> None:
     script = Path(__file__).with_name("turntable.js").read_text(encoding="utf-8")
     page = _template().render(
-        title=f"{recipe}: {folder.resolve().name}",
+        title=title,
         description=settings["description"],
-        step=step,
-        last_step=last_step,
         results=results,
         scores=grouped(results["metrics"]),
         columns=list(dict.fromkeys(name for scores in results["items"].values() for name in scores)),
@@ -64,11 +82,10 @@ def write_report(
         turntables={caption: x for caption, x in pictures.items() if isinstance(x, list)},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        curves={name: _curve(np.array(points)) for name, points in series.items()},
         settings=flatten(settings),
-        changes=changes,
+        **rest,
     )
-    write_bytes(folder / "report.html", page.encode(errors="backslashreplace"))
+    write_bytes(path, page.encode(errors="backslashreplace"))
 
 
 def grouped(metrics: dict[str, float]) -> list[tuple[str, float, dict[str, float]]]:

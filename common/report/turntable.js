@@ -18,7 +18,7 @@ function turned(view, first, second, angle) {
   return rows;
 }
 
-function draw({ canvas, colour, vertices, faces }, view, zoom) {
+function draw({ canvas, colour, vertices, faces, dotColours }, view, zoom) {
   const size = canvas.width, half = size / 2, image = new ImageData(size, size);
   const depths = new Float32Array(size * size).fill(-Infinity);
   const [X, Y, Z] = view.map((row, axis) => Float32Array.from({ length: vertices.length / 3 }, (_, k) => {
@@ -26,11 +26,11 @@ function draw({ canvas, colour, vertices, faces }, view, zoom) {
     return axis === 2 ? along : axis === 0 ? half + along : half - along;
   }));
 
-  function paint(x, y, depth, light) {
+  function paint(x, y, depth, light, own = colour) {
     const pixel = y * size + x;
     if (x < 0 || x >= size || !(depth > depths[pixel])) return;
     depths[pixel] = depth;
-    for (let k = 0; k < 3; k++) image.data[4 * pixel + k] = light * colour[k];
+    for (let k = 0; k < 3; k++) image.data[4 * pixel + k] = light * own[k];
     image.data[4 * pixel + 3] = 255;
   }
 
@@ -57,6 +57,11 @@ function draw({ canvas, colour, vertices, faces }, view, zoom) {
     }
   }
 
+  // The last vertices are dots over the mesh. They are lifted a little, or it would hide those that lie in it.
+  for (let n = 0, k = X.length - dotColours.length / 3; k < X.length; n += 3, k++) {
+    const x = Math.round(X[k]) - 2, y = Math.round(Y[k]) - 2, own = dotColours.subarray(n, n + 3);
+    for (let m = 0; m < 16; m++) paint(x + m % 4, y + (m >> 2), Z[k] + 0.04 * zoom * half, 1, own);
+  }
   if (faces) for (let k = 0; k < faces.length; k += 3) triangle(faces[k], faces[k + 1], faces[k + 2]);
   else X.forEach((_, k) => dot(k));
   canvas.getContext("2d").putImageData(image, 0, 0);
@@ -64,11 +69,12 @@ function draw({ canvas, colour, vertices, faces }, view, zoom) {
 
 for (const table of document.querySelectorAll(".turntable")) {
   const panels = [...table.querySelectorAll("canvas")].map((canvas) => {
-    const { colour, vertices, faces } = canvas.dataset;
+    const { colour, vertices, faces, dots = "", dotColours = "" } = canvas.dataset;
     return {
       canvas,
       colour: colour.split(",").map(Number),
-      vertices: decode(vertices, Int16Array),
+      vertices: Int16Array.from([...decode(vertices, Int16Array), ...decode(dots, Int16Array)]),
+      dotColours: decode(dotColours, Uint8Array),
       faces: faces === undefined ? null : decode(faces, Uint16Array),
     };
   });

@@ -1,7 +1,7 @@
 """Meshes and clouds for a report, cut down to a size that a page can hold. `turntable.js` draws them."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,10 @@ class Panel:
     """Base64 of little-endian int16 x, y and z."""
     faces: str | None
     """Base64 of little-endian uint16 corners; None for a cloud."""
+    dots: str | None = None
+    """Points to draw over a mesh, like `vertices`."""
+    dot_colours: str | None = None
+    """Base64 of their red, green and blue bytes."""
 
     @classmethod
     def of_mesh(cls, label: str, colour: tuple[int, int, int], vertices: np.ndarray, faces: np.ndarray) -> "Panel":
@@ -30,6 +34,11 @@ class Panel:
     @classmethod
     def of_cloud(cls, label: str, colour: tuple[int, int, int], points: np.ndarray) -> "Panel":
         return cls(label, colour, _positions(np.random.default_rng(0).permutation(points)[:MAX_POINTS]), None)
+
+    def with_dots(self, points: np.ndarray, colours: np.ndarray) -> "Panel":
+        """The first of these [N, 3] points, each in its own colour."""
+        dots, colours = _positions(points[:MAX_POINTS]), colours[:MAX_POINTS].astype(np.uint8)
+        return replace(self, dots=dots, dot_colours=_text(colours))
 
 
 def simplified(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

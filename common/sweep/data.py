@@ -20,7 +20,9 @@ SHARED = ("prepared", "generated-*")
 def data_folder(sweep_folder: Path, recipe: str, spec: RunSpec) -> Path:
     """The same for all specs that agree in the keys which say what the data is."""
     settings = spec.model_dump(mode="json")
-    chosen = {key: x for key, x in settings.items() if key == "data" or key.startswith(("prepared_", "generated_"))}
+    chosen = {
+        key: x for key, x in settings.items() if key in ("data", "align") or key.startswith(("prepared_", "generated_"))
+    }
     return sweep_folder / BOOKS / f"data-{draws.key(recipe, repr(chosen)):x}"
 
 

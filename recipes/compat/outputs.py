@@ -1,5 +1,6 @@
 """`Outputs`, which is now `MeshFiles`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -7,8 +8,8 @@ from accelerate.utils import gather_object
 
 from common.errors import UserError, some
 from recipes.data.meshes import Frame
+from recipes.data.naming import short_names as short_names
 from recipes.outputs.meshes import MeshFiles
-from recipes.outputs.naming import short_names as short_names
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -20,8 +21,8 @@ class Outputs(MeshFiles):
         self._empty: list[str] = []
 
     @classmethod
-    def of_inputs(cls, target: Path, inputs: list[Path], single: bool = True) -> Self:
-        outputs = super().of_inputs(target, inputs, single)
+    def of_inputs(cls, target: Path, inputs: list[Path], single: bool = True, more: Sequence[str] = ()) -> Self:
+        outputs = super().of_inputs(target, inputs, single, more)
         if lost := {path.resolve() for path in inputs} & {outputs.path(name).resolve() for name in outputs.stems}:
             raise UserError(f"The result would replace the input {some(sorted(lost))}. Choose another --output.")
         return outputs

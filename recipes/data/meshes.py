@@ -28,28 +28,47 @@ RADIUS = 1 / 1.03
 
 @dataclass
 class Frame:
-    """normalised = (own + offset) · scale. The default leaves points as they are."""
+    """normalised = rotation @ (own + offset) · scale. The default leaves points as they are."""
 
     offset: np.ndarray | float = 0.0
     scale: float = 1.0
+    rotation: np.ndarray | None = None
 
     @classmethod
-    def around(cls, points: np.ndarray) -> "Frame":
+    def around(cls, points: np.ndarray, rotation: np.ndarray | None = None) -> "Frame":
         """DeepSDF's frame for [N, 3] points: the bounding box is centred, and the farthest point at `RADIUS`."""
+        if rotation is not None:
+            return (turned := cls(rotation=rotation)).then(cls.around(turned.normalize(points)))
         offset = -(points.min(axis=0) + points.max(axis=0)) / 2
         return cls(offset, RADIUS / float(np.linalg.norm(points + offset, axis=1).max()))
 
     def normalize(self, points: np.ndarray) -> np.ndarray:
-        return (points + self.offset) * self.scale
+        return self.turn((points + self.offset) * self.scale)
 
     def restore(self, points: np.ndarray) -> np.ndarray:
-        return points / self.scale - self.offset
+        return (points if self.rotation is None else points @ self.rotation) / self.scale - self.offset
+
+    def turn(self, directions: np.ndarray) -> np.ndarray:
+        return directions if self.rotation is None else directions @ self.rotation.T
+
+    def then(self, other: "Frame") -> "Frame":
+        """First this one, then the other."""
+        rotation = other.rotation if self.rotation is None else other.turn(self.rotation.T).T
+        return Frame(-self.restore(other.restore(np.zeros(3))), self.scale * other.scale, rotation)
+
+    def undone(self) -> "Frame":
+        """The frame that takes normalised points back."""
+        return Frame(-self.normalize(np.zeros(3)), 1 / self.scale, None if self.rotation is None else self.rotation.T)
 
     def towards(self, other: "Frame", share: float) -> "Frame":
-        """The frame of a shape whose position and size are `share` of the way to those of the other."""
-        return Frame(
-            self.offset + share * (other.offset - self.offset), 1 / ((1 - share) / self.scale + share / other.scale)
-        )
+        """The frame of a shape whose position, size and turn are `share` of the way to those of the other."""
+        from scipy.spatial.transform import Rotation, Slerp
+
+        offset, rotation = self.offset + share * (other.offset - self.offset), None
+        if self.rotation is not None or other.rotation is not None:
+            ends = Rotation.from_matrix([frame.turn(np.eye(3)).T for frame in (self, other)])
+            rotation = Slerp([0, 1], ends)(share).as_matrix()
+        return Frame(offset, 1 / ((1 - share) / self.scale + share / other.scale), rotation)
 
 
 def read_content(path: Path) -> bytes:

@@ -79,7 +79,7 @@ def figures(results: list[ShapeScores]) -> dict[str, "Figure"]:
 def worst_first(results: dict[str, ShapeScores]) -> dict[str, dict[str, float]]:
     """Each shape's scores, for the report."""
     items = {name: result.scores for name, result in results.items()}
-    return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1]["sdf_error"])))
+    return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1].get("sdf_error", 0))))
 
 
 def pictures_of(results: dict[str, ShapeScores], captions: dict[str, str]) -> dict[str, list[Panel]]:

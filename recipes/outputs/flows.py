@@ -9,7 +9,7 @@ import numpy as np
 from common.console import log
 from common.errors import UserError
 from common.files import atomic, require_writable
-from recipes.outputs.naming import short_names
+from recipes.data.naming import short_names
 
 
 class FlowFiles:

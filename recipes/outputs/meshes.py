@@ -1,6 +1,7 @@
 """Where predicted meshes go: a file each, named briefly, in the format that `--output` asks for."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -10,7 +11,7 @@ from common.console import log
 from common.errors import UserError, some
 from common.files import clear, require_writable, write_bytes
 from recipes.data.meshes import MESH_SUFFIXES, Frame, write_ply
-from recipes.outputs.naming import short_names
+from recipes.data.naming import short_names
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -58,8 +59,11 @@ class MeshFiles:
         self.stems = dict(zip(names, short_names(names), strict=True))
 
     @classmethod
-    def of_inputs(cls, target: Path, inputs: list[Path], single: bool = True) -> Self:
-        """Named by each input's stem. `target` is a folder or, if one input gives a `single` mesh, its file."""
+    def of_inputs(cls, target: Path, inputs: list[Path], single: bool = True, more: Sequence[str] = ()) -> Self:
+        """Named by each input's stem, with `more` that no input stands for.
+
+        `target` is a folder or, if there is a `single` mesh, its file.
+        """
         files = cls(target, [])
         bare = [path.absolute().parent / path.stem for path in inputs]
         uses = Counter(bare)
@@ -68,10 +72,15 @@ class MeshFiles:
             for name, path in zip(bare, inputs, strict=True)
         ]
         files.stems = dict(zip(map(str, inputs), short_names(names), strict=True))
+        files._add(list(more))
         if names_a_mesh(target):
-            if len(inputs) != 1 or not single:
+            if len(files.stems) != 1 or not single:
                 raise UserError(f"--output {target} is one file, and there will be several meshes. Name a folder.")
-            files.folder, files.suffix, files.stems = target.parent, target.suffix, {str(inputs[0]): target.stem}
+            files.folder, files.suffix, files.stems = (
+                target.parent,
+                target.suffix,
+                dict.fromkeys(files.stems, target.stem),
+            )
         return files
 
     def add_between(self, first: str, second: str, index: int) -> str:
@@ -79,6 +88,13 @@ class MeshFiles:
         name = f"blend {index} of {first} and {second}"
         self.stems[name] = f"{self.stems[first]}-to-{self.stems[second]}-{index:02}"
         return name
+
+    def _add(self, names: list[str]) -> None:
+        taken = {stem.casefold() for stem in self.stems.values()}
+        stems = dict(zip(names, short_names(names), strict=True))
+        if both := [stem for stem in stems.values() if stem.casefold() in taken]:
+            raise UserError(f"Two meshes would be called {some(both)}. Ask for them in separate commands.")
+        self.stems |= stems
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self.stems[name]}{self.suffix}"

@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from benchmarks.pictures import render_mesh
-from common.report.page import write_report
+from common.report.page import write_page, write_report
 from common.report.pictures import BLUE
 from common.report.turntable import Panel
 from tests.helpers import TINY, call, results
@@ -76,6 +76,17 @@ def test_a_mesh_looks_as_rays_see_it_and_turns_with_the_mouse(visit):
     assert np.abs(pixels(solid) - turned).mean() < 1 < np.abs(pixels(cloud) - before[1]).mean()
     solid.dblclick()
     np.testing.assert_array_equal(pixels(solid), before[0])
+
+
+def test_a_scan_is_drawn_over_its_mesh_in_its_own_colours_and_hidden_behind_it(visit):
+    ball, towards_eye = trimesh.creation.icosphere(3, 0.8), 0.8 * np.array([0.62, -0.62, 0.48])
+    panel = Panel.of_mesh("mesh", BLUE, ball.vertices, ball.faces)
+    panel = panel.with_dots(np.array([towards_eye, -towards_eye]), np.array([[255, 0, 0], [0, 255, 0]]))
+    write_page(Path("report.html"), "Fits", {"description": ""}, {}, {"scan": [panel]}, [HOSTILE])
+    page = visit("report.html")
+    drawn = pixels(page.locator("canvas"))
+    assert drawn[256, 256].tolist() == [255, 0, 0] and not (drawn == [0, 255, 0]).all(axis=2).any()
+    assert HOSTILE in page.inner_text("body")
 
 
 @pytest.mark.parametrize("name", TINY)

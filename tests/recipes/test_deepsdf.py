@@ -9,9 +9,11 @@ import trimesh
 from accelerate import Accelerator
 from scipy.spatial import cKDTree
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from trimesh.transformations import rotation_matrix
 
 from benchmarks.deepsdf import trainer
 from benchmarks.plain_deepsdf import PlainDecoder, plain_step
+from benchmarks.scans import error
 from common import draws
 from common.state import TrainState
 from recipes import deepsdf
@@ -136,6 +138,22 @@ def test_a_scan_from_one_side_is_completed(trained, unseen):
     assert mesh.volume == pytest.approx(unseen.volume, rel=0.25)
 
 
+def test_a_turned_noisy_scan_with_strays_is_followed_and_its_row_gives_its_shape_again(trained, unseen):
+    random, turned = np.random.default_rng(0), unseen.copy().apply_transform(rotation_matrix(2, [1, 2, 0], SHIFT))
+    points = random.normal(trimesh.sample.sample_surface(turned, 4000, seed=0)[0], 0.003 * turned.extents.max())
+    np.save("scan.npy", np.vstack([points, random.normal(SHIFT + 4 * SCALE, 1, (60, 3))]))
+    assert error(predicted(trained, "scan.npy", resolution=96), turned, 2000) < 0.12  # The points are 0.24 % off.
+    assert "poor fit" not in Path("out/report.html").read_text()
+    call(deepsdf, "predict", "--run", trained, "--output", "again", generate__codes="out/fits.csv")
+    assert gap(turned, trimesh.load_mesh("again/scan.ply")) < 0.012
+    assert gap(turned, predicted(trained, "scan.npy", scan__method="original")) > 0.05
+
+
+def test_a_scan_of_something_else_gets_a_warning(trained):
+    np.save("ring.npy", trimesh.sample.sample_surface(trimesh.creation.torus(1, 0.15), 600, seed=0)[0])
+    assert "warning: ring is a poor fit" in call(deepsdf, "predict", "--run", trained, "--input", "ring.npy")
+
+
 def test_a_blend_passes_from_one_input_to_the_other(trained, unseen):
     unseen.export("a.stl")
     unseen.copy().apply_scale(2).export("b.stl")
@@ -147,7 +165,7 @@ def test_a_blend_passes_from_one_input_to_the_other(trained, unseen):
 
 def test_without_input_the_training_shapes_come_back_in_their_own_units(trained, prepared):
     call(deepsdf, "predict", "--run", trained, "--output", "out")
-    paths = sorted(Path("out").iterdir())
+    paths = sorted(Path("out").glob("*.ply"))
     assert len(paths) == 11
     for path in paths[:3]:
         assert (
@@ -162,7 +180,7 @@ def test_inputs_of_one_name_do_not_replace_each_other_or_themselves(trained, uns
         Path(name).parent.mkdir(exist_ok=True)
         unseen.export(name)
     call(deepsdf, "predict", "--run", trained, "--input", *inputs, "--output", "out", fit__steps=1)
-    assert len(list(Path("out").iterdir())) == 3
+    assert len(list(Path("out").glob("*.ply"))) == 3
     assert "replace the input" in refusal(deepsdf, "predict", "--run", trained, "--input", inputs[0], "--output", "x")
 
 

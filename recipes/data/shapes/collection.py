@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -20,6 +21,7 @@ from common.files import require_writable, visible_files, write_json, written_el
 from common.spec import Location, RunSpec
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.meshes import MESH_SUFFIXES
+from recipes.data.shapes.alignment import ALIGNMENT_FILE, Alignment
 from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us
 from recipes.data.shapes.toy_shapes import write_toy_shapes
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
@@ -44,6 +46,8 @@ class ShapeSpec(RunSpec):
     """The meshes that prepared data was made from, for scores that its own files do not allow."""
     prepared_samples: int = Field(default=500_000, ge=100, le=20_000_000)
     """Signed distances that `prepare` stores for each mesh."""
+    align: bool = False
+    """The meshes are turned any way, and `prepare` turns them alike."""
     generated_shapes: NonNegativeInt = 0
     """Without `data`, learn from this many generated shapes."""
     memory_gb: NonNegativeFloat | None = None
@@ -69,6 +73,9 @@ class ShapeSet:
         self.folder = (output or cache.resolve() / "prepared") if self.is_raw else self.data
         if not self.is_raw and (self.data / UNFINISHED).exists():
             raise UserError(f"{self.data} is only partly prepared. Run the same prepare command again to finish it.")
+        self._alignment_file = self.folder / ALIGNMENT_FILE
+        if spec.align and not self.is_raw and not self._alignment_file.exists():
+            raise UserError(f"align: {self.data} was prepared without it. Set `data` to the meshes, or unset align.")
         meshes = self.data if self.is_raw else spec.true_meshes
         if meshes and not meshes.is_dir():
             log.warning(f"true_meshes: there is no folder {meshes}. Scoring goes on without it.")
@@ -85,9 +92,10 @@ class ShapeSet:
             return shapes
         processes, num_samples = PartialState(), self.spec.prepared_samples
         share = list(dict.fromkeys(shapes))[processes.process_index :: processes.num_processes]
-        own = [shape for shape in share if not shape.is_prepared(num_samples)]
+        alignment = self._alignment() if self.spec.align else None
+        own = [shape for shape in share if not shape.is_prepared(num_samples, alignment.stamp if alignment else 0)]
         with written_elsewhere([shape.files() for shape in own], was_prepared_by_us):
-            unusable = dict(gather_object(_prepare_all(own, num_samples, processes.is_main_process)))
+            unusable = dict(gather_object(_prepare_all(own, num_samples, alignment, processes.is_main_process)))
         for problem in unusable.values():
             log.warning(f"Skipping {problem}")
         usable = [shape for shape in shapes if shape.name not in unusable]
@@ -163,6 +171,22 @@ class ShapeSet:
                 "Check `data`, or take them out of the split."
             )
         return shapes
+
+    def _alignment(self) -> Alignment:
+        """That of the training shapes. It is made once, so that shapes which come later are turned as these were."""
+        if not self._alignment_file.exists() and self._scores_other_data():
+            raise UserError(
+                f"align: {self._alignment_file} is missing, so other data cannot be turned as the training shapes "
+                "were. Run prepare on the training data with this --run first."
+            )
+        PartialState().wait_for_everyone()
+        if PartialState().is_main_process and not self._alignment_file.exists():
+            Alignment.of_meshes([shape.mesh for shape in self.train if shape.mesh]).save(self._alignment_file)
+        PartialState().wait_for_everyone()
+        return Alignment.read(self._alignment_file)
+
+    def _scores_other_data(self) -> bool:
+        return self.folder != self._alignment_file.parent
 
     def _splitter(self) -> Splitter[Shape]:
         return shape_splitter(self.spec, self.train, self.test, self.past)
@@ -268,18 +292,28 @@ def _data_folder(spec: ShapeSpec, cache: Path) -> Path:
     return spec.data
 
 
-def _prepare_all(shapes: Sequence[Shape], num_samples: int, show: bool) -> list[tuple[str, str]]:
+def _prepare_all(
+    shapes: Sequence[Shape], num_samples: int, alignment: Alignment | None, show: bool
+) -> list[tuple[str, str]]:
     """Returns the name and the problem of each unusable mesh."""
     if not shapes:
         return []
     from joblib import Parallel, delayed
 
+    turns: list[tuple[np.ndarray, int] | tuple[()]] = [()] * len(shapes)
+    if alignment:
+        with progress("Turning", len(shapes), show=show) as advance:
+            for index, shape in enumerate(shapes):
+                assert shape.mesh
+                turns[index] = alignment.rotation_of_mesh(shape.mesh), alignment.stamp
+                advance(shape.name)
+    jobs = (delayed(shape.prepare)(num_samples, *turn) for shape, turn in zip(shapes, turns, strict=True))
     workers = min(cores_per_process(), len(shapes))
     setup = os.getpid(), cores_per_process() // workers
     pool = Parallel(workers, return_as="generator", batch_size=1, initializer=start_worker, initargs=setup)
     unusable = []
     with progress("Preparing", len(shapes), show=show) as advance:
-        for shape, problem in zip(shapes, pool(delayed(shape.prepare)(num_samples) for shape in shapes), strict=True):
+        for shape, problem in zip(shapes, pool(jobs), strict=True):
             unusable += [(shape.name, problem)] if problem else []
             advance(shape.name)
     return unusable

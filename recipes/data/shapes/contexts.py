@@ -12,8 +12,15 @@ from common.metrics import Surface
 from recipes.data.clouds import read_geometry, require_volume
 from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import draw_samples
+from recipes.data.shapes.scanned import Scan
 from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.tasks import TaskSpec, frame_of
+
+
+def context_of(scan: Scan, spec: TaskSpec, max_points: int) -> tuple[Tensor, Frame]:
+    """[P, 4] rows of a scan in the model's frame, and the frame that took them there from the scan's."""
+    frame = frame_of(spec, scan.points)
+    return torch.from_numpy(np.pad(frame.normalize(scan.points[:max_points]), ((0, 0), (0, 1)))).float(), frame
 
 
 def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:

@@ -39,7 +39,7 @@ class Observations:
 
 def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, normalized: bool) -> Observations:
     """Read a sample file, a mesh or a cloud. The arguments are the spec keys of those names."""
-    if _is_sample_file(path):
+    if is_sample_file(path):
         return Observations.of_samples(read_samples(path), None if normalized else _frame_of_sample_file(path))
     geometry, random = read_geometry(path), np.random.default_rng(0)
     partial = partial or viewpoint is not None
@@ -60,22 +60,32 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
     frame = Frame() if normalized else Frame.around(points)
     kept = random.permutation(len(points))[:NUM_POINTS]
     points, normals = frame.normalize(points[kept]), None if geometry.normals is None else geometry.normals[kept]
-    groups = [_rows(points, 0, 0), _within_reach(points, random)]
-    if viewpoint is not None:
-        towards_eye = frame.normalize(np.array(viewpoint)) - points
-        towards_eye /= np.linalg.norm(towards_eye, axis=1, keepdims=True).clip(min=1e-12)
-        normals = _fitted_normals(points) if normals is None else normals
-        normals = normals * np.where((normals * towards_eye).sum(axis=1, keepdims=True) < 0, -1, 1)
-        # The sensor saw through this space, so it is empty.
-        groups.append(_rows(points + random.uniform(0.02, 1, (len(points), 1)) * towards_eye, 0, np.inf))
-    elif normals is not None:
-        normals = _outward(points, normals)
-    if normals is not None:
-        groups.append(np.vstack([_rows(points + eta * normals, eta, eta) for eta in (NORMAL_STEP, -NORMAL_STEP)]))
+    groups = [bounds(points, 0, 0), _within_reach(points, random)]
+    eye = None if viewpoint is None else frame.normalize(np.array(viewpoint))
+    groups += what_sides_tell(Surface(points, outward_normals(Surface(points, normals), eye)), eye, random)
     return Observations(groups, frame, frame_is_a_guess=not normalized)
 
 
-def _is_sample_file(path: Path) -> bool:
+def outward_normals(cloud: Surface, eye: np.ndarray | None) -> np.ndarray | None:
+    """As far as the cloud's own normals, or the place of its sensor, tell."""
+    if eye is None:
+        return None if cloud.normals is None else _outward(cloud.points, cloud.normals)
+    normals = _fitted_normals(cloud.points) if cloud.normals is None else cloud.normals
+    return normals * np.where((normals * (eye - cloud.points)).sum(axis=1, keepdims=True) < 0, -1, 1)
+
+
+def what_sides_tell(cloud: Surface, eye: np.ndarray | None, random: np.random.Generator) -> list[np.ndarray]:
+    """Groups of rows beside the surface, for a cloud with outward normals or a known sensor."""
+    points, groups = cloud.points, []
+    if eye is not None:  # The sensor saw through this space, so it is empty.
+        towards_eye = (eye - points) / np.linalg.norm(eye - points, axis=1, keepdims=True).clip(min=1e-12)
+        groups.append(bounds(points + random.uniform(0.02, 1, (len(points), 1)) * towards_eye, 0, np.inf))
+    if (normals := cloud.normals) is not None:
+        groups.append(np.vstack([bounds(points + eta * normals, eta, eta) for eta in (NORMAL_STEP, -NORMAL_STEP)]))
+    return groups
+
+
+def is_sample_file(path: Path) -> bool:
     if path.suffix.lower() != ".npz":
         return False
     with reading(path, "a sample file or point cloud"), Archive(path) as arrays:
@@ -89,7 +99,7 @@ def _frame_of_sample_file(path: Path) -> Frame | None:
     return None
 
 
-def _rows(points: np.ndarray, lowest: np.ndarray | float, highest: np.ndarray | float) -> np.ndarray:
+def bounds(points: np.ndarray, lowest: np.ndarray | float, highest: np.ndarray | float) -> np.ndarray:
     return np.column_stack([points, np.broadcast_to(lowest, len(points)), np.broadcast_to(highest, len(points))])
 
 
@@ -99,7 +109,7 @@ def _within_reach(points: np.ndarray, random: np.random.Generator) -> np.ndarray
 
     places = random.choice(points, NUM_POINTS) + random.normal(0, 0.05, (NUM_POINTS, 3))
     reach = cKDTree(points).query(places)[0]
-    return _rows(places, -reach, reach)
+    return bounds(places, -reach, reach)
 
 
 def _fitted_normals(points: np.ndarray) -> np.ndarray:

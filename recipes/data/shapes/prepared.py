@@ -60,7 +60,8 @@ class Shape:
         if not path.exists():
             return Frame.around(read_mesh(self.mesh).vertices) if self.mesh else None
         with reading(path, "normalisation parameters"), Archive(path) as arrays:
-            return Frame(arrays["offset"].astype(np.float64).reshape(3), float(arrays["scale"].item()))
+            rotation = arrays["rotation"].astype(np.float64).reshape(3, 3) if "rotation" in arrays else None
+            return Frame(arrays["offset"].astype(np.float64).reshape(3), float(arrays["scale"].item()), rotation)
 
     def solid(self) -> Solid | None:
         """The true shape in the unit sphere; None if only samples of it are left."""
@@ -77,7 +78,7 @@ class Shape:
         """Points on the true surface, in the unit sphere; None if there is neither a file of them nor a mesh."""
         if (path := self.file("SurfaceSamples")).exists() and (frame := self.frame()):
             cloud = read_cloud(path)
-            return Surface(frame.normalize(cloud.points), cloud.normals)
+            return Surface(frame.normalize(cloud.points), None if cloud.normals is None else frame.turn(cloud.normals))
         solid = self.solid()
         return solid.surface(SURFACE_POINTS, np.random.default_rng(0)) if solid else None
 
@@ -90,11 +91,11 @@ class Shape:
             )
         return np.random.default_rng(0).permutation(surface.points)
 
-    def is_prepared(self, num_samples: int) -> bool:
-        """Whether all its files were made, from the mesh as it is now."""
+    def is_prepared(self, num_samples: int, alignment: int = 0) -> bool:
+        """Whether all its files were made, from the mesh as it is now and by the `alignment` of that stamp."""
         try:
             with Archive(self.file("NormalizationParameters")) as arrays:
-                current = arrays["source"].tolist() == self._source(num_samples)
+                current = arrays["source"].tolist() == self._source(num_samples, alignment)
             self.check()
             Archive(self.file("Solids")).close()
         except Exception:  # Whatever is wrong with it, it is made again.
@@ -102,28 +103,32 @@ class Shape:
         surface = self.file("SurfaceSamples")
         return current and surface.exists() and surface.stat().st_size > SURFACE_POINTS * 6 * 8
 
-    def prepare(self, num_samples: int) -> str | None:
+    def prepare(self, num_samples: int, rotation: np.ndarray | None = None, alignment: int = 0) -> str | None:
         """Write its files. Returns what is wrong with the mesh, if it is unusable."""
         assert self.mesh
         random = np.random.default_rng(zlib.crc32(self.name.rpartition("/")[2].encode(errors="replace")))
         try:
-            mesh, source = read_mesh(self.mesh), self._source(num_samples)
+            mesh, source = read_mesh(self.mesh), self._source(num_samples, alignment)
             with reading(self.mesh, "a mesh"):
-                frame = Frame.around(mesh.vertices)
+                frame = Frame.around(mesh.vertices, rotation)
                 solid = Solid.of_any_mesh(frame.normalize(mesh.vertices), mesh.faces)
                 rows, surface = draw_samples(solid, num_samples, random), solid.surface(SURFACE_POINTS, random)
         except UserError as error:
             return str(error)
-        self._save("NormalizationParameters", offset=frame.offset, scale=[frame.scale], source=[])  # Under way.
+        parameters = {"offset": frame.offset, "scale": [frame.scale]} | (
+            {} if rotation is None else {"rotation": rotation}
+        )
+        self._save("NormalizationParameters", **parameters, source=[])  # Under way.
         self._save("SdfSamples", pos=rows[rows[:, 3] >= 0], neg=rows[rows[:, 3] < 0])
         self._save("Solids", vertices=solid.vertices, shell=solid.shell, boundary=solid.boundary, sheets=solid.sheets)
-        write_ply(self.file("SurfaceSamples"), frame.restore(surface.points), normals=surface.normals)
-        self._save("NormalizationParameters", offset=frame.offset, scale=[frame.scale], source=source)
+        normals = surface.normals if rotation is None else surface.normals @ rotation
+        write_ply(self.file("SurfaceSamples"), frame.restore(surface.points), normals=normals)
+        self._save("NormalizationParameters", **parameters, source=source)
         return None
 
-    def _source(self, num_samples: int) -> list[int]:
+    def _source(self, num_samples: int, alignment: int) -> list[int]:
         assert self.mesh
-        return [self.mesh.stat().st_size, self.mesh.stat().st_mtime_ns, num_samples]
+        return [self.mesh.stat().st_size, self.mesh.stat().st_mtime_ns, num_samples, *filter(None, [alignment])]
 
     def _save(self, kind: str, **arrays: object) -> None:
         with atomic(self.file(kind)) as file:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.checkpoints import Checkpoint
+from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import require_writable, write_json
-from common.spec import read_settings
+from common.spec import Spec, make_spec, read_settings
 from common.tracking import Row
 from recipes.data.splits import as_split
 from recipes.legacy import pickles
-from recipes.legacy.deepsdf.specs import decoder_settings, to_specs
+from recipes.legacy.deepsdf.specs import decoder_settings, read_spec, to_specs
 from recipes.models.deepsdf import DecoderSpec, first_mix
 
 FOLDERS = ("ModelParameters", "OptimizerParameters", "LatentCodes")
@@ -35,6 +35,15 @@ RENAMES = (
 def experiment_of(path: Path) -> Path:
     """The experiment folder that `path` is, or is a checkpoint file of."""
     return path.resolve().parents[1] if path.resolve().parent.name in FOLDERS else path
+
+
+def open_experiment(spec_type: type[Spec], location: str | Path) -> tuple[Spec, Checkpoint] | None:
+    """The spec and the checkpoint of an experiment's folder or of one of its files; None if it is neither."""
+    path = Path(location).expanduser()
+    specs = experiment_of(path) / "specs.json"
+    if not specs.is_file() or CheckpointFolder(path / "checkpoints").steps():
+        return None
+    return make_spec(spec_type, read_spec(specs) or {}, [], specs), read_checkpoint(path)
 
 
 def rename_weights(theirs: dict[str, Tensor]) -> dict[str, Tensor]:

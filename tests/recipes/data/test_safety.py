@@ -11,6 +11,7 @@ import torch
 from common.errors import UserError
 from recipes import metasdf
 from recipes.data.clouds import read_geometry, read_rows
+from recipes.data.naming import short_names
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.transforms import read_cameras
 from recipes.data.shapes import ifnet
@@ -23,7 +24,6 @@ from recipes.legacy import metasdf as their_metasdf
 from recipes.legacy import nerf as their_nerf
 from recipes.legacy import sceneflow as their_sceneflow
 from recipes.models.metasdf import InnerSpec
-from recipes.outputs.naming import short_names
 from tests.helpers import RunsCode, refusal
 from tests.recipes.data.test_captures import POSE
 from tests.recipes.data.test_variants import saved

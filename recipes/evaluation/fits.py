@@ -1,0 +1,95 @@
+"""How well a predicted mesh explains its input, where there is no ground truth."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from common.report.turntable import Panel
+from recipes.data.meshes import Frame
+from recipes.data.shapes.scanned import Scan
+from recipes.models.scans.shape_prior import ShapePrior
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+NUM_POINTS = 5000
+NEAR = 0.01
+"""An inlier lies within this share of the mesh's longest side, or within three times the scan's noise."""
+MIN_INLIERS, MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_UNUSUALNESS, MIN_SEEN = 0.6, 0.015, 0.017, 2.7, 0.2
+GREY = (205, 205, 205)
+
+
+@dataclass
+class Fit:
+    """One predicted shape. Its scores are the columns of fits.csv."""
+
+    frame: Frame
+    """From the input's own units to the model's."""
+    code: Tensor | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
+    has_mesh: bool = False
+
+    def towards(self, other: "Fit", share: float) -> tuple[Tensor, Frame]:
+        assert self.code is not None
+        assert other.code is not None
+        return self.code.cpu().lerp(other.code.cpu(), share), self.frame.towards(other.frame, share)
+
+    def measure(self, scan: Scan, mesh: "Trimesh", noise: float = 0.0, unrefined: "Trimesh | None" = None) -> "Fit":
+        """Set a mesh beside its scan, both in the model's frame. `unrefined` is the model's own shape."""
+        from matplotlib import colormaps
+        from scipy.spatial import cKDTree
+        from trimesh.sample import sample_surface
+
+        if not len(mesh.faces):
+            return self
+        points, side = scan.points[:NUM_POINTS], mesh.extents.max()
+        distances, near = distances_to(mesh, points), max(NEAR * side, 3 * noise)
+        inliers, gaps = np.mean(distances < near), cKDTree(scan.points).query(sample_surface(mesh, 2000, seed=0)[0])[0]
+        reach = max(0.05 * side, 2 * np.median(cKDTree(scan.points).query(points, 2)[0][:, 1]))
+        self.scores |= {
+            "distance": distances.mean() / self.frame.scale,
+            "distance_percent": 100 * distances.mean() / side,
+            "inlier_share": inliers * (1 - scan.num_strays / max(1, scan.num_read)),
+            "points_left_out": scan.num_strays,
+            "seen_share": np.mean(gaps < reach),
+        }
+        if inliers < MIN_INLIERS or distances.mean() > MAX_DISTANCE * side:
+            self.doubts.append(f"its points lie {distances.mean() / side:.1%} of its size from the mesh")
+        if scan.num_strays > 0.3 * scan.num_read:
+            self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
+        if self.scores["seen_share"] < MIN_SEEN:
+            self.doubts.append(f"only {self.scores['seen_share']:.0%} of the mesh has points near it")
+        if unrefined is not None and len(unrefined.faces):
+            off = distances_to(unrefined, points).mean() / np.ptp(points, axis=0).max()
+            self.scores["model_distance_percent"] = 100 * off
+            if np.sqrt(max(0, off**2 - (distances.mean() / side) ** 2)) > MAX_MODEL_DISTANCE:
+                self.doubts.append(f"the model's own shape lies {off:.1%} of the scan's size from it")
+        view, colours = Frame.around(np.vstack([mesh.vertices, points])), colormaps["turbo"](distances / (2 * near))
+        panel = Panel.of_mesh("mesh", GREY, view.normalize(mesh.vertices), mesh.faces)
+        dotted = panel.with_dots(view.normalize(points), 255 * colours[:, :3])
+        self.panels, dotted.label = [dotted, panel], f"input: dark blue on the mesh, red {200 * near / side:.0f} % off"
+        return self
+
+    def rate_code(self, prior: ShapePrior, judged: bool = False) -> "Fit":
+        """Only a code that was fitted under the `prior` can be `judged` by it."""
+        assert self.code is not None
+        unusualness = prior.unusualness(self.code)
+        self.scores |= {"code_norm": self.code.norm().item(), "code_unusualness": unusualness}
+        if judged and unusualness > MAX_UNUSUALNESS:
+            self.doubts.append(f"its code is {unusualness:.1f} standard deviations from the training shapes' mean")
+        return self
+
+
+FIT_CLASSES = (Fit, Frame, Panel)
+
+
+def distances_to(mesh: "Trimesh", points: np.ndarray) -> np.ndarray:
+    """[N] exact distances to the triangles."""
+    import igl
+
+    vertices, faces = np.array(mesh.vertices, np.float64), np.array(mesh.faces, np.int64)
+    return np.sqrt(igl.point_mesh_squared_distance(np.array(points, np.float64), vertices, faces)[0])
