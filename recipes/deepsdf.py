@@ -470,7 +470,7 @@ def predict_without_prior(run: Run[Spec]) -> None:
     scans = {name: require_scan(Path(name), spec.scan, spec.viewpoint) for name in fitting.to_do}
     for name in fitting.remaining():
         mesh, noise = surface_of(scan := scans.pop(name), None, spec.resolution)
-        fitting[name] = files.write_mesh(name, mesh, Fit(scan.frame).measure(scan, mesh, noise))
+        fitting[name] = files.write_mesh(name, mesh, Fit(scan.frame).measure(scan, mesh, noise, whole=True))
     files.finish(fitting.gather())
 
 

@@ -341,7 +341,7 @@ def fit(
     mesh.vertices = frame.restore(mesh.vertices)
     if spec.scan.detail and len(mesh.faces):
         mesh, noise = surface_of(scan, field_of_mesh(mesh, bound_around(scan.points)), spec.resolution)
-    return mesh, Fit(scan.frame).measure(scan, mesh, noise, unrefined)
+    return mesh, Fit(scan.frame).measure(scan, mesh, noise, unrefined, whole=True)
 
 
 def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":

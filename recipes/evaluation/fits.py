@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 NUM_POINTS = 5000
 NEAR = 0.01
 """An inlier lies within this share of the mesh's longest side, or within three times the scan's noise."""
-MIN_INLIERS, MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_UNUSUALNESS, MIN_SEEN = 0.6, 0.015, 0.017, 2.7, 0.2
+MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_NOISE = 0.015, 0.017, 0.012
+"""Shares of the longest side. Unseen shapes of a trained kind lay within 0.012 of their codes', others beyond 0.026."""
+MIN_INLIERS, MIN_SEEN, MIN_SEEN_WHOLE, MAX_UNUSUALNESS = 0.6, 0.2, 0.65, 2.7
 GREY = (205, 205, 205)
 
 
@@ -38,8 +40,13 @@ class Fit:
         assert other.code is not None
         return self.code.cpu().lerp(other.code.cpu(), share), self.frame.towards(other.frame, share)
 
-    def measure(self, scan: Scan, mesh: "Trimesh", noise: float = 0.0, unrefined: "Trimesh | None" = None) -> "Fit":
-        """Set a mesh beside its scan, both in the model's frame. `unrefined` is the model's own shape."""
+    def measure(
+        self, scan: Scan, mesh: "Trimesh", noise: float = 0.0, unrefined: "Trimesh | None" = None, whole: bool = False
+    ) -> "Fit":
+        """Set a mesh beside its scan, both in the model's frame.
+
+        `unrefined` is the model's own shape. `whole` says that the method cannot complete a partial scan.
+        """
         from matplotlib import colormaps
         from scipy.spatial import cKDTree
         from trimesh.sample import sample_surface
@@ -48,21 +55,27 @@ class Fit:
             return self
         points, side = scan.points[:NUM_POINTS], mesh.extents.max()
         distances, near = distances_to(mesh, points), max(NEAR * side, 3 * noise)
-        inliers, gaps = np.mean(distances < near), cKDTree(scan.points).query(sample_surface(mesh, 2000, seed=0)[0])[0]
-        reach = max(0.05 * side, 2 * np.median(cKDTree(scan.points).query(points, 2)[0][:, 1]))
+        inliers, tree = np.mean(distances < near), cKDTree(scan.points)
+        gaps = tree.query(sample_surface(mesh, 2000, seed=0)[0])[0]
+        spacings = tree.query(points, 4)[0][:, 3]
+        # A thin shell around an open scan is all near the points, but has twice the area that they stand for.
+        area = len(scan.points) * np.pi / 3 * np.mean(np.minimum(spacings, 0.3 * side) ** 2)
+        seen = min(np.mean(gaps < max(0.05 * side, np.median(spacings))), area / mesh.area)
         self.scores |= {
             "distance": distances.mean() / self.frame.scale,
             "distance_percent": 100 * distances.mean() / side,
             "inlier_share": inliers * (1 - scan.num_strays / max(1, scan.num_read)),
             "points_left_out": scan.num_strays,
-            "seen_share": np.mean(gaps < reach),
+            "seen_share": seen,
         }
         if inliers < MIN_INLIERS or distances.mean() > MAX_DISTANCE * side:
             self.doubts.append(f"its points lie {distances.mean() / side:.1%} of its size from the mesh")
+        if noise > MAX_NOISE * side:
+            self.doubts.append(f"its noise is {noise / side:.1%} of its size, which hides thin parts")
         if scan.num_strays > 0.3 * scan.num_read:
             self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
-        if self.scores["seen_share"] < MIN_SEEN:
-            self.doubts.append(f"only {self.scores['seen_share']:.0%} of the mesh has points near it")
+        if seen < (MIN_SEEN_WHOLE if whole else MIN_SEEN):
+            self.doubts.append(f"its points cover only {seen:.0%} of the mesh")
         if unrefined is not None and len(unrefined.faces):
             off = distances_to(unrefined, points).mean() / np.ptp(points, axis=0).max()
             self.scores["model_distance_percent"] = 100 * off

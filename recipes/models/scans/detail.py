@@ -37,7 +37,7 @@ class Detailed:
         return values / lengths.clip(min=0.5), gradients / lengths[:, None]
 
 
-def follow(base: SplineField, points: np.ndarray, normals: np.ndarray | None) -> Detailed:
+def follow(base: SplineField, points: np.ndarray, normals: np.ndarray | None, least_noise: float = 0.0) -> Detailed:
     """`points` are in random order. `normals` need only be rough: they say which side is out in the first rounds."""
     spacing, num_checks = spacing_of(points), max(1, len(points) // 10)
     field = Detailed(base, SplineField(np.zeros((3, 3, 3), np.float32), base.bound), math.inf)
@@ -45,7 +45,7 @@ def follow(base: SplineField, points: np.ndarray, normals: np.ndarray | None) ->
         distances, outward = field.distances(points)
         # The last round but one is the first to use the points that measure the noise. Half their variance is taken
         # to be the fit's own.
-        noise = max(MIN_NOISE, 1.04 * np.median(np.abs(distances[:num_checks])))
+        noise = max(MIN_NOISE, 0.65 * least_noise, 1.04 * np.median(np.abs(distances[:num_checks])))
         noise = field.noise if index == NUM_ROUNDS - 1 else float(noise)
         used = slice(num_checks if index < NUM_ROUNDS - 2 else 0, None)
         distances, outward = distances[used], outward[used].astype(np.float32)

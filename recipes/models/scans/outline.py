@@ -31,12 +31,12 @@ class Dipoles:
     """[N, 3] outward normals, times the area that each point stands for."""
 
     @classmethod
-    def of_cloud(cls, places: np.ndarray, normals: np.ndarray | None) -> "Dipoles":
+    def of_cloud(cls, places: np.ndarray, normals: np.ndarray | None, noise: float = 0.0) -> "Dipoles":
         """Time and memory grow with the square of the number of places: see `representatives`."""
         points = torch.from_numpy(places).float()
         moments, homogeneous = torch.zeros_like(points), F.pad(points, (0, 1), value=1)
         cubes, fifths = torch.empty(2, len(points), len(points))  # Powers of the inverse distances.
-        for width in WIDTHS:
+        for width in (width for width in WIDTHS if width >= min(2 * noise, WIDTHS[0])):
             for part, cube, fifth in zip(points.split(64), cubes.split(64), fifths.split(64), strict=True):
                 inverse = torch.threshold_(_inverse_distances(part, points, 2e-3).neg_(), -1 / width, 0).neg_()
                 torch.mul(torch.pow(inverse, 3, out=cube), inverse.square_(), out=fifth)
@@ -84,11 +84,11 @@ class Dipoles:
         return SplineField(gaussian_filter(cells * (2 * bound / (len(cells) - 2)), 2.5, output=np.float32), bound)
 
 
-def representatives(points: np.ndarray, count: int) -> np.ndarray:
+def representatives(points: np.ndarray, count: int, noise: float) -> np.ndarray:
     """At most `count` places, evenly spread, in the middle of the band that noise makes of a surface."""
     from scipy.spatial import cKDTree
 
-    tree, places = cKDTree(points), _spread(points, 3 * count)
+    tree, places = cKDTree(points), _spread(points, 3 * count, noise)
     for _ in range(2):
         # Each moves onto the plane of its smallest patch that is flat, or else of its flattest.
         waiting, flattest, moved = np.arange(len(places)), np.full(len(places), SHAPELESS), places.copy()
@@ -104,11 +104,11 @@ def representatives(points: np.ndarray, count: int) -> np.ndarray:
             flattest[waiting[better]] = thickness[better]
             waiting = waiting[thickness > FLAT]
         places = moved
-    return _spread(places, count)
+    return _spread(places, count, 2 * noise)
 
 
-def _spread(points: np.ndarray, count: int) -> np.ndarray:
-    width = 0.01
+def _spread(points: np.ndarray, count: int, width: float) -> np.ndarray:
+    width = max(width, 0.01)
     while (excess := len((cells := cells_of(points, width))[0]) / count) > 1:
         width *= max(1.03, excess**0.5)
     return cell_means(points, cells[1])

@@ -10,7 +10,7 @@ from recipes.models.meshing import extract_mesh
 from recipes.models.scans.detail import Detailed, follow
 from recipes.models.scans.outline import Dipoles, representatives
 from recipes.models.scans.splines import SplineField
-from recipes.models.scans.thinning import pieces_of, spacing_of
+from recipes.models.scans.thinning import heavy_noise_of, pieces_of, spacing_of
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -31,21 +31,21 @@ def bound_around(points: np.ndarray) -> float:
 
 def surface_of(scan: Surface, prior: SplineField | None, resolution: int) -> tuple["Trimesh", float]:
     """The mesh and the scan's noise, for points in random order that lie in about the unit sphere."""
-    base, normals = prior, scan.normals
+    base, normals, noise = prior, scan.normals, heavy_noise_of(scan.points)
     if prior is None or len(scan.points) >= DENSE:
-        dipoles = _outline(scan, NUM_DIPOLES if prior else NUM_DIPOLES_ALONE)
+        dipoles = _outline(scan, NUM_DIPOLES if prior else NUM_DIPOLES_ALONE, noise)
         patches, share = _patches_over_holes(prior, scan.points, dipoles) if prior else (np.empty((0, 3)), 0.0)
         if prior and len(patches) and share < MOSTLY_WHOLE:
             places = np.vstack([dipoles.points.numpy(), patches])
             known = None if normals is None else np.vstack([_normals_at(scan, dipoles), prior.normals(patches)])
-            dipoles = Dipoles.of_cloud(places, known)
+            dipoles = Dipoles.of_cloud(places, known, noise)
             base = _blended(dipoles.enclosed(prior.bound), prior.halved(), scan.points, patches)
         elif not len(patches):
             base = dipoles.enclosed(bound_around(scan.points))
         if normals is None and base is not prior:
             normals = dipoles.normals_at(scan.points)
     assert base is not None
-    field = follow(base, scan.points, normals)
+    field = follow(base, scan.points, normals, noise)
     return without_crumbs(mesh_of_field(field, base.bound, resolution), scan.points), field.noise
 
 
@@ -86,9 +86,9 @@ def without_crumbs(mesh: "Trimesh", points: np.ndarray) -> "Trimesh":
     return mesh
 
 
-def _outline(scan: Surface, count: int) -> Dipoles:
-    places = representatives(scan.points, count)
-    return Dipoles.of_cloud(places, None if scan.normals is None else _normals_at(scan, places))
+def _outline(scan: Surface, count: int, noise: float) -> Dipoles:
+    places = representatives(scan.points, count, noise)
+    return Dipoles.of_cloud(places, None if scan.normals is None else _normals_at(scan, places), noise)
 
 
 def _normals_at(scan: Surface, places: np.ndarray | Dipoles) -> np.ndarray:

@@ -39,3 +39,19 @@ def spacing_of(points: np.ndarray) -> float:
 
     count = min(6, len(points) - 1)
     return float(np.median(cKDTree(points).query(points[:2000], count + 1)[0][:, -1]) * np.sqrt(np.pi / count))
+
+
+def heavy_noise_of(points: np.ndarray) -> float:
+    """The noise of a cloud in which it exceeds the spacing, so that small patches are not flat. Otherwise 0."""
+    from scipy.spatial import cKDTree
+
+    tree, noise, size = cKDTree(points), 0.0, 12
+    while size <= min(800, len(points) / 40):
+        patches = points[tree.query(points[:1000], size)[1]]
+        spreads = np.linalg.svd(patches - patches.mean(axis=1, keepdims=True), compute_uv=False) / size**0.5
+        is_flat = np.median(spreads[:, 2] / spreads[:, 1].clip(min=1e-12)) < 0.5
+        noise = 0.0 if is_flat and size == 12 else float(np.median(spreads[:, 2]))
+        if is_flat:
+            break
+        size *= 2
+    return noise
