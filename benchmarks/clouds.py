@@ -2,7 +2,8 @@
 
 python -m benchmarks.clouds DEEPSDF_RUN METASDF_RUN [--picture FILE]
 
-Both runs must have been trained from raw meshes with the same splits. Each cloud goes the way that `predict` takes.
+Both runs must have been trained from raw meshes with the same splits. Each cloud goes the way that `predict` takes
+with scan.method=original.
 """
 
 import argparse

@@ -10,6 +10,7 @@ from common.report.turntable import Panel
 from recipes.data.meshes import Frame
 from recipes.data.shapes.scanned import Scan
 from recipes.models.scans.shape_prior import ShapePrior
+from recipes.models.scans.surface import DENSE
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -19,7 +20,9 @@ NEAR = 0.01
 """An inlier lies within this share of the mesh's longest side, or within three times the scan's noise."""
 MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_NOISE = 0.015, 0.017, 0.012
 """Shares of the longest side. Unseen shapes of a trained kind lay within 0.012 of their codes', others beyond 0.026."""
-MIN_INLIERS, MIN_SEEN, MIN_SEEN_WHOLE, MAX_UNUSUALNESS = 0.6, 0.2, 0.65, 2.7
+MIN_INLIERS, MIN_SEEN, MAX_UNUSUALNESS = 0.6, 0.2, 2.7
+MIN_SEEN_OF_WHOLE = (0.65, 0.88)
+"""For a sparse scan and for a dense one."""
 GREY = (205, 205, 205)
 
 
@@ -74,7 +77,7 @@ class Fit:
             self.doubts.append(f"its noise is {noise / side:.1%} of its size, which hides thin parts")
         if scan.num_strays > 0.3 * scan.num_read:
             self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
-        if seen < (MIN_SEEN_WHOLE if whole else MIN_SEEN):
+        if seen < (MIN_SEEN_OF_WHOLE[len(scan.points) >= DENSE] if whole else MIN_SEEN):
             self.doubts.append(f"its points cover only {seen:.0%} of the mesh")
         if unrefined is not None and len(unrefined.faces):
             off = distances_to(unrefined, points).mean() / np.ptp(points, axis=0).max()
