@@ -168,8 +168,8 @@ class Spec(ShapeSpec):
     @property
     def fits_robustly(self) -> bool:
         """`paper` and the originals' specs are known by the original's way to fit: from zero, at its learning rate."""
-        as_original = self.normalized or (self.fit.start, self.fit.lr, self.fit.squared) == ("zero", 5e-3, False)
-        return self.scan.method == "robust" or (self.scan.method == "auto" and not as_original)
+        as_original = (self.fit.start, self.fit.lr, self.fit.squared) == ("zero", 5e-3, False)
+        return self.scan.is_robust(self.normalized or (as_original and not self.align))
 
 
 def loss_terms(
@@ -332,8 +332,7 @@ def fit(spec: Spec, model: ShapeSpace, seen: Observations, num_steps: int) -> tu
         losses.append(chunks.retry(partial(backward, draw(step, spec.fit.samples)), spec.fit.samples))
         optimizer.step()
     shift, scale = pose.detach()[:3].cpu().double().numpy(), pose[3].exp().item()
-    frame = Frame(seen.frame.offset + shift / seen.frame.scale, seen.frame.scale * scale)
-    return code.detach(), frame, torch.stack(losses).tolist()
+    return code.detach(), seen.frame.then(Frame(shift, scale)), torch.stack(losses).tolist()
 
 
 def field_of(model: ShapeSpace, code: Tensor) -> SignedDistance:
@@ -449,9 +448,8 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     fits = fitting.gather()
     known |= {name: fits[first].towards(fits[second], share) for name, (first, second, share) in blends.items()}
 
-    meshing = Results[Fit](
-        run, "Meshing", list(known), model, [*inputs, *filter(None, [spec.generate.codes])], FIT_CLASSES
-    )
+    sources = [*inputs, spec.generate.codes] if spec.generate.codes else inputs
+    meshing = Results[Fit](run, "Meshing", list(known), model, sources, FIT_CLASSES)
     for name in meshing.remaining():
         code, frame = known[name]
         mesh = mesh_of(spec, model, code, spec.resolution)

@@ -132,8 +132,7 @@ class Spec(TaskSpec):
     @property
     def fits_robustly(self) -> bool:
         """`paper` and the originals' specs are known by `true_frame`."""
-        as_original = self.normalized or self.true_frame
-        return self.scan.method == "robust" or (self.scan.method == "auto" and not as_original)
+        return self.scan.is_robust(self.normalized or (self.true_frame and not self.align))
 
     @property
     def uses_batch_statistics(self) -> bool:

@@ -21,6 +21,7 @@ NEAR = 0.01
 MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_NOISE = 0.015, 0.017, 0.012
 """Shares of the longest side. Unseen shapes of a trained kind lay within 0.012 of their codes', others beyond 0.026."""
 MIN_INLIERS, MIN_SEEN, MAX_UNUSUALNESS = 0.6, 0.2, 2.7
+MIN_POINTS, MIN_DEPTH = 50, 0.015
 MIN_SEEN_OF_WHOLE = (0.65, 0.88)
 """For a sparse scan and for a dense one."""
 GREY = (205, 205, 205)
@@ -73,6 +74,11 @@ class Fit:
         }
         if inliers < MIN_INLIERS or distances.mean() > MAX_DISTANCE * side:
             self.doubts.append(f"its points lie {distances.mean() / side:.1%} of its size from the mesh")
+        spreads = np.linalg.svd(points - points.mean(axis=0), compute_uv=False)
+        if len(points) < MIN_POINTS:
+            self.doubts.append(f"it has only {len(points)} points")
+        elif spreads[2] < MIN_DEPTH * spreads[0]:
+            self.doubts.append("its points lie nearly in one plane")
         if noise > MAX_NOISE * side:
             self.doubts.append(f"its noise is {noise / side:.1%} of its size, which hides thin parts")
         if scan.num_strays > 0.3 * scan.num_read:

@@ -13,6 +13,7 @@ from common.files import is_own, require_writable, write_bytes
 from common.markup import spreadsheet
 from common.report.page import write_page
 from common.spec import Settings
+from recipes.data.listing import FITS_TABLE
 from recipes.data.shapes.codes import POSE_COLUMNS
 from recipes.evaluation.fits import Fit
 from recipes.outputs.meshes import MeshFiles
@@ -28,7 +29,7 @@ class FitFiles:
     def __init__(self, meshes: MeshFiles, settings: Settings, advice: str) -> None:
         """Refuses now what could not be written later. `advice` follows each warning."""
         self.settings, self.advice = settings.model_dump(mode="json"), advice
-        self.meshes, self.table = meshes.check(), meshes.folder / "fits.csv"
+        self.meshes, self.table = meshes.check(), meshes.folder / FITS_TABLE
         self.page = meshes.folder / ("fits.html" if (meshes.folder / "spec.json").exists() else "report.html")
         require_writable(self.table, self.page)
 

@@ -12,9 +12,14 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.scans import error
 from recipes import SPECS, deepsdf, metasdf
-from recipes.data.meshes import read_mesh, write_ply
+from recipes.data.clouds import GEOMETRY_SUFFIXES
+from recipes.data.listing import list_inputs
+from recipes.data.meshes import Frame, read_mesh, write_ply
 from recipes.data.shapes.codes import read_codes
+from recipes.data.shapes.observations import Observations
 from recipes.data.shapes.prepared import Shape
+from recipes.data.shapes.scanned import Scan
+from recipes.evaluation.fits import Fit
 from tests.helpers import TINY, call, refusal, results
 
 RING = trimesh.creation.torus(30, 12, 64, 64).apply_translation([5e5, 4e6, 90])
@@ -48,6 +53,21 @@ def test_one_cloud_becomes_a_mesh_without_training(with_normals):
     exact = trimesh.proximity.closest_point_naive(mesh, points[:-1:10])[1].mean()
     assert float(row["distance"]) == pytest.approx(exact, rel=0.2)
     assert 0.97 < float(row["inlier_share"]) < 1
+
+
+def test_a_table_of_fits_is_no_input_and_a_few_points_are_no_evidence():
+    Path("scans").mkdir()
+    np.save("scans/few.npy", RING.vertices[::131])
+    Path("scans/fits.csv").write_text("name,distance\n")
+    assert list_inputs([Path("scans")], GEOMETRY_SUFFIXES) == [Path("scans/few.npy")]
+    assert "it has only 32 points" in Fit(Frame()).measure(Scan(np.load("scans/few.npy")), RING).doubts
+
+
+def test_a_fit_keeps_the_turn_of_an_aligned_sample_file(small):
+    spec, model = deepsdf.load_run(small)
+    frame = Frame(np.ones(3), 2.0, Rotation.from_rotvec([1, 2, 3]).as_matrix())
+    found = deepsdf.fit(spec, model, Observations.of_samples((np.full((9, 4), 0.01),), frame), 1)[1]
+    np.testing.assert_allclose(found.restore(np.eye(3)), frame.restore(np.eye(3)))
 
 
 def test_without_a_model_only_predict_on_enough_points_works():

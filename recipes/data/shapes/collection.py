@@ -76,6 +76,8 @@ class ShapeSet:
         self._alignment_file = self.folder / ALIGNMENT_FILE
         if spec.align and not self.is_raw and not self._alignment_file.exists():
             raise UserError(f"align: {self.data} was prepared without it. Set `data` to the meshes, or unset align.")
+        if not (spec.align or self.is_raw) and self._alignment_file.exists():
+            log.warning(f"{self.data} was prepared with align. Set align=true here too, so that inputs are turned.")
         meshes = self.data if self.is_raw else spec.true_meshes
         if meshes and not meshes.is_dir():
             log.warning(f"true_meshes: there is no folder {meshes}. Scoring goes on without it.")

@@ -20,6 +20,8 @@ from recipes.data.shapes.tasks import TaskSpec, frame_of
 def context_of(scan: Scan, spec: TaskSpec, max_points: int) -> tuple[Tensor, Frame]:
     """[P, 4] rows of a scan in the model's frame, and the frame that took them there from the scan's."""
     frame = frame_of(spec, scan.points)
+    if spec.context == "dense":
+        log.warning("This model learnt from dense samples, and is given points on the surface alone.")
     return torch.from_numpy(np.pad(frame.normalize(scan.points[:max_points]), ((0, 0), (0, 1)))).float(), frame
 
 

@@ -34,11 +34,14 @@ class ScanSpec(Settings):
 
     method: Literal["auto", "robust", "original"] = "auto"
     """robust uses the keys below. original is the paper's way, which trusts every point and takes the cloud as it
-    lies. auto is original for normalized inputs, for the spec paper and for the originals' specs, else robust."""
+    lies. auto is original for normalized inputs, and unless `align` for the spec paper and the originals' specs."""
     drop_strays: bool = True
     """Leave out lone points, haze and clumps that lie apart."""
     detail: bool = True
     """Follow the points beyond what the model can express, and leave the model the holes."""
+
+    def is_robust(self, as_original: bool) -> bool:
+        return self.method == "robust" or (self.method == "auto" and not as_original)
 
 
 class PosedScanSpec(ScanSpec):

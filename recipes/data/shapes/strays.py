@@ -24,7 +24,9 @@ def find_strays(points: np.ndarray) -> np.ndarray:
 
 
 def _size(points: np.ndarray) -> float:
-    return 2 * float(np.quantile(np.linalg.norm(points - np.median(points, axis=0), axis=1), 0.8))
+    """About the width of the cloud, if up to half of it lies anywhere else."""
+    median, most = np.quantile(np.linalg.norm(points - np.median(points, axis=0), axis=1), [0.5, 0.8])
+    return 2 * float(min(most, 2 * median))
 
 
 def _strays(centred: np.ndarray, cell: float) -> np.ndarray:
@@ -32,8 +34,7 @@ def _strays(centred: np.ndarray, cell: float) -> np.ndarray:
 
     first, cell_of = cells_of(centred, cell) if cell else (np.arange(0), np.arange(0))
     if len(first) < 4 * NEIGHBOURS:  # Too few to tell a surface from haze.
-        radii = np.linalg.norm(centred, axis=1)
-        return (radii > 4 * np.quantile(radii, 0.8)) & (cell > 0)
+        return (np.linalg.norm(centred, axis=1) > 2 * CELLS * cell) & (cell > 0)
     points = centred[first]
     gaps, neighbours = cKDTree(points).query(points, NEIGHBOURS + 1)
     spacing, patches = gaps[:, 1:].mean(axis=1), points[neighbours]
@@ -59,7 +60,8 @@ def _in_clumps(points: np.ndarray, spacing: np.ndarray, thickness: np.ndarray, s
     areas = np.bincount(pieces, spacing.clip(max=2 * usual) ** 2)
     thicknesses = np.bincount(pieces, thickness) / np.bincount(pieces)
     like_surface = thicknesses < max(FLAT, 1.2 * thicknesses[areas.argmax()])
-    accepted = like_surface & (areas >= LARGE * areas.max())
+    # In a sparse scan nothing looks flat. A piece that does not is kept only for lying near.
+    accepted = (areas == areas.max()) | ((thicknesses < FLAT) & (areas >= LARGE * areas.max()))
     reach = NEAR * np.ptp(points[accepted[pieces]], axis=0).max()
     while len(waiting := np.flatnonzero((like_surface & ~accepted)[pieces])):
         near = cKDTree(points[accepted[pieces]]).query(points[waiting], distance_upper_bound=reach)[0] < reach

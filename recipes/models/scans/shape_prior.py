@@ -56,9 +56,10 @@ class Candidates:
         return Candidates(*(getattr(self, field.name)[index] for field in fields(self)))
 
 
-def kernel(points: Tensor, others: Tensor) -> Tensor:
+def kernel(points: Tensor, others: Tensor, exact: bool = True) -> Tensor:
     """[..., N, M] covariances of each coordinate of the deformation: a sum of Matérn kernels."""
-    gaps = torch.cdist(points, others) * 3**0.5
+    mode = "donot_use_mm_for_euclid_dist" if exact else "use_mm_for_euclid_dist"
+    gaps = torch.cdist(points, others, compute_mode=mode) * 3**0.5
     return torch.stack([size**2 * (1 + gaps / width) * (-gaps / width).exp() for width, size in DEFORMATIONS]).sum(0)
 
 
@@ -200,10 +201,10 @@ class ShapePrior:
             jacobian = torch.cat([by_pose, by_code @ self._root], dim=2) * (binding / scale)[..., None]
             by_move = slopes * (binding / scale)[..., None]
             variances = (TAILS * noise**2 + errors**2) / (TAILS + 1)
-            gram = jacobian @ jacobian.mT + direct * (by_move @ by_move.mT) + mirrored * (by_move * mirror @ by_move.mT)
-            # The last term outweighs the rounding of the others, which could leave the sum without a root.
-            diagonal = variances + 1e-5 * gram.diagonal(dim1=1, dim2=2)
-            root = torch.linalg.cholesky(gram.double() + diagonal.double().diag_embed())
+            bending = direct * (by_move @ by_move.mT) + mirrored * (by_move * mirror @ by_move.mT)
+            # The last term outweighs the rounding of `bending`, which could leave the sum without a root.
+            diagonal = variances + 1e-4 * bending.diagonal(dim1=1, dim2=2)
+            root = torch.linalg.cholesky(jacobian.double() @ jacobian.double().mT + bending + diagonal.diag_embed())
             if step == num_steps:
                 break
             explained = (jacobian[..., 7:] @ deviations[..., None])[..., 0] + (by_move * moves).sum(dim=-1)
@@ -232,7 +233,9 @@ class ShapePrior:
 
         def deformed(points: np.ndarray) -> np.ndarray:
             places = found.anchoring.place(found.poses.taken_back(torch.from_numpy(points).float()))[0]
-            return plain(points + torch.cat([kernel(part, anchors) @ pulls for part in places.split(64)]).numpy())
+            return plain(
+                points + torch.cat([kernel(part, anchors, exact=False) @ pulls for part in places.split(64)]).numpy()
+            )
 
         field = SplineField.through(plain, 16, bound).finer(deformed, lambda _, x: np.abs(x) < 1.4 * self.band)
         return field.finer(deformed, lambda _, x: np.abs(x) < min(0.05, self.band))

@@ -46,6 +46,16 @@ def test_a_clump_close_by_is_left_out_even_if_it_has_most_of_the_points(clump, w
     assert found[:5000].mean() < 0.01
 
 
+@pytest.mark.parametrize(
+    ("count", "clump", "width"), [(5000, 4000, 0.05), (5000, 4000, 9), (300, 80, 0.15), (300, 20, 0.15)]
+)
+@pytest.mark.parametrize("distance", [40, 300])
+def test_far_strays_may_be_nearly_half_of_the_points(count, clump, width, distance):
+    found = find_strays(np.vstack([ring(count), np.random.default_rng(0).normal([distance, 9, 9], width, (clump, 3))]))
+    assert found[count:].all()
+    assert found[:count].mean() <= 0.01
+
+
 @pytest.mark.parametrize("share", [0.01, 0.3])
 def test_haze_is_left_out(share):
     random = np.random.default_rng(0)

@@ -132,6 +132,12 @@ def test_a_search_that_is_off_leaves_its_part_of_the_pose(prior, free):
     assert changed == free
 
 
+def test_points_that_all_but_coincide_can_be_fitted(prior):
+    rows = scan_of_balls(torch.zeros(4), 9)[1].rows()[:200] * 1e-3 + torch.tensor([0.9, 0, 0, 0, 0])
+    found = prior.fit(rows, free_axes(True, True, True), 10, True, np.random.default_rng(0))
+    assert prior.distances(prior.code_of(found)[0], found.poses.place(rows[:, :3])[0]).abs().max() < 0.02
+
+
 def test_modes_and_samples_have_the_spread_of_the_training_codes(prior):
     _, values, directions = np.linalg.svd((prior.codes - prior.codes.mean(dim=0)).numpy())
     step = (prior.along_mode(0, 2) - prior.along_mode(0, -2)).numpy()
