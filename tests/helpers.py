@@ -37,6 +37,7 @@ decoder_lr: {kind: step, initial: 2e-3, interval: 3}
 checkpoint_every: 4
 fit: {steps: 4, samples: 64}
 resolution: 16
+scan: {method: original}
 """
 TINY["metasdf"] = """
 steps: 12
@@ -54,6 +55,7 @@ inner: {steps: 2, lr: 1e-3, divisor: 40}
 lr: 1e-4
 checkpoint_every: 4
 resolution: 12
+scan: {method: original}
 """
 TINY["nerf"] = """
 steps: 12

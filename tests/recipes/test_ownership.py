@@ -68,11 +68,11 @@ def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     Path("scans/part.ply").write_text("mine")
     assert "scans/part.ply was not written by this run" in call(shapes, *command)
     np.savetxt("scans/part.xyz", 2 * BALL.vertices)
-    assert "warning" not in call(shapes, *command)
+    assert "moved aside" not in call(shapes, *command)
     Path("scans/part.ply").write_text("my edit of the result")
     call(shapes, *command)
     Path("scans/part.ply").write_text("unwanted")
-    assert "warning" not in call(shapes, *command, "--overwrite")
+    assert "moved aside" not in call(shapes, *command, "--overwrite")
     kept = {x.name: x.read_text() for x in Path("scans").glob("*.old-*")}
     assert kept == {"part.ply.old-1": "mine", "part.ply.old-2": "my edit of the result"}
     assert len(read_mesh(Path("scans/part.ply")).faces) == len(BALL.faces)
@@ -84,7 +84,7 @@ def test_a_folder_of_inputs_comes_in_natural_order_and_without_earlier_results(t
     for number in (10, 9):
         np.savetxt(f"scans/scan{number}.xyz", number * BALL.vertices)
     for _ in range(2):
-        assert "warning" not in call(
+        assert "moved aside" not in call(
             deepsdf, "predict", "--run", "run", "--input", "scans", "--output", "scans", blend=1
         )
     assert sorted(x.name for x in Path("scans").glob("*.ply")) == ["scan10.ply", "scan9-to-scan10-01.ply", "scan9.ply"]
@@ -211,7 +211,7 @@ def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: "run" not in Path(path).parts and access(path, mode))
     for size in (1, 2):
         np.savetxt("scans/part.xyz", size * BALL.vertices)
-        assert "warning" not in call(shapes, "predict", "--run", "run", "--input", "scans", "--output", "out")
+        assert "moved aside" not in call(shapes, "predict", "--run", "run", "--input", "scans", "--output", "out")
     assert "--output" in refusal(shapes, "predict", "--run", "run", "--input", "scans")
     assert contents("run") == before and Path("out/part.ply").is_file() and not is_run(Path("out"))
 

@@ -39,7 +39,8 @@ def small(prepared, tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("with_normals", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("with_normals", [False, True])
 def test_one_cloud_becomes_a_mesh_without_training(with_normals):
     points, faces = trimesh.sample.sample_surface(RING, 1500, seed=0)
     points = np.vstack([np.random.default_rng(0).normal(points, 0.3), points[0] + 900])

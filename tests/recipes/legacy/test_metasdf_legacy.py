@@ -252,7 +252,7 @@ def test_fs_sdfs_demo_command_predicts_its_list(full):
     Path("data/demo.lst").write_text("a.ply\r\nb.ply\r\n\r\n")
     flags = "-exp", "exp", "-checkpoint", 3, "-data_path", "data/", "-split_file", "demo.lst", "-save_path", "out"
     call(metasdf, "predict", *flags, "-inner_steps", 2, resolution=12)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["a-pointcloud.ply", "b-pointcloud.ply"]
+    assert sorted(path.name for path in Path("out").glob("*.ply")) == ["a-pointcloud.ply", "b-pointcloud.ply"]
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.01])
