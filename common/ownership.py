@@ -32,7 +32,7 @@ def is_run(folder: Path) -> bool:
     signs = {
         "spec.json": rb'"provenance": \{\s*"recipe"',
         "checkpoints/step-*/state.json": rb'"format_version"[\s\S]*"crc32"',
-        "report.html": rb"\.turntable:not\(:has",
+        "report.html": rb"<title>[^<]*: [\s\S]*\.turntable:not\(:has",  # A page beside predictions has no colon.
         "train.log": rb"(?m)^[\d :,-]{23} INFO (Meshes: |Flow: |Video: |Images and depths: |Training to step \d+ on )",
     }
     for pattern, sign in signs.items():

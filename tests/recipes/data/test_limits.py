@@ -33,7 +33,8 @@ PLY = "ply\nformat binary_little_endian 1.0\nelement vertex {}\nproperty float x
 
 
 def refused(recipe, *args):
-    with Job(recipe.__file__, args, before=partial(cap_memory, 400)) as job:
+    megabytes = 2000 if "a.feather" in args else 400  # Arrow's threads reserve address space. Its file holds 3,000.
+    with Job(recipe.__file__, args, before=partial(cap_memory, megabytes)) as job:
         assert job.wait(60) == [2], job.printed
         assert job.printed.count("error: ") == 1 and "Traceback" not in job.printed
         return job.printed
@@ -58,7 +59,7 @@ def archive(name, **members):
 
 def packed_zeros():
     batch = pyarrow.record_batch({axis: np.zeros(1 << 20, np.float32) for axis in "xyz"})
-    feather.write_feather(pyarrow.Table.from_batches([batch] * 48), "a.feather", chunksize=1 << 20)
+    feather.write_feather(pyarrow.Table.from_batches([batch] * 256), "a.feather", chunksize=1 << 20)
 
 
 @pytest.mark.parametrize(
