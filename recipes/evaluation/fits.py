@@ -93,7 +93,7 @@ class Fit:
         view, colours = Frame.around(np.vstack([mesh.vertices, points])), colormaps["turbo"](distances / (2 * near))
         panel = Panel.of_mesh("mesh", GREY, view.normalize(mesh.vertices), mesh.faces)
         dotted = panel.with_dots(view.normalize(points), 255 * colours[:, :3])
-        self.panels, dotted.label = [dotted, panel], f"input: dark blue on the mesh, red {200 * near / side:.0f} % off"
+        self.panels, dotted.label = [dotted, panel], f"input by error: red is {200 * near / side:.0f} %"
         return self
 
     def rate_code(self, prior: ShapePrior, judged: bool = False) -> "Fit":

@@ -89,6 +89,7 @@ def test_a_scan_is_drawn_over_its_mesh_in_its_own_colours_and_hidden_behind_it(v
     assert HOSTILE in page.inner_text("body")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(name, tiny_spec, visit):
     recipe = import_module(f"recipes.{name}")
