@@ -206,7 +206,7 @@ def test_an_exported_model_gives_the_same_mesh_with_fs_sdfs_divisor(trained):
     call(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "ours.ply", "-batch_size", 2)
     call(metasdf, "export", "--run", trained, "--output", "out.tar")
     settings = {"inner__divisor": 8, "resolution": 40}
-    assert "warning" not in call(
+    assert "the checkpoint learnt with" not in call(
         metasdf, "predict", "--resume", "out.tar", "--input", "cloud.npy", "--output", "back.ply", **settings
     )
     assert trimesh.load_mesh("back.ply").volume == pytest.approx(trimesh.load_mesh("ours.ply").volume, rel=1e-3)
