@@ -248,6 +248,8 @@ def test_each_recipe_is_shared_without_paths_and_gives_the_same_results(name, ti
     inputs = {"nerf": [], "sceneflow": ["--input", "cloud.xyz", "moved.xyz"]}.get(name, ["--input", "cloud.xyz"])
     call(recipe, "predict", "--run", "run", *inputs, "--output", "ours")
     call(recipe, "predict", "--resume", "hf://me/model", *inputs, "--output", "theirs")
+    for folder in ("ours", "theirs"):  # The page lists the settings, whose paths differ.
+        Path(folder, "report.html").unlink(missing_ok=True)
     assert contents("ours") == contents("theirs") != {}
     assert "/path/to/" in refusal(recipe, "evaluate", "--resume", "model", "--run", "lost")
     if name != "metasdf":  # Its data and splits are DeepSDF's, and its scores take long.
