@@ -166,7 +166,7 @@ def test_a_forks_experiment_gives_meshes(real_data):
         deepsdf, "predict", "--resume", real_data / "deepsdf_experiment/round_cross", "--output", "out", resolution=32
     )
     assert "geom_dimension is not used" in printed
-    meshes = [trimesh.load_mesh(path) for path in sorted(Path("out").iterdir())]
+    meshes = [trimesh.load_mesh(path) for path in sorted(Path("out").glob("*.ply"))]
     assert len(meshes) == 20
     assert all(mesh.is_watertight and 0.1 < mesh.volume < 8 for mesh in meshes)
 
