@@ -33,6 +33,14 @@ class Property:
 
 def read_ply(content: bytes) -> tuple[np.ndarray, Polygons]:
     """[V, 3] vertices, or [V, 6] with their normals, and the faces. `content` is what `mesh_files.checked` returns."""
+    found = read_elements(content)
+    vertex = found["vertex"]
+    names = ["x", "y", "z", *(["nx", "ny", "nz"] if {"nx", "ny", "nz"} <= vertex.keys() else [])]
+    return np.column_stack([np.asarray(vertex[name]) for name in names]), _faces(found)
+
+
+def read_elements(content: bytes) -> dict[str, Columns]:
+    """The columns of each element, by names in lower case. `vertex` is among them, and has x, y and z."""
     header, _, body = content.partition(b"end_header")
     order, elements = _layout(header.decode(errors="replace").lower())
     if order and not body.lstrip(b" \r").startswith(b"\n"):
@@ -56,8 +64,7 @@ def read_ply(content: bytes) -> tuple[np.ndarray, Polygons]:
     vertex = found.get("vertex", {})
     if not {*"xyz"} <= vertex.keys():
         raise ValueError("its vertices have no x, y and z" if vertex else "it has no points")
-    names = ["x", "y", "z", *(["nx", "ny", "nz"] if {"nx", "ny", "nz"} <= vertex.keys() else [])]
-    return np.column_stack([np.asarray(vertex[name]) for name in names]), _faces(found)
+    return found
 
 
 def _layout(header: str) -> tuple[str, list[tuple[str, int, list[Property]]]]:

@@ -20,6 +20,7 @@ from recipes.data.photos.colmap_folders import MODEL_FILES, find_models, read_la
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import with_masks
+from recipes.data.photos.points import point_files
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 
@@ -169,9 +170,10 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
 
 
 def prepare_capture(capture: Capture, output: Path | None) -> None:
-    """The `prepare` command. Given an `output`, it writes the cameras as they are used, for any layout."""
+    """The `prepare` command. Given an `output`, it writes the cameras and points as they are used, for any layout."""
     log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
     if output:
-        require_writable(file := output if output.suffix.lower() == ".json" else output / "transforms.json")
+        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
+        require_writable(file, *point_files(file) if capture.points else ())
         transforms.write_transforms(file, capture, file.resolve().parent)
         log.info(f"Cameras: {file}")

@@ -1,7 +1,7 @@
 """COLMAP's models as captures, and the poses of bare photos. pycolmap itself runs in another process."""
 
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,11 @@ from common.console import log
 from common.errors import UserError, some
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.colmap_process import ask_colmap, require_pycolmap
-from recipes.data.photos.colmap_worker import MATCHING_SIDE, MAX_EXHAUSTIVE, MIN_PHOTOS, Posed
+from recipes.data.photos.colmap_worker import MATCHING_SIDE, MAX_EXHAUSTIVE, MIN_PHOTOS, Described, Posed
 from recipes.data.photos.image_files import Header, Orientation, read_header, read_image, read_lens_tags
 from recipes.data.photos.listing import photos_in
-from recipes.data.photos.views import Capture, Finder, View, describing, report_missing
+from recipes.data.photos.points import checked_points, renamed, split_by_view
+from recipes.data.photos.views import Capture, Finder, Points, View, describing, report_missing
 
 __all__ = ["MATCHING_SIDE", "MAX_EXHAUSTIVE", "MIN_PHOTOS", "capture_of", "find_poses", "read_colmap", "read_models"]
 
@@ -23,37 +24,52 @@ READ_BY_COLMAP = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}
 """Formats, and the suffix under which it knows each. It is given copies of other photos."""
 
 
+@dataclass(frozen=True)
+class Model:
+    photos: list[Posed]
+    points: Points | None
+    """Its `seen_in` goes by COLMAP's names of the photos."""
+
+    @classmethod
+    def of(cls, described: Described) -> "Model":
+        with np.load(described["points"]) as arrays:
+            seen_in = split_by_view([x["name"] for x in described["photos"]], arrays["counts"], arrays["seen"])
+            return cls(described["photos"], checked_points(arrays["positions"], arrays["colors"], seen_in))
+
+
 def read_colmap(listing: Path, images: Path) -> Capture:
     """`listing` is a model's `cameras.bin` or `cameras.txt`, and `images` the folder of its photos."""
     return capture_of(read_models([listing])[listing], listing.parent, images)
 
 
-def read_models(listings: list[Path]) -> dict[Path, list[Posed]]:
-    """The photos that each model places. The first must be readable; another that is not is left out."""
+def read_models(listings: list[Path]) -> dict[Path, Model]:
+    """The first model must be readable; another that is not is left out."""
     with tempfile.TemporaryDirectory() as work:
         job, purpose = {"listings": list(map(str, listings))}, f"Reading {some(x.parent for x in listings)}"
         answers = ask_colmap(job, Path(work), purpose, "Check that the model is whole, or export it again.")
+        models = {x: Model.of(y) for x, y in zip(listings, answers, strict=True) if not isinstance(y, str)}
     if isinstance(answers[0], str):
         raise UserError(answers[0])
     for problem in (answer for answer in answers if isinstance(answer, str)):
         log.warning(f"{problem} That model is left out.")
-    return {listing: answer for listing, answer in zip(listings, answers, strict=True) if not isinstance(answer, str)}
+    return models
 
 
-def capture_of(model: list[Posed], source: Path, images: Path) -> Capture:
+def capture_of(model: Model, source: Path, images: Path) -> Capture:
     """The views of the model in the folder `source`, whose photos are in `images`."""
-    if not model:
+    if not model.photos:
         raise UserError(f"{source} places no photo. Run COLMAP again, or set `data` to the folder of the photos.")
     finder, views, missing = Finder(images), [], []
-    for photo in model:
+    for photo in model.photos:
         if path := finder.find(photo["name"]):
             views.append(_view(photo, source, path))
         else:
             missing.append(str(images / photo["name"]))
-    report_missing(source, missing, len(model), tolerated=True)
+    report_missing(source, missing, len(model.photos), tolerated=True)
     if unplaced := sorted(set(photos_in(images)) - {view.image for view in views}):
         log.warning(f"{source} has no pose for {some(path.name for path in unplaced)}, which are left out.")
-    return Capture(views)
+    names = {photo["name"]: photo["name"].replace("\\", "/") for photo in model.photos}
+    return Capture(views, points=renamed(model.points, names, views))
 
 
 def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) -> Capture:
@@ -70,9 +86,10 @@ def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) ->
         one_camera = len({header.size for header in headers.values()}) == 1
         job = {"folder": str(shown), "names": list(sources), "one_camera": one_camera, "threads": threads}
         advice = "Try again with fewer `threads`, or with fewer or smaller photos."
-        model = ask_colmap(job, Path(work), f"Finding the poses of the photos in {folder}", advice)
+        found = ask_colmap(job, Path(work), f"Finding the poses of the photos in {folder}", advice)
+        model = Model.of(found) if found else Model([], None)
     views = []
-    for posed in model:
+    for posed in model.photos:
         photo = sources[posed["name"]]
         view = _view(posed | {"name": photo.relative_to(folder).as_posix()}, folder, photo)
         views.append(replace(view, camera=Orientation(headers[photo].orientation.mirrored).of_camera(view.camera)))
@@ -83,7 +100,8 @@ def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) ->
         raise UserError(f"{message} Take sharp photos of a still, textured scene, overlapping widely as you walk.")
     if lost:
         log.warning(f"{message} They are left out.")
-    return Capture(sorted(views, key=lambda view: view.name))
+    names = {name: photo.relative_to(folder).as_posix() for name, photo in sources.items()}
+    return Capture(sorted(views, key=lambda view: view.name), points=renamed(model.points, names, views))
 
 
 def _show(photo: Path, header: Header, stem: Path) -> str:

@@ -10,7 +10,6 @@ from common.errors import reading, some
 from common.files import any_case, plain_name, write_json
 from recipes.data.photos import colmap
 from recipes.data.photos.colmap_files import PARTS
-from recipes.data.photos.colmap_worker import Posed
 from recipes.data.photos.views import Capture, Finder
 
 MODEL_HOMES = ("sparse", "colmap/sparse", ".")
@@ -35,14 +34,14 @@ def read_largest(folder: Path, listings: list[Path], downscale: int, record: Pat
     The choice is noted in `record`, and stands if `keep_poses`. A run without that note learnt from the first model.
     """
     models = colmap.read_models(listings)
-    chosen = max(models, key=lambda listing: len(models[listing]))
+    chosen = max(models, key=lambda listing: len(models[listing].photos))
     if len(listings) > 1:
         if keep_poses:
             name = _recorded(record)
             chosen = next((listing for listing in models if listing.parent.name == name), listings[0])
         elif PartialState().is_main_process:
             write_json(record, {"model": chosen.parent.name})
-        sizes = some(f"{listing.parent} places {len(model)} photos" for listing, model in models.items())
+        sizes = some(f"{listing.parent} places {len(model.photos)} photos" for listing, model in models.items())
         log.warning(
             f"COLMAP made several models: {sizes}. {chosen.parent} is used"
             f"{', as the run began with it' * keep_poses}. For another, set `data` to its folder in a new run."
@@ -61,7 +60,7 @@ def _recorded(record: Path) -> str | None:
         return json.loads(record.read_bytes())["model"]
 
 
-def _photo_folder(folder: Path, listing: Path, model: list[Posed], downscale: int) -> Path:
+def _photo_folder(folder: Path, listing: Path, model: colmap.Model, downscale: int) -> Path:
     """The nearest that has any of the model's photos: in `folder`, or above it as in `colmap/sparse/1`."""
     above = [*folder.absolute().parents[:3], *folder.resolve().parents[:3]]
     # Gaussian splatting's tools keep the model of the photos in `input` under `distorted`, and undistort into `images`.
@@ -70,6 +69,6 @@ def _photo_folder(folder: Path, listing: Path, model: list[Posed], downscale: in
     roots = [folder, *above] if inside_a_model else [folder]
     for candidate in (any_case(root, name) for root in roots for name in names):
         finder = Finder(candidate)
-        if candidate.is_dir() and any(finder.find(photo["name"]) for photo in model):
+        if candidate.is_dir() and any(finder.find(photo["name"]) for photo in model.photos):
             return candidate
     return next((path for root in roots if (path := any_case(root, "images")).is_dir()), folder)

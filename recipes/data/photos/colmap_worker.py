@@ -24,15 +24,18 @@ MIN_PHOTOS = 3
 
 Posed = dict[str, Any]
 """A photo's `name`, [4, 4] `camera_to_world` in OpenCV's axes, `depths`, `model`, `params`, `width` and `height`."""
+Described = dict[str, Any]
+"""A model's `photos`, and the NPZ file of its `points`. That has `positions`, `colors`, and the indices of the points
+that each photo observed: `counts` of them, one photo after another, in `seen`."""
 
 
-def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[list[Posed] | str]:
-    """For each `cameras.bin` or `cameras.txt`, the photos of its model or why it cannot be read."""
-    models: list[list[Posed] | str] = []
-    for listing in map(Path, listings):
+def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[Described | str]:
+    """For each `cameras.bin` or `cameras.txt`, its model or why it cannot be read."""
+    models: list[Described | str] = []
+    for index, listing in enumerate(map(Path, listings)):
         try:
             with reading(listing, "a COLMAP model, with `images` and `points3D` beside it"):
-                models.append(_posed(read_model(pycolmap, listing)))  # Only `_posed` finds that points3D is cut short.
+                models.append(describe(read_model(pycolmap, listing), work / f"points-{index}.npz"))
         except UserError as error:
             models.append(str(error))
     return models
@@ -40,7 +43,7 @@ def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[list[Pos
 
 def reconstruct(
     pycolmap: ModuleType, work: Path, folder: str, names: list[str], one_camera: bool, threads: int
-) -> list[Posed]:
+) -> Described | None:
     """The largest set of the photos that fit together."""
     database, limits = work / "features.db", {"num_threads": threads}
     mode = pycolmap.CameraMode.SINGLE if one_camera else pycolmap.CameraMode.AUTO
@@ -51,17 +54,27 @@ def reconstruct(
     pycolmap.extract_features(database, folder, names, mode, extraction_options=extraction)
     match = pycolmap.match_exhaustive if len(names) <= MAX_EXHAUSTIVE else pycolmap.match_sequential
     match(database, limits, verification_options={"ransac": {"random_seed": 0}})
-    options = {"num_threads": 1, "random_seed": 0, "min_model_size": MIN_PHOTOS, "extract_colors": False}
+    options = {"num_threads": 1, "random_seed": 0, "min_model_size": MIN_PHOTOS}
     models = pycolmap.incremental_mapping(database, folder, work, options).values()
-    return _posed(max(models, key=lambda model: model.num_reg_images())) if models else []
+    return describe(max(models, key=lambda model: model.num_reg_images()), work / "points.npz") if models else None
 
 
-def _posed(model: Any) -> list[Posed]:
-    photos = []
+def describe(model: Any, file: Path) -> Described:
+    """Writes the points to `file`. Raises ValueError if a photo observed a point that the model lacks."""
+    rows = np.fromiter(
+        ((key, point.xyz, point.color) for key, point in model.points3D.items()),
+        [("id", "u8"), ("position", "f8", 3), ("color", "u1", 3)],
+    )
+    rows = rows[rows["id"].argsort()]
+    known, photos, seen = rows["id"].copy(), [], [np.empty(0, np.int64)]
     for image in sorted((image for image in model.images.values() if image.has_pose), key=lambda image: image.name):
         pose, camera = np.linalg.inv(np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])), image.camera
-        points = np.array([model.point3D(seen.point3D_id).xyz for seen in image.get_observation_points2D()])
-        depths = (points.reshape(-1, 3) - pose[:3, 3]) @ pose[:3, 2].copy()
+        ids = np.array([x.point3D_id for x in image.get_observation_points2D()], np.uint64)
+        indices = known.searchsorted(ids)
+        if (indices == len(known)).any() or (known[indices] != ids).any():
+            raise ValueError(f"points3D lacks points that {image.name} observed, and may be cut short")
+        seen.append(np.unique(indices))
+        depths = (rows["position"][indices] - pose[:3, 3]) @ pose[:3, 2].copy()
         photos.append(
             {
                 "name": image.name,
@@ -73,7 +86,9 @@ def _posed(model: Any) -> list[Posed]:
                 "height": camera.height,
             }
         )
-    return photos
+    counts = np.array([len(x) for x in seen[1:]], np.int64)
+    np.savez(file, positions=rows["position"], colors=rows["color"], seen=np.concatenate(seen), counts=counts)
+    return {"photos": photos, "points": str(file)}
 
 
 def _end_with_the_parent() -> None:

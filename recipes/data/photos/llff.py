@@ -72,13 +72,13 @@ def _images_by_colmap(file: Path, rows: np.ndarray, folder: Path, photos: list[P
     # A copy in images_N may have another suffix than COLMAP saw.
     by_stem = {plain_name(photo.stem): photo for photo in photos}
     for listing, model in read_models(listings).items():
-        if len(model) < len(rows):
+        if len(model.photos) < len(rows):
             continue
-        theirs = np.array([photo["camera_to_world"] for photo in model])[:, :3]
+        theirs = np.array([photo["camera_to_world"] for photo in model.photos])[:, :3]
         order = _matching(matrices[..., 3], -matrices[..., 2], theirs[..., 3], theirs[..., 2])
         if order is None:
             continue
-        names = [Path(model[index]["name"].replace("\\", "/")) for index in order]
+        names = [Path(model.photos[index]["name"].replace("\\", "/")) for index in order]
         images = [by_stem.get(plain_name(name.stem), folder / name) for name in names]
         report_missing(file, [str(image) for image in images if image not in photos], len(images), tolerated=True)
         if unplaced := [photo.name for photo in photos if photo not in images]:

@@ -15,6 +15,7 @@ from common.files import write_json
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.image_files import image_size
 from recipes.data.photos.placement import origin_of
+from recipes.data.photos.points import read_points, write_points
 from recipes.data.photos.views import (
     MAX_CAMERA_BYTES,
     Capture,
@@ -35,17 +36,18 @@ Frame = dict[str, Any]
 
 def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     """From a file for each split. Of `val` and `test`, every `test_every`-th view is kept."""
-    splits = {}
+    splits, tops = {}, {}
     for split, file in files.items():
-        frames = _read(file)[1][:: 1 if split == "train" else test_every]
+        tops[split], frames = _read(file)
+        frames = frames[:: 1 if split == "train" else test_every]
         splits[split] = _views(file, frames, file.parent, 1, tolerated="sharpness" in frames[0])
     positions = np.stack([view.camera.position for view in splits["train"]])
     radii = np.linalg.norm(positions - origin_of(splits["train"]), axis=1)
     # Blender's near and far hold for its own rig, not for every capture that is saved in its layout.
     on_its_rig = bool(((radii > 3) & (radii < 5)).all()) and not frames[0].keys() & {"fl_x", "aabb_scale"}
-    return Capture(
-        splits["train"], splits.get("val", []), splits.get("test", []), BLENDER_BOUNDS if on_its_rig else None
-    )
+    bounds = BLENDER_BOUNDS if on_its_rig else None
+    points = read_points(files["train"], tops["train"], splits["train"])
+    return Capture(splits["train"], splits.get("val", []), splits.get("test", []), bounds, points=points)
 
 
 def read_transforms(file: Path, downscale: int, root: Path | None = None, only: set[str] | None = None) -> Capture:
@@ -63,7 +65,7 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None, only: 
             splits[split] = [view for view in views if view.name in names]
     held_out = {view.name for view in splits["val"] + splits["test"]}
     train = splits["train"] or [view for view in views if view.name not in held_out]
-    return Capture(train, splits["val"], splits["test"], bounds)
+    return Capture(train, splits["val"], splits["test"], bounds, points=read_points(file, top, views))
 
 
 def listed_images(file: Path) -> list[str]:
@@ -101,8 +103,8 @@ def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
 
 
 def write_transforms(file: Path, capture: Capture, root: Path) -> None:
-    """Write any capture as one such file, with paths that start at `root`."""
-    frames, content = {}, {}
+    """Write any capture as one such file, with photos' paths that start at `root`. Its points go beside it."""
+    frames, content, new_names = {}, {}, {}
     for split in SPLITS:
         names = []
         for view in getattr(capture, split):
@@ -118,10 +120,12 @@ def write_transforms(file: Path, capture: Capture, root: Path) -> None:
             frames[name] |= {"transform_matrix": [*camera.camera_to_world.tolist(), [0, 0, 0, 1]]}
             frames[name] |= {key: value for key, value in (("mask_path", mask), ("depths", view.depths)) if value}
             names.append(name)
+            new_names[view.name] = name
         if names and (capture.val or capture.test):
             content[f"{split}_filenames"] = names
     bounds = dict(zip(("near", "far"), capture.bounds or (), strict=False))
-    write_json(file, {**bounds, **content, "frames": list(frames.values())})
+    cloud = write_points(file, capture.points, new_names) if capture.points else {}
+    write_json(file, {**bounds, **cloud, **content, "frames": list(frames.values())})
 
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Frame]]:

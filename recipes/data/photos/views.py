@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from common.console import log
 from common.errors import UserError, some
 from common.files import plain_name
@@ -29,6 +31,18 @@ class View:
     """instant-ngp's kind of mask: an image that is anything but black where this one is to be ignored."""
 
 
+@dataclass(frozen=True, eq=False)
+class Points:
+    """The sparse cloud of structure from motion. It has at least one point, and all are finite."""
+
+    positions: np.ndarray
+    """[P, 3] float64, in the cameras' frame."""
+    colors: np.ndarray
+    """[P, 3] uint8."""
+    seen_in: dict[str, np.ndarray] = field(default_factory=dict)
+    """By a view's name, the indices of the points that it observed. Empty if the data does not tell."""
+
+
 @dataclass
 class Capture:
     train: list[View]
@@ -38,6 +52,7 @@ class Capture:
     """Near and far, where the format fixes them."""
     split_is_drawn: bool = False
     """Whether `holdout_every` chose the held-out views, rather than the data."""
+    points: Points | None = None
 
 
 @contextmanager

@@ -186,4 +186,5 @@ def test_bare_photos_of_any_format_are_placed_where_they_were_taken(photos):
     assert procrustes(places, [view.camera.position for view in views])[2] < 0.002
     found = np.stack([Fitted.of(view, 1, None).camera.camera_to_world[:, :3] * [1, -1, -1] for view in views])
     np.testing.assert_allclose(found[0].T @ found, axes[0].T @ axes, atol=0.03)
-    assert sorted(path.name for path in Path("run/prepared").iterdir()) == ["photos.json", "transforms.json"]
+    kept = ["photos.json", "transforms.json", "transforms.points.ply", "transforms.seen.npz"]
+    assert sorted(path.name for path in Path("run/prepared").iterdir()) == kept

@@ -149,7 +149,7 @@ def test_a_colmap_model_that_is_cut_short_is_refused(name):
         with_pycolmap("pycolmap.Reconstruction('data/sparse/0').write_binary('data/sparse/0')")
     file = Path("data/sparse/0", name)
     file.write_bytes(file.read_bytes()[:-24])
-    with pytest.raises(UserError, match="cut short" if name.endswith(".bin") else "ID 3 does not exist"):
+    with pytest.raises(UserError, match="cut short"):
         capture_of("data")
 
 
