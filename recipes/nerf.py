@@ -1,18 +1,19 @@
-"""NeRF (Mildenhall et al. 2020), FoV-NeRF (Deng et al. 2022) and a fast grid: new views of a scene from its photos.
+"""New views of a scene from its photos: Gaussian splats (Kerbl et al. 2023), a fast grid, NeRF and FoV-NeRF.
 
     accelerate launch recipes/nerf.py --spec demo
-    accelerate launch recipes/nerf.py --spec fast --set data=PHOTOS
-    accelerate launch recipes/nerf.py predict --run runs/nerf/fast
+    accelerate launch recipes/nerf.py --spec splats --set data=PHOTOS
+    accelerate launch recipes/nerf.py predict --run runs/nerf/splats
+    python recipes/nerf.py view --run runs/nerf/splats
     accelerate launch recipes/nerf.py --config configs/lego.txt
 
 A field gives a density and a colour at each point. Adding up the light along a pixel's ray gives that pixel's colour,
-and the field is trained until those match the photos.
+and the field is trained until those match the photos. Splats are drawn a whole view at a time instead.
 """
 
 # Axes: R rays, S samples along a ray, H rows and W columns of an image.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, Self
@@ -26,7 +27,7 @@ from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from common import cli
+from common import cli, draws
 from common.batches import MicroBatches, retry_on_out_of_memory
 from common.checkpointer import Checkpointer
 from common.checkpoints import Checkpoint
@@ -41,49 +42,56 @@ from common.run import Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
-from recipes.data.listing import list_inputs
-from recipes.data.naming import short_names
 from recipes.data.photos.bounds import choose_scene, is_of_another_capture
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
-from recipes.data.photos.flight import fly_through, read_tour, tour_note
-from recipes.data.photos.images import Fitted
+from recipes.data.photos.depths import DepthMaps, kept_depths
+from recipes.data.photos.flight import MESH_VIEWS, spread, tour_note
+from recipes.data.photos.inherited import inherit_poses
 from recipes.data.photos.pixels import Pixels, blend
 from recipes.data.photos.placement import view_depths
+from recipes.data.photos.seeds import first_splats
 from recipes.data.photos.split import split_views
-from recipes.data.photos.transforms import photos_named_in, read_cameras
+from recipes.data.photos.transforms import read_cameras
 from recipes.evaluation.images import image_scores
+from recipes.evaluation.renders import evaluate_renders
 from recipes.legacy import nerf as legacy
+from recipes.models.exposure import Exposures, clipped_like
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
 from recipes.models.radiance.grid import GridField, GridSpec
 from recipes.models.radiance.rendering import Draw, Rendering, Scene, distortion
 from recipes.models.radiance.spheres import SpheresField, SpheresSpec
-from recipes.outputs.fusion import fuse
-from recipes.outputs.images import Shot, from_png, render_paths, to_png, write_png
-from recipes.outputs.meshes import names_a_mesh, write_mesh
-from recipes.outputs.video import write_video
+from recipes.models.splats import growth
+from recipes.models.splats.model import Splats, SplatSpec
+from recipes.models.splats.similarity import ssim
+from recipes.outputs.capture_map import describe_capture
+from recipes.outputs.images import Shot, render_paths, write_png
+from recipes.outputs.novel_views import Studio, view_in_browser
 
-Model = GridField | ClassicField | SpheresField
+Model = GridField | ClassicField | SpheresField | Splats
 
 BACKGROUNDS = {"black": 0.0, "white": 1.0}
 ACCELERATOR_FACTOR = 32
 """Anything but a CPU renders this many times as many rays at once, or fewer if its memory runs out."""
 NUM_PICTURES = 8
-MESH_VIEWS = 48
+DEPTH_WEIGHTS = {"splats": 0.3, "grid": 0.01}
 
 
 class Spec(PhotoSpec):
     model_keys = (
-        *("model", "pixel_center", "spherify"),
+        *("model", "pixel_center", "spherify", "splats.degree"),
         *(f"grid.{key}" for key in GridSpec.architecture),
         *(f"nerf.{key}" for key in ClassicSpec.architecture),
         *(f"spheres.{key}" for key in SpheresSpec.architecture),
     )
     input_keys = ("nerf.sampling", "background")
     inference_keys = ("val_views", "video_frames", "resolution", "test_every")
+    scores_others = True
 
-    model: Literal["grid", "nerf", "spheres"] = "grid"
-    """The fast grid, classic NeRF or FoV-NeRF's spheres. Each has the group of keys of its name."""
+    model: Literal["splats", "grid", "nerf", "spheres"] = "grid"
+    """Gaussian splats, the fast grid, classic NeRF or FoV-NeRF's spheres. Each has the group of keys of its name."""
+    splats: SplatSpec = SplatSpec()
+    """Gaussian splats."""
     grid: GridSpec = GridSpec()
     """The fast field."""
     nerf: ClassicSpec = ClassicSpec()
@@ -91,7 +99,7 @@ class Spec(PhotoSpec):
     spheres: SpheresSpec = SpheresSpec()
     """FoV-NeRF."""
     batch_size: PositiveInt = 1024
-    """Rays in the whole batch, however many processes share it. An epoch has every pixel once."""
+    """Rays in the whole batch, or views for splats, however many processes share it. An epoch has every pixel once."""
     rays_from: Literal["all", "one_view"] = "all"
     """Whether a batch is from a shuffle of all pixels, or from one random view."""
     precrop_steps: NonNegativeInt = 0
@@ -110,6 +118,10 @@ class Spec(PhotoSpec):
     """The random background and that loss set in over this many steps. At once, they harden the first fog in place."""
     roughness_weight: NonNegativeFloat = 0.0
     """Weight of the squared differences between the grid's neighbouring nodes."""
+    fit_exposure: bool | None = None
+    """Fit each photo's exposure and white balance. By default splats do, and a grid that has COLMAP's points."""
+    depth_weight: NonNegativeFloat | None = None
+    """Weight of the error against the depths that COLMAP's points and stereo give. By default it suits the model."""
     lr: Schedule = Schedule(initial=5e-4)
     """Adam's learning rate: a number or a schedule."""
     val_views: PositiveInt | None = 4
@@ -123,18 +135,23 @@ class Spec(PhotoSpec):
     def _fits_the_model(self) -> Self:
         if "CoarseColor_L2" in self.loss and not (self.model == "nerf" and self.nerf.fine_samples):
             raise ValueError("loss has CoarseColor_L2, which needs model: nerf with fine samples")
-        if "Density_Reg" in self.loss and self.model == "grid":
+        if "Density_Reg" in self.loss and self.model in ("grid", "splats"):
             raise ValueError("loss has Density_Reg, which needs model: nerf or spheres")
         if 0 < self.resolution < 8:
             raise ValueError("resolution must be 8 or more, or 0 for no mesh")
         if self.roughness_weight and self.model != "grid":
             raise ValueError("roughness_weight needs model: grid")
+        of_rays = self.distortion_weight or self.precrop_steps or self.rays_from != "all"
+        if self.model == "splats" and (of_rays or self.batch_size > 256):
+            raise ValueError("model: splats learns from a few whole views, not from rays. Start from --spec splats")
         return self
 
 
 def new_model(spec: Spec, scene: Scene, like: Checkpoint | None = None) -> Model:
-    """A field with its first weights. A grid is as far grown as that in `like`."""
+    """A model with its first weights. A grid is as far grown as that in `like`, and splats are as many."""
     torch.manual_seed(spec.seed)
+    if spec.model == "splats":
+        return Splats.like(spec.splats, scene, like.model if like else {})
     if spec.model == "grid":
         return GridField(spec.grid, scene, like.model["lines"].shape[1] if like and "lines" in like.model else None)
     return ClassicField(spec.nerf, scene) if spec.model == "nerf" else SpheresField(spec.spheres, scene)
@@ -142,6 +159,8 @@ def new_model(spec: Spec, scene: Scene, like: Checkpoint | None = None) -> Model
 
 def new_optimizer(model: Model) -> torch.optim.Optimizer:
     """Adam. Each group learns at `scale` times the spec's learning rate."""
+    if isinstance(model, Splats):
+        return torch.optim.Adam(model.parameter_groups(), eps=1e-15, fused=True)
     if not isinstance(model, GridField):
         return torch.optim.Adam([{"params": model.parameters(), "scale": 1.0}], fused=True)
     network = [x for layer in model.children() for x in layer.parameters()]
@@ -172,7 +191,14 @@ def ray_losses(
 
 @retry_on_out_of_memory
 def forward_backward(
-    spec: Spec, model: nn.Module, field: Model, pixels: Pixels, state: TrainState, micro_batches: MicroBatches
+    spec: Spec,
+    model: nn.Module,
+    field: Model,
+    pixels: Pixels,
+    state: TrainState,
+    micro_batches: MicroBatches,
+    exposures: Exposures | None = None,
+    depths: DepthMaps | None = None,
 ) -> dict[str, float]:
     """Leave the next batch's gradient on the `field`, of which `model` is the prepared form. Returns the losses."""
     accelerator, cropped = micro_batches.accelerator, state.step < spec.precrop_steps
@@ -182,16 +208,73 @@ def forward_backward(
         ids = state.next_batch()
     rays, rgba, counted = pixels[ids.to(accelerator.device)]
     counted = counted * len(ids) / counted.sum().clamp(min=1)  # [R] with a mean of 1; a masked pixel has 0.
+    measured = []
 
     for batch in micro_batches(ids):  # All but the last run under no_sync.
         with accelerator.autocast():
             rendering = model(rays[batch.positions], batch.uniform)
-        losses = ray_losses(spec, field, rendering, rgba[batch.positions], batch.uniform, state.step)
+        photo = rgba[batch.positions]
+        if exposures:
+            views = pixels.view_of(batch.indices)
+            measured.append(exposures.measure(views, rendering.on(0.5), photo, counted[batch.positions]))
+            rendering = rendering.exposed(exposures.gains[views], exposures.offsets[views])
+            rendering = replace(rendering, color=clipped_like(rendering.color, photo[:, :3]))
+        losses = ray_losses(spec, field, rendering, photo, batch.uniform, state.step)
+        if depths:
+            losses["depth"] = depths.weight(state) * depths.error_of_rays(batch.indices, rendering)
         terms = {name: (values * counted[batch.positions]).mean() for name, values in losses.items()}
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
         batch.record(loss=loss, **terms)
+    if exposures:
+        exposures.update(accelerator.reduce(sum(measured, torch.zeros_like(exposures.sums)), "sum"))
     return micro_batches.means
+
+
+@retry_on_out_of_memory
+def splats_forward_backward(
+    spec: Spec,
+    model: nn.Module,
+    splats: Splats,
+    pixels: Pixels,
+    state: TrainState,
+    micro_batches: MicroBatches,
+    exposures: Exposures | None = None,
+    depths: DepthMaps | None = None,
+) -> dict[str, float]:
+    """The same for splats. A micro-batch is one view, which is reduced while the run is young."""
+    accelerator, own, measured = micro_batches.accelerator, spec.splats, []
+    pull = torch.zeros_like(splats.pull)[None].requires_grad_()  # Its gradient tells where to split.
+    factor = own.coarseness(state.step / state.last_step, max(splats.scene.image_size))
+
+    for batch in micro_batches(state.next_batch(), leaves=[pull]):
+        view, random = int(batch.indices), draws.generator(spec.seed, "splats", state.step, int(batch.positions))
+        camera, rgba, counted = pixels.reduced(view, factor)
+        center = 0.5 + (spec.pixel_center - 0.5) / factor
+        raster = model(splats.viewpoint(camera, center), splats.dropout(random), pull)
+        background = rgba.new_tensor(
+            random.random((3, 1, 1)) if spec.random_background else BACKGROUNDS[spec.background]
+        )
+        if exposures:
+            measured.append(exposures.measure_image(view, raster.color, rgba, counted))
+            raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
+        truth = torch.lerp(background, rgba[:3], rgba[3:])
+        image = torch.lerp(truth, clipped_like(raster.on(background), truth), counted)
+        terms = {
+            "Color_L1": (1 - own.ssim_weight) * (image - truth).abs().mean(),
+            "SSIM": own.ssim_weight * (1 - ssim(image, truth)),
+            "opacity": own.opacity_weight * splats.opacities.sigmoid().mean(),
+        }
+        if depths:
+            terms["depth"] = depths.weight(state) * depths.error_of_image(view, raster.nearness)
+        loss = sum(terms.values())
+        accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **terms)
+    if pull.grad is not None and (scaled := pull.grad[0] / factor).sum().isfinite():  # fp16's scale may overflow it.
+        splats.pull += scaled / (accelerator.scaler.get_scale() if accelerator.scaler else 1)
+    if exposures:
+        exposures.update(accelerator.reduce(sum(measured, torch.zeros_like(exposures.sums)), "sum"))
+    return micro_batches.means | {"splats": len(splats)}
 
 
 def train(run: Run[Spec]) -> None:
@@ -210,17 +293,38 @@ def train(run: Run[Spec]) -> None:
     watched = Pixels(capture.val, spec, "cpu") if capture.val and capture.test and spec.eval_every else held_out
     scene = choose_scene(spec, past[0].state if past else {}, lambda: capture, pixels)
     log.info(f"{len(split.train)} training views, with {len(pixels):,} pixels, of {scene}.")
+    run.show_data(*describe_capture(capture, split.held_out))
 
-    field = new_model(spec, scene, *sources).to(accelerator.device)
-    compile_if_asked(accelerator, field)
-    model, optimizer = accelerator.prepare(field, new_optimizer(field))
-    state, max_rays = TrainState(spec, len(pixels)), field.rays_on_a_cpu if accelerator.device.type == "cpu" else None
-    samples_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
-    micro_batches = MicroBatches(accelerator, model, state, max_rays, samples_key)
+    # A run keeps the defaults that it began with.
+    aided = start.state.get("aided") if start else spec.model == "splats" or (spec.model == "grid" and capture.points)
+    exposures = depths = None
+    if aided if spec.fit_exposure is None else spec.fit_exposure:
+        accelerator.register_for_checkpointing(exposures := Exposures([x.name for x in split.train], pixels.device))
+    weight = DEPTH_WEIGHTS.get(spec.model, 0) * bool(aided) if spec.depth_weight is None else spec.depth_weight
+    if capture.points and (weight or spec.model == "splats"):
+        depths = kept_depths(pixels, capture.points, scene.origin, weight, run.made_once)
+
+    field = new_model(spec, scene, *sources)
+    if isinstance(field, Splats):
+        if not sources:
+            field = Splats(
+                spec.splats, scene, first_splats(spec.splats, scene, pixels, capture.points, depths, spec.seed)
+            )
+        if len(field) > spec.splats.budget:
+            raise UserError(f"{sources[0].path} has {len(field):,} splats. Raise splats.budget to that or more.")
+        num_items, max_items, size_key = len(split.train), 1, "splats.budget or max_image_side"
+    else:
+        compile_if_asked(accelerator, field)
+        num_items, max_items = len(pixels), field.rays_on_a_cpu if accelerator.device.type == "cpu" else None
+        size_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
+    model, optimizer = accelerator.prepare(field.to(accelerator.device), new_optimizer(field))
+    state = TrainState(spec, num_items)
+    micro_batches = MicroBatches(accelerator, model, state, max_items, size_key)
+    learn = splats_forward_backward if isinstance(field, Splats) else forward_backward
     part = "val" if capture.val else "test"
     evaluations, toured = {part: spec.eval_every if watched else None}, spread(len(split.train), MESH_VIEWS)
     tour = tour_note([pixels.cameras[index] for index in toured], view_depths(split.train)[toured, 1])
-    notes = {"scene": asdict(scene), "split": split.note, "tour": tour}
+    notes = {"scene": asdict(scene), "split": split.note, "tour": tour, "aided": bool(aided)}
 
     with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
         while True:
@@ -233,7 +337,7 @@ def train(run: Run[Spec]) -> None:
             if state.finished:
                 break
             optimizer.zero_grad()
-            losses = forward_backward(spec, model, field, pixels, state, micro_batches)
+            losses = learn(spec, model, field, pixels, state, micro_batches, exposures, depths)
             lr = spec.lr.rate(state)
             for group in optimizer.param_groups:
                 group["lr"] = lr * group.get("scale", 1)
@@ -241,6 +345,8 @@ def train(run: Run[Spec]) -> None:
             state.advance(losses["loss"])
             if isinstance(field, GridField):
                 field.keep_up(state.step, optimizer)  # Grows the grid, and updates the maps of empty space.
+            elif isinstance(field, Splats):
+                growth.keep_up(field, optimizer, state.step, state.last_step, len(pixels))  # Prunes and splits.
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()
     evaluate(run, field.eval(), state.step, held_out, split.is_held_out)
@@ -250,7 +356,13 @@ def train(run: Run[Spec]) -> None:
 def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None = None) -> Shot:
     """What a camera sees: colours in front of the background, and depths. Both are on the CPU."""
     device, count = next(model.parameters()).device, camera.width * camera.height
-    cameras = Cameras([camera], spec.pixel_center if pixel_center is None else pixel_center, device)
+    pixel_center = spec.pixel_center if pixel_center is None else pixel_center
+    if isinstance(model, Splats):
+        raster = model(model.viewpoint(camera, pixel_center))
+        return Shot(
+            camera, raster.on(BACKGROUNDS[spec.background]).clamp(0, 1).permute(1, 2, 0).cpu(), raster.depth.cpu()
+        )
+    cameras = Cameras([camera], pixel_center, device)
 
     def colors_and_depths(part: slice) -> Tensor:
         ids = torch.arange(part.start, part.stop, device=device)
@@ -303,72 +415,6 @@ def evaluate(run: Run[Spec], model: Model, step: int, pixels: Pixels | None, hel
     run.finish(step, means(items.values()), items, pictures, {"Renders": run.folder / "renders"}, ["predict"], held_out)
 
 
-def shoot(
-    run: Run[Spec], model: Model, cameras: list[Camera], title: str, center: float | None = None, depths: bool = True
-) -> Iterator[Shot]:
-    """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
-    named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
-    work = Results[tuple[np.ndarray, Tensor]](run, title, list(named), model)
-    for name in work.remaining():
-        shot = render(run.spec, model, named[name], center)
-        work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)
-    return (Shot(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
-
-
-def predict_views(run: Run[Spec], model: Model, folder: Path) -> None:
-    """An image and its depths for each camera of the input files."""
-    if folder.suffix.lower() == ".mp4" or names_a_mesh(folder):
-        raise UserError(f"--output {folder}: with --input, each camera gives an image. Name a folder, or drop --input.")
-    (width, height), files = model.scene.image_size, list_inputs(run.args.input, (".json",))
-    frames = [frame for file in files for frame in read_cameras(file, (width, height))]
-    cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
-    # Renders are named like the photos that their cameras took, so a careless --output would replace those.
-    require_writable(*(path for stem in cameras for path in Shot.paths(folder, stem)), labels=photos_named_in(files))
-    work = Results[None](run, "Rendering", list(cameras), model, files)
-    for stem in work.remaining():
-        render(run.spec, model, cameras[stem]).write(folder, stem)
-        work[stem] = None
-    log.info(f"Images and depths: {folder}")
-
-
-def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
-    """A video along a path through the capture, and a coloured mesh."""
-    spec, is_video, is_mesh = run.spec, output.suffix.lower() == ".mp4", names_a_mesh(output)
-    video_file = (output if is_video else output / "fly-through.mp4") if spec.video_frames and not is_mesh else None
-    mesh_file = (output if is_mesh else output / "nerf-mesh.ply") if spec.resolution and not is_video else None
-    if not (video_file or mesh_file):
-        raise UserError(f"There is nothing to write to {output}: video_frames or resolution is 0.")
-    require_writable(*filter(None, (video_file, mesh_file)))
-    state = run.checkpoint_in_use.state if run.checkpoint_in_use else {}
-    if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
-        cameras, depths = read_tour(state["tour"])  # A shared model comes without its photos.
-    else:
-        views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
-        cameras = [Fitted.of(view, spec.downscale, spec.max_image_side).camera for view in views]
-        depths = view_depths(views)[:, 1]
-    if video_file:
-        path = fly_through(cameras, depths, spec.video_frames)
-        frames = (shot.image for shot in shoot(run, model, path, "Filming", depths=False))
-        if run.is_main:
-            write_video(video_file, frames, path[0].width, path[0].height)
-        log.info(f"Video: {video_file}")
-    if mesh_file:
-        chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
-        chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
-        shots = shoot(run, model, chosen, "Measuring depths", center=0.5)
-        if run.is_main:
-            vertices, faces, colors = fuse(list(shots), model.scene, spec.resolution)
-            if not len(faces):
-                raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
-            write_mesh(mesh_file, vertices, faces, colors)
-            log.info(f"Mesh: {mesh_file}")
-
-
-def spread(count: int, most: int | None) -> list[int]:
-    """At most `most` of `range(count)`, evenly spaced."""
-    return np.linspace(0, count - 1, min(count, most or count)).round().astype(int).tolist()
-
-
 def restore(spec: Spec, checkpoint: Checkpoint, scene: Scene) -> Model:
     model = new_model(spec, scene, checkpoint)
     checkpoint.load_weights(model)
@@ -383,23 +429,33 @@ def load_run(path: str | Path) -> tuple[Spec, Model]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
-        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "nerf", legacy, argv)
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "nerf", legacy, argv, (*cli.COMMANDS, "view"))
         with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
+            inherit_poses(run.resume or spec.init_from, run.folder)
             if args.command == "train":
                 return train(run)
             capture_of = partial(read_capture, spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
             if args.command == "prepare":
                 return prepare_capture(capture_of(), args.output if run.is_main else None)
-            checkpoint = run.checkpoint()
-            scene = choose_scene(spec, checkpoint.state, capture_of, cameras_given=bool(args.input))
-            model = restore(spec, checkpoint, scene).to(run.accelerator.device)
+            if args.command == "evaluate" and args.input:
+                return evaluate_renders(run, capture_of(), BACKGROUNDS[spec.background])
+
+            def load() -> tuple[Checkpoint, Model]:
+                checkpoint = run.checkpoint()
+                scene = choose_scene(spec, checkpoint.state, capture_of, cameras_given=bool(args.input))
+                return checkpoint, restore(spec, checkpoint, scene).to(run.accelerator.device)
+
+            if args.command == "view":
+                return view_in_browser(run, load, partial(render, spec), capture_of, BACKGROUNDS[spec.background])
+            checkpoint, model = load()
             if args.command == "evaluate":
                 if is_of_another_capture(checkpoint, capture := capture_of(), must_share_views=False):
                     log.warning(f"{checkpoint.path} learnt from other cameras of the same names. Check `data`.")
                 split = split_views(spec, capture, [checkpoint], training=False)
+                run.show_data(*describe_capture(capture, split.held_out))
                 evaluate(run, model, checkpoint.step, Pixels(split.held_out, spec, "cpu"), split.is_held_out)
             elif args.command == "predict":
-                (predict_views if args.input else predict_tour)(run, model, args.output or run.folder / "predictions")
+                Studio(run, model, partial(render, spec, model)).predict(args.output or run.folder / "predictions")
             elif run.is_main:
                 file = legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode="json"), model.scene)
                 log.info(f"Checkpoint: {file}")

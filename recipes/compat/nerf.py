@@ -1,5 +1,9 @@
 """The step of release 0.1, which sums gradients through a `Cut`, and the names that came with it."""
 
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -8,12 +12,16 @@ from common.compat.batches import Cut
 from common.compat.clock import Clock
 from common.compat.logbook import Logbook as Logbook
 from common.profiling import Stopwatch
+from common.run import Run
 from recipes.compat.photos import find_capture as find_capture
 from recipes.compat.photos import prepare as prepare
 from recipes.compat.photos import scene_for as scene_for
+from recipes.data.photos.cameras import Camera
 from recipes.data.photos.pixels import Pixels
 from recipes.models.radiance.grid import GridField
-from recipes.nerf import Model, Spec, ray_losses
+from recipes.nerf import Model, Spec, ray_losses, render
+from recipes.outputs.images import Shot
+from recipes.outputs.novel_views import Studio
 
 
 def train_step(
@@ -60,3 +68,17 @@ def train_step(
         model.keep_up(clock.step + 1, optimizer)
     stopwatch.lap("update")
     return values | {"lr": rate}
+
+
+def shoot(
+    run: Run[Spec], model: Model, cameras: list[Camera], title: str, center: float | None = None
+) -> Iterator[Shot]:
+    return Studio(run, model, partial(render, run.spec, model)).shoot(cameras, title, center)
+
+
+def predict_views(run: Run[Spec], model: Model, folder: Path) -> None:
+    Studio(run, model, partial(render, run.spec, model)).write_views(folder)
+
+
+def predict_tour(run: Run[Spec], model: Model, output: Path) -> None:
+    Studio(run, model, partial(render, run.spec, model)).write_tour(output)

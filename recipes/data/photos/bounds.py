@@ -48,6 +48,9 @@ def choose_scene(
     origin = state.get("origin", [0.0] * 3)
     if "scene" in state:
         scene = Scene(**state["scene"])
+    elif (extent := state.get("extent")) and not (spec.data or pixels):  # A file of splats needs no photos.
+        near, far = learnt or (extent["half_side"] / 100, extent["half_side"] * 100)
+        scene = Scene(near, far, extent["center"], [extent["half_side"]] * 3, False, [800, 800], [], origin=origin)
     elif cameras_given and not spec.nerf.ndc and all(known := learnt or (spec.near, spec.far)):
         # An original's checkpoint renders given cameras without its data.
         scene = Scene(known[0], known[1], origin, [known[1]] * 3, False, [800, 800], [], origin=origin)

@@ -4,12 +4,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from recipes.models.radiance.rendering import Rays, split_in_float32
+from recipes.models.splats.formulas import Viewpoint
 
 MAX_PIXELS = 1 << 27
 OPENCV_AXES = np.diag([1.0, -1.0, -1.0, 1.0])
@@ -92,8 +94,25 @@ class Camera:
         pose = self.camera_to_world * [-1, 1, 1, 1]
         return replace(self, camera_to_world=pose, cx=self.width - self.cx, tangential=tangential)
 
+    def viewpoint(self, origin: Sequence[float], near: float, pixel_center: float = 0.5) -> Viewpoint:
+        """For splats whose positions count from `origin`."""
+        turn, shift = np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]], 0.5 - pixel_center
+        lens = (self.fx, self.fy, self.cx + shift, self.cy + shift, *self.lens[4:])
+        field = _field_of_view(self.width, self.height, lens)
+        return Viewpoint(turn, self.position - origin, self.width, self.height, lens, field, near)
+
     def project(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For [P, 3] points: [P] pixels that show them, counted row by row, or −1; and [P] depths along the rays."""
+        column, row, depth, seen = self.locate(points)
+        return torch.where(seen, row.long() * self.width + column.long(), -1), depth
+
+    def rays(self) -> Rays:
+        """Through the middle of each pixel, row by row."""
+        pixels = torch.arange(self.width * self.height)
+        return Cameras([self], 0.5).rays(torch.zeros_like(pixels), pixels)
+
+    def locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For [P, 3] points: their columns and rows as fractions, their depths, and whether they are in view."""
         world_to_camera = points.new_tensor(np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]])
         x, y, depth = world_to_camera @ (points - points.new_tensor(self.position)).T
         in_front, scale = depth > 0, 1 / depth
@@ -106,7 +125,7 @@ class Camera:
             in_front &= slope > 0  # Far outside the image, the polynomial folds back into it.
         column, row = self.fx * x + self.cx, self.fy * y + self.cy
         seen = in_front & (column >= 0) & (column < self.width) & (row >= 0) & (row < self.height)
-        return torch.where(seen, row.long() * self.width + column.long(), -1), depth
+        return column, row, depth, seen
 
 
 class Cameras:
@@ -137,6 +156,17 @@ class Cameras:
             x, y, ahead = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
         directions = (poses[..., :3] * torch.stack([x, -y, -ahead], dim=1)[:, None]).sum(dim=2)
         return Rays(poses[..., 3], directions, self._remainders[views])
+
+
+@lru_cache(maxsize=4096)
+def _field_of_view(width: int, height: int, lens: tuple[float, ...]) -> tuple[float, ...]:
+    """As `Viewpoint.field`, from the corners and the middles of the sides. A fisheye's ends 80° from its axis."""
+    camera = Camera(np.eye(3, 4), width, height, *lens[:4], lens[4:8], lens[8:10], bool(lens[10]))
+    rim = torch.tensor([i * width + j for i in (0, height // 2, height - 1) for j in (0, width // 2, width - 1)])
+    directions = Cameras([camera], 0.5).rays(torch.zeros_like(rim), rim).directions
+    ahead = (-directions[:, 2]).maximum(directions[:, :2].norm(dim=1) * 0.176 * camera.fisheye)
+    x, y = directions[:, 0] / ahead, -directions[:, 1] / ahead
+    return tuple(float(limit) for limit in (x.min(), x.max(), y.min(), y.max(), x.hypot(y).max().clamp(min=1e-3)))
 
 
 Coefficients = Sequence[float] | Sequence[Tensor]

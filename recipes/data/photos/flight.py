@@ -2,15 +2,25 @@
 
 # Axes: V views, F frames.
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from recipes.data.photos.cameras import Camera
+from recipes.data.photos.images import Fitted
+from recipes.data.photos.placement import view_depths
+from recipes.data.photos.views import Capture
 
 SHARPNESS = 6.0
 """The larger, the more closely the path keeps to single cameras."""
+MESH_VIEWS = 48
+
+
+def spread(count: int, most: int | None) -> list[int]:
+    """At most `most` of `range(count)`, evenly spaced."""
+    return np.linspace(0, count - 1, min(count, most or count)).round().astype(int).tolist()
 
 
 def tour_note(cameras: list[Camera], depths: np.ndarray) -> list[dict[str, Any]]:
@@ -24,6 +34,14 @@ def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
     lenses = [{key: x for key, x in view.items() if key not in ("camera_to_world", "depth")} for view in note]
     cameras = [Camera(np.array(view["camera_to_world"]), **lens) for view, lens in zip(note, lenses, strict=True)]
     return cameras, np.array([view["depth"] for view in note])
+
+
+def tour_of(state: dict[str, Any], capture_of: Callable[[], Capture]) -> tuple[list[Camera], np.ndarray]:
+    """Training cameras and their [V] depths: from a checkpoint's `state` if that has them, and else from the photos."""
+    if "tour" in state:
+        return read_tour(state["tour"])
+    views = capture_of().train
+    return [Fitted.of(view, 1, None).camera for view in views], view_depths(views)[:, 1]
 
 
 def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> list[Camera]:

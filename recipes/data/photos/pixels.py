@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common import draws
 from common.errors import UserError
-from recipes.data.photos.cameras import Cameras
+from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.views import View
@@ -22,7 +23,7 @@ class Pixels:
 
     def __init__(self, views: list[View], spec: PhotoSpec, device: torch.device | str) -> None:
         fitted = [Fitted.of(view, spec.downscale, spec.max_image_side) for view in views]
-        self.views, self.cameras, self.device = views, [x.camera for x in fitted], device
+        self.views, self.cameras, self.device, self._spec = views, [x.camera for x in fitted], device, spec
         self._cameras = Cameras(self.cameras, spec.pixel_center, device)
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
         self._ends = torch.tensor(self._starts[1:], device=device)
@@ -49,10 +50,33 @@ class Pixels:
 
     def __getitem__(self, ids: Tensor) -> tuple[Rays, Tensor, Tensor]:
         """Rays, [R, 4] RGBA in [0, 1], and [R] ones, or zeros where a mask says to ignore the pixel."""
-        views = torch.searchsorted(self._ends, ids, right=True)
+        views = self.view_of(ids)
         within = ids - self._ends[views] + self._cameras.widths[views] * self._cameras.heights[views]
         counted = torch.ones_like(ids) if self._counted is None else self._counted[ids]
         return self._cameras.rays(views, within), self._rgba[ids] / 255, counted.float()
+
+    def on_cpu(self) -> "Pixels":
+        return self if self._rgba.is_cpu else Pixels(self.views, self._spec, "cpu")
+
+    def cell_of(self, ids: Tensor, side: int) -> Tensor:
+        """[R] numbers of the cells that pixels lie in, if each view is cut into side² of them."""
+        views = self.view_of(ids)
+        widths, heights = self._cameras.widths[views], self._cameras.heights[views]
+        within = ids - self._ends[views] + widths * heights
+        return (views * side + within // widths * side // heights) * side + within % widths * side // widths
+
+    def view_of(self, ids: Tensor) -> Tensor:
+        return torch.searchsorted(self._ends, ids, right=True)
+
+    def reduced(self, index: int, factor: int) -> tuple[Camera, Tensor, Tensor]:
+        """A view with blocks of factor² pixels averaged: its camera, [4, H, W] RGBA and [1, H, W] ones or zeros."""
+        camera, span = self.cameras[index], self._span(index)
+        shape, factor = (camera.height, camera.width), min(factor, camera.height, camera.width)
+        rgba = self._rgba[span].view(*shape, 4).permute(2, 0, 1).contiguous() / 255
+        rgba = F.avg_pool2d(rgba, factor) if factor > 1 else rgba
+        if self._counted is None:
+            return camera.reduced(factor), rgba, torch.ones_like(rgba[:1])
+        return camera.reduced(factor), rgba, 1 - F.max_pool2d(1 - self._counted[span].view(1, *shape).float(), factor)
 
     def image(self, index: int) -> tuple[Tensor, Tensor]:
         """A view's [H, W, 4] RGBA in [0, 1], and [H, W] flags of the pixels that count."""

@@ -47,6 +47,8 @@ def translate_flags(args: argparse.Namespace) -> None:
     if args.resume and not has_a_spec and (resumed.suffix.lower() == ".tar" or checkpoints_in(resumed)):
         args.spec = str(checkpoint_file(resumed))
         args.run = args.run or Path("runs", args.recipe, _name_after(Path(args.spec).resolve().parent))
+    if not has_a_spec and resumed.suffix.lower() == ".ply":
+        args.spec, args.run = "splats", args.run or Path("runs", args.recipe, resumed.name.split(".")[0] or "resumed")
     if not (given or args.config):
         return
 

@@ -3,7 +3,7 @@
 # Axes: R rays, S samples along a ray. A depth is the z of origin + z · direction.
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -102,6 +102,11 @@ class Rendering:
     def on(self, background: Tensor | float) -> Tensor:
         """[R, 3] colours in front of a background."""
         return self.color + (1 - self.opacity[:, None]) * background
+
+    def exposed(self, gains: Tensor, offsets: Tensor) -> "Rendering":
+        """As photos with these [R, 3] gains and offsets would show it."""
+        coarse = self.coarse and self.coarse.exposed(gains, offsets)
+        return replace(self, color=gains * self.color + offsets * self.opacity[:, None], coarse=coarse)
 
 
 def split_in_float32(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,234 @@
+"""A Numba type of 16 floats, with arithmetic that acts on all of them at once.
+
+Left to itself, the compiler does not vectorise loops as short as a splat's. With this type a kernel reads like scalar
+code, and LLVM turns each operation into whatever vector instructions the processor has. Nothing checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
+
+WIDTH = 16
+Lanes = Any
+"""In a kernel: 16 floats, or a number that stands for 16 of itself."""
+
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+inlined = numba.njit(forceinline=True, error_model="numpy")
+
+_INT = ir.IntType(32)
+_FLOATS, _INTS, _BITS = (ir.VectorType(x, WIDTH) for x in (ir.FloatType(), _INT, ir.IntType(1)))
+
+
+class _Vector(types.Type):
+    def __init__(self, element: str) -> None:
+        super().__init__(f"Lanes({element})")
+
+
+_LANES, _MASK = _Vector("float32"), _Vector("bool")
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BITS if kind == _MASK else _FLOATS))
+
+
+def _shuffle(builder: Any, first: Any, second: Any, places: Any) -> Any:
+    return builder.shuffle_vector(first, second, _INTS(list(places)))
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, WIDTH)(None), value, _INT(0))
+    return _shuffle(builder, vector, vector, [0] * WIDTH)
+
+
+def _call(name: str, builder: Any, *values: Any, result: Any = None) -> Any:
+    kind = ir.FunctionType(result or values[0].type, [x.type for x in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+@lower_cast(types.Number, _Vector)
+def _from_number(context: Any, builder: Any, kind: Any, _: Any, value: Any) -> Any:
+    return _repeat(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _operator(function: Any, build: Callable[..., Any], result: Any = _LANES) -> None:
+    """`build` makes the instruction from a builder and two vectors."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return build(builder, *map(partial(context.cast, builder), values, signature.args, [_LANES] * 2))
+
+    type_callable(function)(lambda _: lambda a, b: result if _LANES in (a, b) else None)
+    for kinds in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
+        lower_builtin(function, *kinds)(lower)
+
+
+for _name, _method in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _function in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _operator(_function, partial(getattr(ir.IRBuilder, _method), flags=["contract"]))
+_operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), _MASK)
+_operator(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), _MASK)
+
+
+def _function_of_lanes(build: Callable[..., Any], result: Any, *kinds: Any) -> tuple[Any, Callable[..., Any]]:
+    return result(*kinds), lambda context, builder, signature, values: build(builder, *values)
+
+
+@intrinsic
+def lanes(_: Any, number: Any) -> Any:
+    return _function_of_lanes(lambda builder, x: x, _LANES, _LANES)
+
+
+@intrinsic
+def where(_: Any, mask: Any, then: Any, otherwise: Any) -> Any:
+    return _function_of_lanes(ir.IRBuilder.select, _LANES, _MASK, _LANES, _LANES)
+
+
+@intrinsic
+def any_of(_: Any, mask: Any) -> Any:
+    return _function_of_lanes(partial(_call, "llvm.vector.reduce.or.v16i1", result=ir.IntType(1)), types.boolean, _MASK)
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    return _function_of_lanes(partial(_call, "llvm.sqrt.v16f32"), _LANES, _LANES)
+
+
+@intrinsic
+def absolute(_: Any, x: Any) -> Any:
+    return _function_of_lanes(partial(_call, "llvm.fabs.v16f32"), _LANES, _LANES)
+
+
+@intrinsic
+def floor(_: Any, x: Any) -> Any:
+    return _function_of_lanes(partial(_call, "llvm.floor.v16f32"), _LANES, _LANES)
+
+
+@intrinsic
+def atan(_: Any, x: Any) -> Any:
+    def build(builder: Any, x: Any) -> Any:
+        for lane in map(_INT, range(WIDTH)):
+            x = builder.insert_element(x, _call("atanf", builder, builder.extract_element(x, lane)), lane)
+        return x
+
+    return _function_of_lanes(build, _LANES, _LANES)
+
+
+@intrinsic
+def _of_bits(_: Any, x: Any) -> Any:
+    return _function_of_lanes(lambda builder, x: builder.bitcast(builder.fptosi(x, _INTS), _FLOATS), _LANES, _LANES)
+
+
+@intrinsic
+def _bits(_: Any, x: Any) -> Any:
+    return _function_of_lanes(lambda builder, x: builder.sitofp(builder.bitcast(x, _INTS), _FLOATS), _LANES, _LANES)
+
+
+@inlined
+def at_least(x: Lanes, low: Lanes) -> Lanes:
+    return where(x > low, x, low)
+
+
+@inlined
+def at_most(x: Lanes, high: Lanes) -> Lanes:
+    return where(x < high, x, high)
+
+
+@inlined
+def exp2(x: Lanes) -> Lanes:
+    """To 2 parts in 10⁷, for x from −126 to 127."""
+    whole = floor(x)
+    f = x - whole
+    rest = 1 + f * (0.69315131 + f * (0.24016445 + f * (0.05579991 + f * (0.00901703 + f * 0.00186713))))
+    return rest * _of_bits(whole * 2.0**23 + 127 * 2.0**23)
+
+
+@inlined
+def exp(x: Lanes) -> Lanes:
+    return exp2(at_most(at_least(x, -60), 60) * 1.4426950409)
+
+
+@inlined
+def log_or_more(x: Lanes) -> Lanes:
+    """The natural logarithm, plus 0 to 0.06."""
+    return (_bits(x) * 2.0**-23 - 126.9138) * 0.6931472
+
+
+def _interleave(builder: Any, vectors: list[Any], add: bool) -> list[Any]:
+    """Four perfect shuffles transpose 16 vectors. Adding the two halves of each leaves their 16 sums instead."""
+    vectors, order = vectors + [_FLOATS(None)] * (WIDTH - len(vectors)), [k // 2 + k % 2 * WIDTH for k in range(32)]
+    for _ in range(4):
+        pairs = zip(vectors, vectors[len(vectors) // 2 :], strict=False)
+        halves = [[_shuffle(builder, a, b, part) for part in (order[:WIDTH], order[WIDTH:])] for a, b in pairs]
+        vectors = [builder.fadd(*x) for x in halves] if add else [half for x in halves for half in x]
+    return vectors
+
+
+@intrinsic
+def sums(_: Any, vectors: Any) -> Any:
+    """Lane k gets the sum over the k-th of a tuple of up to 16."""
+    return _function_of_lanes(
+        lambda builder, x: _interleave(builder, cgutils.unpack_tuple(builder, x), add=True)[0], _LANES, vectors
+    )
+
+
+@intrinsic
+def transposed(_: Any, vectors: Any) -> Any:
+    """A tuple of 16, from one of up to 16."""
+    return _function_of_lanes(
+        lambda builder, x: cgutils.pack_array(builder, _interleave(builder, cgutils.unpack_tuple(builder, x), False)),
+        types.UniTuple(_LANES, WIDTH),
+        vectors,
+    )
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
+    """Of the lanes at an index; and how many elements the row has from there on, unless the index names a whole row."""
+    (kind, index_kinds), array = signature.args[:2], context.make_array(signature.args[0])(context, builder, values[0])
+    index = map(partial(context.cast, builder), cgutils.unpack_tuple(builder, values[1]), index_kinds, [types.intp] * 9)
+    places = [*index, context.get_constant(types.intp, 0)][: kind.ndim]
+    pointer = builder.bitcast(cgutils.get_item_pointer(context, builder, kind, array, places), _FLOATS.as_pointer())
+    left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], places[-1])
+    return pointer, left if len(index_kinds) == kind.ndim else left.type(WIDTH)
+
+
+def _move(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Load, or store the third value. The end of a row goes element by element."""
+    pointer, left = _address(context, builder, signature, values)
+    held, result = (cgutils.alloca_once(builder, _FLOATS) for _ in range(2))
+    stores = len(values) == 3
+    with builder.if_else(builder.icmp_signed(">=", left, left.type(WIDTH)), likely=True) as (whole, part):
+        with whole:
+            builder.store(values[2], pointer, 4) if stores else builder.store(builder.load(pointer, align=4), result)
+        with part:
+            builder.store(values[2] if stores else _FLOATS(None), held)
+            cgutils.raw_memcpy(builder, *((pointer, held) if stores else (held, pointer)), left, 4)
+            builder.store(builder.load(held), result)
+    return context.get_dummy_value() if stores else builder.load(result)
+
+
+def _holds_lanes(array: Any) -> bool:
+    return array.dtype == types.float32 and array.layout == "C"
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """From a tuple `index` on along the last axis, with zeros past its end. One index fewer names a row of 16."""
+    return (_LANES(array, index), _move) if _holds_lanes(array) else None
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    return (types.void(array, index, _LANES), _move) if _holds_lanes(array) else None
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.bitcast(_address(context, builder, signature, values)[0], cgutils.voidptr_t)
+        _call("llvm.prefetch.p0", builder, pointer, _INT(0), _INT(3), _INT(1), result=ir.VoidType())
+        return context.get_dummy_value()
+
+    return types.void(array, index), lower

@@ -1,0 +1,236 @@
+"""From splats in space to ellipses on the screen, and the gradient's way back. Each lane is a splat."""
+
+# A vector is a tuple of three lanes. `view` is a `Viewpoint` as a flat array; see `flat`.
+
+from typing import Any
+
+import numpy as np
+
+from recipes.models.splats import formulas
+from recipes.models.splats.cpu.lanes import (
+    WIDTH,
+    Lanes,
+    absolute,
+    at_least,
+    at_most,
+    atan,
+    exp,
+    inlined,
+    kernel,
+    lanes,
+    load,
+    log_or_more,
+    sqrt,
+    store,
+    transposed,
+    where,
+)
+from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, Viewpoint
+
+Vector = tuple[Lanes, Lanes, Lanes]
+Arrays = tuple[np.ndarray, ...]
+
+POSITION, LENS, FISHEYE, LIMITS, RADIUS, NEAR, SIZE = 9, 12, 22, 23, 27, 28, 29
+
+_axes, _distort, _harmonics = map(inlined, (formulas.axes, formulas.distort, formulas.spherical_harmonics))
+
+
+def flat(view: Viewpoint) -> np.ndarray:
+    numbers = [*view.world_to_camera.flat, *view.position, *view.lens, *view.limits, view.field[4], view.near]
+    return np.array([*numbers, view.width, view.height], np.float32)
+
+
+@inlined
+def _dot(a: Vector, b: Vector) -> Lanes:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@inlined
+def _cross(a: Vector, b: Vector) -> Vector:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+@inlined
+def _times(s: Lanes, a: Vector) -> Vector:
+    return s * a[0], s * a[1], s * a[2]
+
+
+@inlined
+def _plus(a: Vector, b: Vector) -> Vector:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+@inlined
+def _mix(weights: Vector, vectors: tuple[Vector, Vector, Vector]) -> Vector:
+    return _plus(_plus(_times(weights[0], vectors[0]), _times(weights[1], vectors[1])), _times(weights[2], vectors[2]))
+
+
+@inlined
+def _dots(a: Vector, vectors: tuple[Vector, Vector, Vector]) -> Vector:
+    return _dot(a, vectors[0]), _dot(a, vectors[1]), _dot(a, vectors[2])
+
+
+@inlined
+def _vector(view: np.ndarray, at: int) -> Vector:
+    return lanes(view[at]), lanes(view[at + 1]), lanes(view[at + 2])
+
+
+@inlined
+def _rows(array: np.ndarray, n: int) -> Vector:
+    return load(array, (0, n)), load(array, (1, n)), load(array, (2, n))
+
+
+@inlined
+def _through_lens(view: np.ndarray, u: Lanes, v: Lanes) -> Any:
+    """The pixel of (u, v), and the two rows of its Jacobian. Outside the field the lens goes on in a straight line."""
+    radius = sqrt(u * u + v * v + 1e-12)
+    inward = at_most(view[RADIUS] / radius, 1)
+    across, along = lanes(1), lanes(1)
+    if view[FISHEYE]:
+        across, along = atan(radius * inward) / (radius * inward), 1 / (1 + radius * inward * radius * inward)
+    extra = (along - across) / (radius * radius)
+    uu, uv, vv = across + extra * u * u, extra * u * v, across + extra * v * v
+    k, fx, fy = LENS + 4, view[LENS], view[LENS + 1]
+    x, y, xx, xy, yy = _distort(
+        u * inward * across,
+        v * inward * across,
+        view[k],
+        view[k + 1],
+        view[k + 2],
+        view[k + 3],
+        view[k + 4],
+        view[k + 5],
+    )
+    xu, xv = fx * (xx * uu + xy * uv), fx * (xx * uv + xy * vv)
+    yu, yv = fy * (xy * uu + yy * uv), fy * (xy * uv + yy * vv)
+    x = fx * x + view[LENS + 2] + (1 - inward) * (xu * u + xv * v)
+    y = fy * y + view[LENS + 3] + (1 - inward) * (yu * u + yv * v)
+    return x, y, (xu, xv, yu, yv)
+
+
+@inlined
+def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
+    """What both passes need to know of the splats from `n` on."""
+    turn = _vector(view, 0), _vector(view, 3), _vector(view, 6)
+    offset = _plus(_rows(splats[0], n), _times(lanes(-1), _vector(view, POSITION)))
+    point = _dots(offset, turn)
+    nearness = 1 / at_least(point[2], view[NEAR])
+    u, v = point[0] * nearness, point[1] * nearness
+    x, y, slopes = _through_lens(view, u, v)
+    held_u = at_most(at_least(u, view[LIMITS]), view[LIMITS + 1])
+    held_v = at_most(at_least(v, view[LIMITS + 2]), view[LIMITS + 3])
+    xu, xv, yu, yv = slopes
+    # How x and y on the screen change with a step in the world.
+    to_x = _mix(_times(nearness, (xu, xv, 0 - xu * held_u - xv * held_v)), turn)
+    to_y = _mix(_times(nearness, (yu, yv, 0 - yu * held_u - yv * held_v)), turn)
+
+    real, imaginary = (
+        load(splats[2], (0, n)),
+        (load(splats[2], (1, n)), load(splats[2], (2, n)), load(splats[2], (3, n))),
+    )
+    shrink = 1 / sqrt(real * real + _dot(imaginary, imaginary) + 1e-24)
+    real, imaginary, scales = shrink * real, _times(shrink, imaginary), _rows(splats[1], n)
+    a, b, c = _axes(real, *imaginary)
+    arms = _times(exp(scales[0]), a), _times(exp(scales[1]), b), _times(exp(scales[2]), c)
+    distance = sqrt(_dot(offset, offset) + 1e-24)
+    basis = _harmonics(*_times(1 / distance, offset))
+    opacity = 1 / (1 + exp(0 - load(splats[3], (0, n))))
+    place = x, y, point[2], distance
+    return place, (to_x, to_y, arms), basis, opacity, (turn, nearness, u, v, slopes), (real, imaginary, shrink)
+
+
+@inlined
+def _color(splats: Arrays, basis: Any, channel: int, n: int) -> Lanes:
+    color, count = 0.5 + FLAT * load(splats[4], (channel, n)), len(splats[5]) // 3
+    for k in range(count):
+        color += basis[k] * load(splats[5], (channel * count + k, n))
+    return at_least(color, 0)
+
+
+@kernel
+def project(
+    splats: Arrays, fade: np.ndarray, view: np.ndarray, ellipses: np.ndarray, spans: np.ndarray, start: int, stop: int
+) -> None:
+    """Fill in rows of the [N, 16] `ellipses`, and the [3, N] top, bottom and depth. What is not seen has no height."""
+    for n in range(start, stop, WIDTH):
+        (x, y, z, distance), (to_x, to_y, arms), basis, opacity, _, _ = _geometry(splats, view, n)
+        in_x, in_y = _dots(to_x, arms), _dots(to_y, arms)
+        xx, xy, yy, area = _dot(in_x, in_x) + BLUR, _dot(in_x, in_y), _dot(in_y, in_y) + BLUR, _cross(in_x, in_y)
+        inverse = 1 / (_dot(area, area) + BLUR * (xx + yy - BLUR))  # Unlike xx·yy − xy², this is exact for needles.
+        opacity *= load(fade, (n,))
+        reach = 2 * at_least(log_or_more(opacity * (1 / FAINTEST)), 0)
+        half_width, half_height = sqrt(reach * xx), sqrt(reach * yy)
+        seen = where(absolute(x - view[SIZE] / 2) < half_width + view[SIZE] / 2, half_height, 0)
+        seen = where(z > view[NEAR], where(inverse > 0, seen, 0), 0)
+        depth = distance if view[FISHEYE] else z
+        store(spans, (0, n), at_most(at_least(y - seen, 0), view[SIZE + 1]))
+        store(spans, (1, n), at_most(at_least(y + seen, 0), view[SIZE + 1]))
+        store(spans, (2, n), depth)
+        red, green, blue = _color(splats, basis, 0, n), _color(splats, basis, 1, n), _color(splats, basis, 2, n)
+        bounds = half_width, half_height, xy / yy, sqrt(reach / (yy * inverse))
+        conic = yy * inverse, 0 - xy * inverse, xx * inverse
+        rows = transposed((x, y, *conic, opacity, red, green, blue, depth, *bounds, 1 / distance))
+        for lane in range(min(WIDTH, stop - n)):
+            store(ellipses, (n + lane,), rows[lane])
+
+
+@inlined
+def _gathered(sums: np.ndarray, first_slots: np.ndarray, rows: np.ndarray, n: int, stop: int) -> Any:
+    """Each splat's sums over its bands, as a lane of each of 16 results."""
+    for lane in range(WIDTH):
+        total = lanes(0)
+        for slot in range(first_slots[min(n + lane, stop)], first_slots[min(n + lane + 1, stop)]):
+            total += load(sums, (slot,))
+        store(rows, (lane,), total)
+    a, b, c, d = _four(rows, 0), _four(rows, 4), _four(rows, 8), _four(rows, 12)
+    return transposed(a + b + c + d)
+
+
+@inlined
+def _four(rows: np.ndarray, k: int) -> Any:
+    return load(rows, (k,)), load(rows, (k + 1,)), load(rows, (k + 2,)), load(rows, (k + 3,))
+
+
+@kernel
+def project_backward(
+    splats: Arrays, view: np.ndarray, sums: np.ndarray, first_slots: np.ndarray, out: Arrays, start: int, stop: int
+) -> None:
+    """From the `sums` of `blend_backward` to the gradients of the six arrays, and the pull as a seventh."""
+    scratch, count = np.empty((WIDTH, WIDTH), np.float32), len(splats[5]) // 3
+    for n in range(start, stop, WIDTH):
+        of = _gathered(sums, first_slots, scratch, n, stop)
+        of_x, of_y, of_xx, of_xy, of_yy, of_power = of[:6]
+        place, (to_x, to_y, arms), basis, opacity, lens, (real, imaginary, shrink) = _geometry(splats, view, n)
+        turn, nearness, u, v, (xu, xv, yu, yv) = lens
+        store(out[3], (0, n), of_power * (1 - opacity))
+        store(out[6], (0, n), of[9])
+        for channel in range(3):
+            of_color = where(_color(splats, basis, channel, n) > 0, of[6:9][channel], 0)
+            store(out[4], (channel, n), FLAT * of_color)
+            for k in range(count):
+                store(out[5], (channel * count + k, n), basis[k] * of_color)
+
+        in_x, in_y = _dots(to_x, arms), _dots(to_y, arms)
+        of_in_x, of_in_y = (
+            _plus(_times(of_xx, in_x), _times(of_xy, in_y)),
+            _plus(_times(of_xy, in_x), _times(of_yy, in_y)),
+        )
+        of_to_x, of_to_y = _mix(of_in_x, arms), _mix(of_in_y, arms)
+        # A small turn ω changes a unit quaternion by ½ ω q, so the torque τ gives it the gradient 2 τ q.
+        torque = _times(2 * shrink, _plus(_cross(of_to_x, to_x), _cross(of_to_y, to_y)))
+        of_imaginary = _plus(_times(real, torque), _cross(torque, imaginary))
+        store(out[2], (0, n), 0 - _dot(torque, imaginary))
+
+        # The shape on the screen depends on the position too, though the lens's own slopes count as fixed.
+        lean_x, lean_y = nearness * _dot(of_to_x, turn[2]), nearness * _dot(of_to_y, turn[2])
+        lean_u = where(u > view[LIMITS], where(u < view[LIMITS + 1], xu * lean_x + yu * lean_y, 0), 0)
+        lean_v = where(v > view[LIMITS + 2], where(v < view[LIMITS + 3], xv * lean_x + yv * lean_y, 0), 0)
+        of_u, of_v = xu * of_x + yu * of_y - lean_u, xv * of_x + yv * of_y - lean_v
+        of_z = 0 - of_u * u - of_v * v - _dot(of_in_x, in_x) - _dot(of_in_y, in_y)
+        of_position = _mix(_times(nearness, (of_u, of_v, of_z)), turn)
+        back = _plus(_vector(view, POSITION), _times(lanes(-1), _rows(splats[0], n)))
+        of_position = _plus(of_position, _times(of[10] / at_least(place[3] * place[3] * place[3], 1e-30), back))
+        for k in range(3):
+            store(out[0], (k, n), of_position[k])
+            store(out[1], (k, n), of_in_x[k] * in_x[k] + of_in_y[k] * in_y[k])
+            store(out[2], (k + 1, n), of_imaginary[k])

@@ -1,0 +1,60 @@
+"""The kernels as one differentiable function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recipes.models.splats.cpu import blending, projection
+from recipes.models.splats.cpu.lanes import WIDTH
+from recipes.models.splats.cpu.threads import in_parallel
+from recipes.models.splats.formulas import Gaussians, Viewpoint
+
+TASK = 16384
+"""Splats that a thread projects at a time."""
+
+
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+    """As `plain.rasterise`."""
+    return _Rasterise.apply(view, fade, *splats, pull)
+
+
+class _Rasterise(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, view: Viewpoint, fade: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        splats, count = tuple(x.detach().contiguous().numpy() for x in tensors[:-1]), len(fade)
+        numbers, fades = projection.flat(view), fade.contiguous().numpy()
+        ellipses, spans = torch.empty(count, WIDTH).numpy(), torch.empty(3, count).numpy()  # On cache lines.
+        tasks = [(start, min(count, start + TASK)) for start in range(0, count, TASK)]
+        in_parallel(lambda task: projection.project(splats, fades, numbers, ellipses, spans, *task), tasks)
+
+        keys, starts, first_slots = blending.list_by_band(spans, -(-view.height // blending.BAND))
+        lists = ((band, keys[starts[band] : starts[band + 1]]) for band in range(len(starts) - 1))
+        bands = sorted(lists, key=lambda band: -len(band[1]))  # Small ones last, so that threads end together.
+        image = torch.empty(6, view.height, view.width).numpy()
+
+        def draw(band: Any) -> None:
+            band[1].sort()
+            blending.blend(ellipses, band[1], band[0], image)
+
+        in_parallel(draw, bands)
+        context.save_for_backward(*tensors)
+        context.kept = splats, numbers, ellipses, spans, tasks, bands, first_slots, image
+        depth = torch.from_numpy(image[5] * (image[3] <= 0.5))
+        context.mark_non_differentiable(depth)
+        return torch.from_numpy(image[:5].copy()), depth
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        splats, numbers, ellipses, spans, tasks, bands, first_slots, image = context.kept
+        gradient, slots = gradients[0].contiguous().numpy(), torch.empty(first_slots[-1], WIDTH).numpy()
+        in_parallel(
+            lambda band: blending.blend_backward(
+                ellipses, spans, band[1], band[0], image, gradient, first_slots, slots
+            ),
+            bands,
+        )
+        results = [torch.empty(x.shape) for x in context.saved_tensors]
+        out = tuple(x.numpy() for x in results)
+        in_parallel(lambda task: projection.project_backward(splats, numbers, slots, first_slots, out, *task), tasks)
+        return None, None, *results

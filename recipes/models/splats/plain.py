@@ -1,0 +1,128 @@
+"""The rasteriser in plain PyTorch. It runs on any device, and the others are tested against it."""
+
+# Axes: N splats, M of them in view, T tiles in a row, K splats on a tile, P pixels of a tile.
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from recipes.models.splats import formulas
+from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, HIDDEN, STRONGEST, Gaussians, Viewpoint
+
+TILE = 16
+
+
+class Ellipses(NamedTuple):
+    """The splats in view, nearest first."""
+
+    centers: Tensor
+    """[M, 2] in pixels."""
+    conics: Tensor
+    """[M, 3] the entries xx, xy and yy of the inverse covariance."""
+    opacities: Tensor
+    colors: Tensor
+    """[M, 4] with 1 / distance as the last."""
+    depths: Tensor
+    half_sides: Tensor
+    """[M, 2] of the box outside which a splat is too faint."""
+    pull: Tensor
+
+
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+    """A [5, H, W] image, and the [H, W] depths at which half of the light is stopped.
+
+    The image has the colour as if on black, the light that gets through, and the blend of 1 / distance.
+
+    Args:
+        fade: [N] factors of the opacities.
+        pull: [1, N], and not read. As its gradient it gets the sum over pixels of the size of the gradient of each
+            splat's place on the screen (Ye et al. 2024), which is large where one splat cannot show all the detail.
+    """
+    ellipses = project(splats, view, fade, pull)
+    rows = [checkpoint(_row, ellipses, top, view.width, use_reentrant=False) for top in range(0, view.height, TILE)]
+    image = torch.cat(rows, dim=1)[:, : view.height, : view.width]
+    return image[:5], image[5].detach()
+
+
+def arms(splats: Gaussians) -> Tensor:
+    """[N, 3, 3] whose columns are the splats' axes, each a deviation long. A covariance is `arms @ arms.mT`."""
+    columns = formulas.axes(*F.normalize(splats.rotations, dim=0))
+    return torch.stack([torch.stack(x, dim=1) for x in columns], dim=2) * splats.scales.T.exp()[:, None]
+
+
+def project(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> Ellipses:
+    new = splats.positions.new_tensor
+    turn, offsets = new(view.world_to_camera), splats.positions.T - new(view.position)
+    points = offsets @ turn.T
+    z = points[:, 2:].clamp(min=view.near)
+    ideal, limits = points[:, :2] / z, new(view.limits)
+    pixels, slopes = _through_lens(view, ideal.detach())
+    centers = pixels + (slopes @ (ideal - ideal.detach())[..., None])[..., 0]
+    leaning = turn[:2] - ideal.clamp(limits[::2], limits[1::2])[..., None] * turn[2]
+    in_x, in_y = (slopes @ (leaning / z[..., None]) @ arms(splats)).unbind(1)
+    xx, xy, yy = in_x.square().sum(1) + BLUR, (in_x * in_y).sum(1), in_y.square().sum(1) + BLUR
+    determinants = torch.linalg.cross(in_x, in_y).square().sum(1) + BLUR * (xx + yy - BLUR)
+    conics = torch.stack([yy, -xy, xx], dim=1) / determinants[:, None]
+
+    count = len(splats.harmonics) // 3
+    basis = torch.stack(formulas.spherical_harmonics(*F.normalize(offsets.detach(), dim=1).T))[:count]
+    colors = (0.5 + FLAT * splats.colors + (splats.harmonics.unflatten(0, (3, count)) * basis).sum(1)).relu().T
+    colors = torch.cat([colors, 1 / offsets.norm(dim=1, keepdim=True).clamp(min=1e-12)], dim=1)
+    opacities = splats.opacities[0].sigmoid() * fade
+    with torch.no_grad():
+        half_sides = (2 * (opacities / FAINTEST).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
+        middle, depths = new([view.width, view.height]) / 2, offsets.norm(dim=1) if view.lens[-1] else points[:, 2]
+        seen = ((centers - middle).abs() < middle + half_sides).all(1) & (points[:, 2] > view.near)
+        order = (seen & (opacities > FAINTEST)).nonzero()[:, 0]
+        order = order[depths[order].argsort(stable=True)]
+    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, pull[0])))
+
+
+def _through_lens(view: Viewpoint, ideal: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, 2] pixels, and [N, 2, 2] Jacobians. Outside the field the lens goes on in a straight line."""
+    fx, fy, cx, cy, *coefficients, fisheye = view.lens
+    radius = (ideal.square().sum(1, keepdim=True) + 1e-12).sqrt()
+    held, outward, focal = radius.clamp(max=view.field[4]), ideal / radius, ideal.new_tensor([fx, fy])
+    bent, along = (held.atan(), 1 / (1 + held.square())) if fisheye else (held, torch.ones_like(held))
+    across = (bent / held)[..., None]
+    bending = across * torch.eye(2).to(ideal) + (along[..., None] - across) * outward[:, None] * outward[..., None]
+    x, y, xx, xy, yy = formulas.distort(*(bent * outward).T, *coefficients)
+    slopes = focal[:, None] * torch.stack([xx, xy, xy, yy], dim=1).view(-1, 2, 2) @ bending
+    beyond = (slopes @ ((radius - held) * outward)[..., None])[..., 0]
+    return focal * torch.stack([x, y], dim=1) + ideal.new_tensor([cx, cy]) + beyond, slopes
+
+
+def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
+    """[6, TILE, W or more] for one row of tiles."""
+    new, lefts = ellipses.centers.new_tensor, torch.arange(0, width, TILE).to(ellipses.centers)
+    corners = torch.stack([lefts, torch.full_like(lefts, top)], dim=1)[:, None]  # [T, 1, 2]
+    touches = ((ellipses.centers - corners - TILE / 2).abs() < ellipses.half_sides + TILE / 2).all(2)  # [T, M]
+    chosen = touches.byte().argsort(dim=1, descending=True, stable=True)[:, : int(touches.sum(1).max())]  # [T, K]
+    pixels = corners + new([[k % TILE + 0.5, k // TILE + 0.5] for k in range(TILE**2)])  # [T, P, 2]
+
+    offsets = _Pulled.apply(pixels[:, :, None] - ellipses.centers[chosen][:, None], ellipses.pull[chosen])
+    (dx, dy), (xx, xy, yy) = offsets.unbind(3), ellipses.conics[chosen][:, None].unbind(3)  # [T, P, K]
+    opacities = (ellipses.opacities[chosen] * touches.gather(1, chosen))[:, None]
+    alphas = opacities * torch.exp(-0.5 * (xx * dx * dx + yy * dy * dy) - xy * dx * dy)
+    alphas = alphas.clamp(max=STRONGEST) * (alphas > FAINTEST)
+    light = F.pad(1 - alphas, (1, 0), value=1).cumprod(dim=2)
+    weights = alphas * light[..., :-1] * (light[..., :-1] > HIDDEN)
+    depths = F.pad(ellipses.depths[chosen], (0, 1)).gather(1, (light[..., 1:] > 0.5).sum(2))
+    color, nearness = (weights @ ellipses.colors[chosen]).split([3, 1], dim=2)
+    planes = torch.cat([color, 1 - weights.sum(2, keepdim=True), nearness, depths[..., None]], dim=2)
+    return planes.unflatten(1, (TILE, TILE)).permute(3, 1, 0, 2).flatten(2)
+
+
+class _Pulled(torch.autograd.Function):
+    """Passes [T, P, K, 2] offsets on, and gives the sizes of their gradients to the [T, K] pull."""
+
+    @staticmethod
+    def forward(context: Any, offsets: Tensor, pull: Tensor) -> Tensor:
+        return offsets.view_as(offsets)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients[0], gradients[0].abs().sum(dim=(1, 3))

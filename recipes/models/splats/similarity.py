@@ -1,0 +1,30 @@
+"""SSIM (Wang et al. 2004) as a loss: the same windows as the score has, and a gradient."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TAPS, C1, C2 = 11, 0.01**2, 0.03**2
+_BELL = np.exp(-0.5 * np.square((np.arange(TAPS) - TAPS // 2) / 1.5))
+WINDOW = (_BELL / _BELL.sum()).astype(np.float32)
+
+
+def ssim(image: Tensor, truth: Tensor) -> Tensor:
+    """The mean over two [C, H, W] images. One that is smaller than a window is widened with black."""
+    if min(image.shape[1:]) < TAPS:
+        image, truth = (F.pad(x, (TAPS // 2,) * 4) for x in (image, truth))
+    if not image.is_cpu:
+        return plain_ssim(image, truth)
+    from recipes.models.splats.cpu.ssim import Similarity
+
+    return Similarity.apply(image, truth)
+
+
+def plain_ssim(image: Tensor, truth: Tensor) -> Tensor:
+    window = image.new_tensor(WINDOW).expand(4 * len(image), 1, 1, TAPS)
+    maps = torch.cat([image, truth, image.square() + truth.square(), image * truth])
+    maps = F.conv2d(F.conv2d(maps, window, groups=len(maps)), window.mT, groups=len(maps))
+    x, y, squares, products = maps.chunk(4)
+    power = x.square() + y.square()
+    return ((2 * x * y + C1) * (2 * (products - x * y) + C2) / ((power + C1) * (squares - power + C2))).mean()

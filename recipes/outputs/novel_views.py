@@ -1,0 +1,145 @@
+"""What is made of a trained scene: images for given cameras, a fly-through, a mesh, a file of splats, a live view."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.checkpoints import Checkpoint
+from common.console import log
+from common.errors import UserError
+from common.files import require_writable
+from common.resumable import Results
+from common.run import Run
+from recipes.data.listing import list_inputs
+from recipes.data.naming import short_names
+from recipes.data.photos.cameras import Camera
+from recipes.data.photos.captures import read_capture
+from recipes.data.photos.flight import MESH_VIEWS, fly_through, read_tour, spread, tour_of
+from recipes.data.photos.images import Fitted
+from recipes.data.photos.placement import up_direction, view_depths
+from recipes.data.photos.transforms import photos_named_in, read_cameras
+from recipes.data.photos.views import Capture
+from recipes.models.splats.model import Splats
+from recipes.outputs.following import following
+from recipes.outputs.fusion import fuse
+from recipes.outputs.images import Shot, from_png, to_png
+from recipes.outputs.meshes import names_a_mesh, write_mesh
+from recipes.outputs.splats import for_browser, names_splats, write_splats
+from recipes.outputs.video import write_video
+from recipes.outputs.viewer import Shown, serve
+
+
+@dataclass
+class Studio:
+    """Call its methods on all processes."""
+
+    run: Run
+    model: Any
+    render: Callable[[Camera, float | None], Shot]
+    """For a camera, and a pixel centre if it is not to be the spec's."""
+
+    def predict(self, output: Path) -> None:
+        if self.run.args.input:
+            self.write_views(output)
+        elif names_splats(output):
+            self.write_splats(output)
+        else:
+            self.write_tour(output)
+
+    def shoot(
+        self, cameras: list[Camera], title: str, center: float | None = None, depths: bool = True
+    ) -> Iterator[Shot]:
+        """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
+        named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
+        work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model)
+        for name in work.remaining():
+            shot = self.render(named[name], center)
+            work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)
+        return (Shot(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
+
+    def write_views(self, folder: Path) -> None:
+        """An image and its depths for each camera of the input files."""
+        if folder.suffix.lower() == ".mp4" or names_a_mesh(folder):
+            raise UserError(
+                f"--output {folder}: with --input, each camera gives an image. Name a folder, or drop --input."
+            )
+        (width, height), files = self.model.scene.image_size, list_inputs(self.run.args.input, (".json",))
+        frames = [frame for file in files for frame in read_cameras(file, (width, height))]
+        cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
+        # Renders are named like the photos that their cameras took, so a careless --output would replace those.
+        require_writable(*(x for stem in cameras for x in Shot.paths(folder, stem)), labels=photos_named_in(files))
+        work = Results[None](self.run, "Rendering", list(cameras), self.model, files)
+        for stem in work.remaining():
+            self.render(cameras[stem], None).write(folder, stem)
+            work[stem] = None
+        log.info(f"Images and depths: {folder}")
+
+    def write_splats(self, file: Path) -> None:
+        if not isinstance(self.model, Splats):
+            raise UserError(f"--output {file}: only model: splats has splats to write. Train with --spec splats.")
+        require_writable(file)
+        if self.run.is_main:
+            write_splats(file, self.model.gaussians, self.model.scene)
+        log.info(f"Splats: {file}")
+
+    def write_tour(self, output: Path) -> None:
+        """A video along a path through the capture, and a coloured mesh."""
+        run, spec = self.run, self.run.spec
+        is_video, is_mesh = output.suffix.lower() == ".mp4", names_a_mesh(output)
+        video = (output if is_video else output / "fly-through.mp4") if spec.video_frames and not is_mesh else None
+        mesh = (output if is_mesh else output / "nerf-mesh.ply") if spec.resolution and not is_video else None
+        if not (video or mesh):
+            raise UserError(f"There is nothing to write to {output}: video_frames or resolution is 0.")
+        require_writable(*filter(None, (video, mesh)))
+        cameras, depths = self._training_cameras()
+        if video:
+            path = fly_through(cameras, depths, spec.video_frames)
+            frames = (shot.image for shot in self.shoot(path, "Filming", depths=False))
+            if run.is_main:
+                write_video(video, frames, path[0].width, path[0].height)
+            log.info(f"Video: {video}")
+        if mesh:
+            chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
+            chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
+            shots = self.shoot(chosen, "Measuring depths", center=0.5)
+            if run.is_main:
+                vertices, faces, colors = fuse(list(shots), self.model.scene, spec.resolution)
+                if not len(faces):
+                    raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
+                write_mesh(mesh, vertices, faces, colors, up_direction(cameras))
+                log.info(f"Mesh: {mesh}")
+
+    def _training_cameras(self) -> tuple[list[Camera], np.ndarray]:
+        """With the depths of what they look at."""
+        run, spec = self.run, self.run.spec
+        state = run.checkpoint_in_use.state if run.checkpoint_in_use else {}
+        if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
+            return read_tour(state["tour"])  # A shared model comes without its photos.
+        views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
+        return [Fitted.of(x, spec.downscale, spec.max_image_side).camera for x in views], view_depths(views)[:, 1]
+
+
+def view_in_browser(
+    run: Run,
+    load: Callable[[], tuple[Checkpoint, Any]],
+    render: Callable[..., Shot],
+    capture_of: Callable[[], Capture],
+    background: float,
+) -> None:
+    """The `view` command. `load` gives the latest checkpoint and its model, and `render` takes that and a camera."""
+
+    def shown() -> Shown:
+        checkpoint, model = load()
+        splats = for_browser(model.gaussians, model.scene) if isinstance(model, Splats) else None
+        cameras, depths = tour_of(checkpoint.state, capture_of)
+        own = partial(render, model, pixel_center=0.5)
+        return Shown(checkpoint.step, model.scene, cameras, depths, own, splats, background)
+
+    poll = following(shown, None if run.resume else run.checkpoints)
+    serve(poll, run.folder.resolve().name, run.args.output or run.folder / "paths", run.args.port)

@@ -1,0 +1,146 @@
+"""The plain rasteriser against closed forms, and the kernels against the plain one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+from scipy.special import sph_harm_y
+
+from recipes.data.photos.cameras import Camera, Cameras
+from recipes.evaluation.images import image_scores
+from recipes.models.splats import plain, similarity
+from recipes.models.splats.cpu import rasteriser as cpu
+from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
+
+POSE = np.column_stack([Rotation.from_rotvec([0.3, -0.5, 0.2]).as_matrix(), [0.2, -0.1, 0.4]])
+PINHOLE = Camera(POSE, 53, 70, 50.0, 56.0, 25.0, 37.0)
+LENSES = {
+    "pinhole": PINHOLE,
+    "distorted": replace(PINHOLE, radial=(-0.15, 0.03, 0.0, 0.0), tangential=(0.01, -0.02)),
+    "fisheye": replace(PINHOLE, radial=(0.05, -0.01, 0.0, 0.0), fisheye=True),
+    "mirrored": PINHOLE.mirrored(),
+}
+BOTH = pytest.mark.parametrize("rasterise", [plain.rasterise, cpu.rasterise], ids=["plain", "cpu"])
+
+
+def draw(rasterise, splats, camera, fade=None, pull=None):
+    count = splats.positions.shape[1]
+    fade, pull = torch.ones(count) if fade is None else fade, torch.zeros(1, count) if pull is None else pull
+    return rasterise(splats, camera.viewpoint([0, 0, 0], 0.2), fade, pull)
+
+
+def balls(positions, size, opacities, colors):
+    positions, opacities, colors = (
+        torch.tensor(np.array(x), dtype=torch.float32) for x in (positions, opacities, colors)
+    )
+    count = len(positions)
+    scales, rotations = torch.full((3, count), size).log(), torch.ones(4, count)
+    return Gaussians(
+        positions.T, scales, rotations, opacities.logit()[None], (colors.T - 0.5) / FLAT, torch.zeros(0, count)
+    )
+
+
+def scattered(count, degree, seed):
+    """Of all sizes and shapes; some behind the camera, beside the view, opaque, or of negative colour."""
+    random = torch.Generator().manual_seed(seed)
+    rows = [torch.randn(k, count, generator=random) for k in (3, 3, 4, 1, 3, 3 * (degree + 1) ** 2 - 3)]
+    center = torch.tensor(PINHOLE.position + 2.5 * PINHOLE.forward).float()[:, None]
+    return Gaussians(1.2 * rows[0] + center, rows[1] - 2.7, rows[2], 3 * rows[3], 1.5 * rows[4], 0.3 * rows[5])
+
+
+def with_gradients(rasterise, splats, camera):
+    count, random = splats.positions.shape[1], torch.Generator().manual_seed(0)
+    leaves = [x.clone().requires_grad_() for x in (*splats, torch.zeros(1, count))]
+    fade = 1.2 * (torch.rand(count, generator=random) > 0.1)
+    image, depth = draw(rasterise, Gaussians(*leaves[:-1]), camera, fade, leaves[-1])
+    loss = (image * torch.randn(image.shape, generator=random)).sum()
+    return image, depth, *torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+@BOTH
+def test_two_balls_on_the_axis_give_the_closed_form(rasterise):
+    places = [PINHOLE.position + depth * PINHOLE.forward for depth in (4, 2)]
+    image, depth = draw(rasterise, balls(places, 0.3, [0.9, 0.4], [[1, 0, 0.5], [0, 1, 0.5]]), PINHOLE)
+    y, x = np.mgrid[:70, :53] + 0.5
+    far, near = (
+        peak * np.exp(-0.5 * ((x - 25) ** 2 / ((15 / z) ** 2 + 0.3) + (y - 37) ** 2 / ((16.8 / z) ** 2 + 0.3)))
+        for z, peak in ((4, 0.9), (2, 0.4))
+    )
+    far, near = far * (far > 1 / 255), near * (near > 1 / 255)
+    light = (1 - near) * (1 - far)
+    np.testing.assert_allclose(image, [far * (1 - near), near, (1 - light) / 2, light], atol=1e-5)
+    np.testing.assert_allclose(depth, 4 * (light <= 0.5), atol=1e-5)
+
+
+@BOTH
+@pytest.mark.parametrize("lens", LENSES)
+@pytest.mark.parametrize(("row", "column"), [(3, 4), (35, 26), (66, 45)])
+def test_a_splat_on_a_pixels_ray_is_centred_on_that_pixel(rasterise, lens, row, column):
+    rays = Cameras([LENSES[lens]], 0.5).rays(torch.tensor([0]), torch.tensor([row * 53 + column]))
+    image, depth = draw(rasterise, balls(rays.origins + 3 * rays.directions, 0.02, [0.9], [[1, 1, 1]]), LENSES[lens])
+    center = (np.mgrid[:70, :53] * image[0].numpy()).sum(axis=(1, 2)) / image[0].sum().item()
+    np.testing.assert_allclose(center, [row, column], atol=2e-3)
+    assert depth[row, column] == pytest.approx(3, rel=1e-5)
+
+
+@pytest.mark.parametrize("lens", LENSES)
+def test_the_shape_on_the_screen_is_that_of_projected_samples(lens):
+    camera, turn = LENSES[lens].resized(5300, 7000), Rotation.from_rotvec([1.0, 0.4, -0.7])
+    place, deviations = POSE @ [0.9, -1.3, -3, 1], np.array([0.03, 0.01, 0.004])
+    splats = balls([place], 1.0, [0.9], [[1, 1, 1]])._replace(
+        scales=torch.tensor(deviations).float().log()[:, None],
+        rotations=3 * torch.tensor(np.roll(turn.as_quat(), 1)).float()[:, None],
+    )
+    xx, xy, yy = plain.project(splats, camera.viewpoint([0, 0, 0], 0.2), torch.ones(1), torch.zeros(1, 1)).conics[0]
+    samples = place + turn.apply(np.random.default_rng(0).normal(size=(50_000, 3)) * deviations)
+    rows, columns = np.divmod(camera.project(torch.tensor(samples))[0].numpy(), 5300)
+    np.testing.assert_allclose(np.array([[xx, xy], [xy, yy]]) @ np.cov(columns, rows), np.eye(2), atol=0.04)
+
+
+def test_the_harmonics_are_the_real_ones_with_the_condon_shortley_phase():
+    polar, azimuth = np.random.default_rng(0).uniform(0, 3, (2, 20))
+    ours = spherical_harmonics(np.sin(polar) * np.cos(azimuth), np.sin(polar) * np.sin(azimuth), np.cos(polar))
+    complex_ones = [(m, sph_harm_y(n, abs(m), polar, azimuth)) for n in (1, 2, 3) for m in range(-n, n + 1)]
+    real = [(x.imag if m < 0 else x.real) * (2**0.5 if m else 1) for m, x in complex_ones]
+    np.testing.assert_allclose(ours, real, atol=1e-8)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.sampled_from(list(LENSES)), st.integers(0, 300), st.integers(0, 3), st.integers(1, 75), st.integers(1, 75))
+def test_the_kernels_give_the_plain_image_and_gradients(lens, count, degree, width, height):
+    splats, camera = scattered(count, degree, seed=count), LENSES[lens].resized(width, height)
+    for ours, theirs in zip(*(with_gradients(x.rasterise, splats, camera) for x in (cpu, plain)), strict=True):
+        # Rounding may put a splat on the other side of a threshold in a pixel or two.
+        assert (ours - theirs).abs().sum() <= 1e-3 * theirs.abs().sum() + 1e-6
+
+
+def test_threads_change_no_bit():
+    splats, before, results = scattered(40_000, 1, seed=0), torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(with_gradients(cpu.rasterise, splats, PINHOLE.resized(90, 130)))
+    torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e30, -1e30])
+def test_wild_numbers_never_make_a_kernel_leave_its_arrays(value):
+    splats = scattered(64, 1, seed=1)
+    for k, tensor in enumerate(splats):
+        tensor[:, 5 * k : 5 * k + 5] = value
+    assert with_gradients(cpu.rasterise, splats, PINHOLE)[0].shape == (4, 70, 53)
+
+
+@pytest.mark.parametrize("size", [(11, 11), (27, 16), (110, 45)])
+def test_the_ssim_loss_is_the_score_and_has_its_gradient(size):
+    image = torch.rand(3, *size, generator=torch.Generator().manual_seed(0))
+    truth, leaf = (image + 0.5 * image.roll(1, 2)) / 1.7, image.clone().requires_grad_()
+    score = image_scores(image.permute(1, 2, 0).numpy(), truth.permute(1, 2, 0).numpy(), np.ones(size, bool))["ssim"]
+    values = [ssim(leaf, truth) for ssim in (similarity.ssim, similarity.plain_ssim)]
+    assert [x.item() for x in values] == pytest.approx([score] * 2, abs=1e-5)
+    ours, theirs = (torch.autograd.grad(3 * x, leaf)[0] for x in values)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5 * theirs.abs().max())
