@@ -9,6 +9,7 @@ from common.run import Run
 from recipes.compat.runs import past_of
 from recipes.data.photos.bounds import choose_scene
 from recipes.data.photos.captures import prepare_capture, read_capture
+from recipes.data.photos.inherited import inherit_poses
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.split import split_views
 from recipes.data.photos.views import Capture
@@ -17,6 +18,7 @@ from recipes.outputs.images import SIGNATURE, Shot
 
 
 def find_capture(run: Run) -> Capture:
+    inherit_poses(run.resume or run.spec.init_from, run.folder)
     capture = read_capture(run.spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
     if not (capture.split_is_drawn and run.args.command in ("train", "evaluate")):
         return capture

@@ -1,6 +1,8 @@
 """A folder of photos without cameras. Poses are found once and kept, since a model means nothing in another frame."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from accelerate import PartialState
@@ -14,27 +16,30 @@ from recipes.data.photos.listing import IMAGE_SUFFIXES, photos_in
 from recipes.data.photos.views import Capture
 
 
-def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int) -> Capture:
-    """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`."""
+def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int, in_order: bool = False) -> Capture:
+    """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`.
+
+    Args:
+        in_order: whether the photos are frames of a video.
+    """
     photos = photos_in(folder)
     photos = [path for path in photos if path.parent == folder] or photos
     if not photos:
         raise UserError(
-            f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), transforms.json, poses_bounds.npy or sparse/0. "
-            "Check `data`."
+            f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), video, transforms.json, poses_bounds.npy or "
+            "sparse/0. Check `data`."
         )
     poses, record = kept / "transforms.json", kept / "photos.json"
-    sizes, problem = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}, None
-    try:
-        if PartialState().is_main_process and not (poses.exists() and (keep_poses or _recorded(record) == sizes)):
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}
+
+    def find_if_missing() -> None:
+        if not (poses.exists() and (keep_poses or _recorded(record) == sizes)):
             poses.unlink(missing_ok=True)
             write_json(record, sizes)
-            transforms.write_transforms(poses, colmap.find_poses(folder, photos, kept, threads), folder)
-    except UserError as error:
-        problem = str(error)
-    if problem := gather_object([problem])[0]:
-        raise UserError(problem)
+            transforms.write_transforms(poses, colmap.find_poses(folder, photos, kept, threads, in_order), folder)
+            colmap.forget_stages(kept)
 
+    on_the_main_process(find_if_missing)
     recorded = _recorded(record)
     differences = {
         "deleted": sorted(recorded.keys() - sizes.keys()),
@@ -43,14 +48,28 @@ def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int) -
     }
     told = "; ".join(f"{how}: {some(names)}" for how, names in differences.items() if names)
     unchanged = {name for name in sizes if recorded.get(name) == sizes[name]}
-    if not unchanged & set(transforms.listed_images(poses)):
+    placed = set(transforms.listed_images(poses))
+    if not unchanged & placed:
         raise UserError(f"{kept.parent} was trained on other photos than {folder} has ({told}). Start another --run.")
     if told:
         log.warning(
             f"Photos in {folder} differ from those whose poses were found ({told}). They are left out; "
             "to use them, start another --run."
         )
-    return transforms.read_transforms(poses, 1, root=folder, only=unchanged)
+    capture = transforms.read_transforms(poses, 1, root=folder, only=unchanged)
+    return replace(capture, unplaced=sorted(unchanged - placed))
+
+
+def on_the_main_process(work: Callable[[], None]) -> None:
+    """The others wait for it, and raise its UserError too."""
+    problem = None
+    try:
+        if PartialState().is_main_process:
+            work()
+    except UserError as error:
+        problem = str(error)
+    if problem := gather_object([problem])[0]:
+        raise UserError(problem)
 
 
 def _recorded(record: Path) -> dict[str, int]:

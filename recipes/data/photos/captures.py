@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from accelerate import PartialState
@@ -21,20 +21,27 @@ from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import with_masks
 from recipes.data.photos.points import point_files
+from recipes.data.photos.quality import capture_problems
 from recipes.data.photos.toy_scene import write_toy_scene
+from recipes.data.photos.video_files import VIDEO_SUFFIXES
+from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 
 COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 """The usual places of a COLMAP model. `find_models` also knows of other numbers than 0."""
+LATER_KEYS = {"splats", "fit_exposure", "depth_weight"}
+"""The keys that the recipe's own spec has gained since release 0.1."""
 
 
 class PhotoSpec(RunSpec):
     """The keys that say which pixels there are to learn from."""
 
-    data_suffixes = (*IMAGE_SUFFIXES, ".json", ".npy", ".bin", ".txt")
+    data_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".npy", ".bin", ".txt")
 
     data: Location | None = None
-    """A folder of photos, with or without cameras, or a file of cameras. Nothing is written into it."""
+    """A folder of photos, with or without cameras; a file of cameras; or a video. Nothing is written into it."""
+    prepared_frames: int = Field(default=100, ge=3, le=2000)
+    """Of a video, use at most this many frames. They are sharp ones, evenly spaced by how far the picture moves."""
     generated_views: NonNegativeInt = 0
     """Without `data`, learn from this many views of a generated scene."""
     holdout_every: NonNegativeInt | None = 8
@@ -56,6 +63,13 @@ class PhotoSpec(RunSpec):
     far: PositiveFloat | None = None
     """The greatest. The grid has no need of one."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_later_keys(cls, settings: Any) -> Any:
+        """A copy of the recipe from release 0.1 lacks these keys, and can still open a run that has them."""
+        unknown = LATER_KEYS - cls.model_fields.keys()
+        return {key: x for key, x in settings.items() if key not in unknown} if isinstance(settings, dict) else settings
+
     @model_validator(mode="after")
     def _in_order(self) -> Self:
         if self.near and self.far and self.near >= self.far:
@@ -64,7 +78,7 @@ class PhotoSpec(RunSpec):
 
     def paths(self) -> list[Path]:
         """The photos of a camera file, or of a COLMAP model, lie beside or above it."""
-        if self.data is None or not (self.data.is_file() or "sparse" in self.data.parts[-2:]):
+        if self.data is None or is_video(self.data) or not (self.data.is_file() or "sparse" in self.data.parts[-2:]):
             return super().paths()
         return [*super().paths(), next(x for x in self.data.parents if x.name != "sparse")]
 
@@ -73,7 +87,7 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
     """Call it on all processes. Poses are found, or the scene is generated, if `cache` does not have them yet.
 
     Args:
-        cache: a folder that keeps a generated scene in `generated-N`, and found or chosen poses in `prepared`.
+        cache: a folder that keeps a generated scene in `generated-N`, and frames and poses in `prepared`.
         keep_poses: whether a model depends on the poses in `cache`. Photos that differ from those are then left out.
     """
     capture = _read(spec, data := _data(spec, cache), cache / "prepared", keep_poses)
@@ -108,6 +122,9 @@ def _data(spec: PhotoSpec, cache: Path) -> Path:
 
 
 def _read(spec: PhotoSpec, data: Path, kept: Path, keep_poses: bool) -> Capture:
+    threads = spec.threads or cores_per_process()
+    if is_video(data):
+        return read_video(data, spec.prepared_frames, kept, keep_poses, threads)
     folder = data if data.is_dir() else data.parent
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.name[0] != "."}
     if capture := _read_named(spec, data, files):
@@ -125,7 +142,9 @@ def _read(spec: PhotoSpec, data: Path, kept: Path, keep_poses: bool) -> Capture:
         raise UserError(f"{folder} has several camera files: {some(x.name for x in training)}. Set `data` to one.")
     if training:
         return _read(spec, training[0], kept, keep_poses)
-    capture = read_bare_photos(files.get("images", folder), kept, keep_poses, spec.threads or cores_per_process())
+    if video := lone_video(folder):
+        return _read(spec, video, kept, keep_poses)
+    capture = read_bare_photos(files.get("images", folder), kept, keep_poses, threads)
     return with_masks(capture, folder, of_colmap=True)
 
 
@@ -172,6 +191,8 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
 def prepare_capture(capture: Capture, output: Path | None) -> None:
     """The `prepare` command. Given an `output`, it writes the cameras and points as they are used, for any layout."""
     log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
+    for problem in capture_problems(capture):
+        log.warning(problem)
     if output:
         file = output if output.suffix.lower() == ".json" else output / "transforms.json"
         require_writable(file, *point_files(file) if capture.points else ())

@@ -1,5 +1,6 @@
 """COLMAP's models as captures, and the poses of bare photos. pycolmap itself runs in another process."""
 
+import shutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,20 +9,24 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
+from common.files import natural_order
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.colmap_process import ask_colmap, require_pycolmap
-from recipes.data.photos.colmap_worker import MATCHING_SIDE, MAX_EXHAUSTIVE, MIN_PHOTOS, Described, Posed
-from recipes.data.photos.image_files import Header, Orientation, read_header, read_image, read_lens_tags
+from recipes.data.photos.colmap_stages import MIN_PHOTOS
+from recipes.data.photos.colmap_worker import Described, Posed
+from recipes.data.photos.image_files import Orientation, read_header
 from recipes.data.photos.listing import photos_in
+from recipes.data.photos.pairs import MAX_EXHAUSTIVE
 from recipes.data.photos.points import checked_points, renamed, split_by_view
+from recipes.data.photos.poses import THOROUGH, best_model, copy_name
 from recipes.data.photos.views import Capture, Finder, Points, View, describing, report_missing
 
 __all__ = ["MATCHING_SIDE", "MAX_EXHAUSTIVE", "MIN_PHOTOS", "capture_of", "find_poses", "read_colmap", "read_models"]
 
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
-READ_BY_COLMAP = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}
-"""Formats, and the suffix under which it knows each. It is given copies of other photos."""
+MATCHING_SIDE = THOROUGH.side
+STAGES = ".colmap"
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,9 @@ class Model:
     """Its `seen_in` goes by COLMAP's names of the photos."""
 
     @classmethod
-    def of(cls, described: Described) -> "Model":
-        with np.load(described["points"]) as arrays:
+    def of(cls, described: Described, folder: Path) -> "Model":
+        """`folder` holds that of the worker's job."""
+        with np.load(folder / described["points"]) as arrays:
             seen_in = split_by_view([x["name"] for x in described["photos"]], arrays["counts"], arrays["seen"])
             return cls(described["photos"], checked_points(arrays["positions"], arrays["colors"], seen_in))
 
@@ -47,7 +53,9 @@ def read_models(listings: list[Path]) -> dict[Path, Model]:
     with tempfile.TemporaryDirectory() as work:
         job, purpose = {"listings": list(map(str, listings))}, f"Reading {some(x.parent for x in listings)}"
         answers = ask_colmap(job, Path(work), purpose, "Check that the model is whole, or export it again.")
-        models = {x: Model.of(y) for x, y in zip(listings, answers, strict=True) if not isinstance(y, str)}
+        models = {
+            x: Model.of(y, Path(work).parent) for x, y in zip(listings, answers, strict=True) if not isinstance(y, str)
+        }
     if isinstance(answers[0], str):
         raise UserError(answers[0])
     for problem in (answer for answer in answers if isinstance(answer, str)):
@@ -69,30 +77,30 @@ def capture_of(model: Model, source: Path, images: Path) -> Capture:
     if unplaced := sorted(set(photos_in(images)) - {view.image for view in views}):
         log.warning(f"{source} has no pose for {some(path.name for path in unplaced)}, which are left out.")
     names = {photo["name"]: photo["name"].replace("\\", "/") for photo in model.photos}
-    return Capture(views, points=renamed(model.points, names, views))
+    return Capture(views, points=renamed(model.points, names, views), unplaced=[path.name for path in unplaced])
 
 
-def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) -> Capture:
-    """Structure from motion. The same photos give the same poses, whatever the number of threads."""
+def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int, in_order: bool = False) -> Capture:
+    """Structure from motion. The same photos give the same poses, whatever the number of threads, and however often
+    it was stopped: what is done is kept in `scratch`, until `forget_stages`.
+
+    Args:
+        in_order: whether the photos are frames of a video, so that each need only be matched with some of the others.
+    """
     require_pycolmap(f"{folder} has photos and no cameras. Finding them")
     if len(photos) < MIN_PHOTOS:
         raise UserError(f"{folder} has {len(photos)} photos and no cameras. Finding those takes {MIN_PHOTOS} or more.")
+    photos = sorted(photos, key=lambda photo: (photo.parent, natural_order(photo)))
     headers = {photo: read_header(photo) for photo in photos}
     log.info(f"Finding the poses of {len(photos)} photos with COLMAP.")
-    with tempfile.TemporaryDirectory(prefix=".colmap", dir=scratch) as work:
-        shown = Path(work, "photos")
-        # By number, since COLMAP cannot be given every name.
-        sources = {_show(photo, headers[photo], shown / f"{index:06}"): photo for index, photo in enumerate(photos)}
-        one_camera = len({header.size for header in headers.values()}) == 1
-        job = {"folder": str(shown), "names": list(sources), "one_camera": one_camera, "threads": threads}
-        advice = "Try again with fewer `threads`, or with fewer or smaller photos."
-        found = ask_colmap(job, Path(work), f"Finding the poses of the photos in {folder}", advice)
-        model = Model.of(found) if found else Model([], None)
-    views = []
+    found = best_model(folder, headers, scratch / STAGES, threads, in_order)
+    model = Model.of(found, scratch / STAGES) if found else Model([], None)
+    sources, views = {copy_name(place): photo for place, photo in enumerate(photos)}, []
     for posed in model.photos:
-        photo = sources[posed["name"]]
+        header = headers[photo := sources[posed["name"]]]
         view = _view(posed | {"name": photo.relative_to(folder).as_posix()}, folder, photo)
-        views.append(replace(view, camera=Orientation(headers[photo].orientation.mirrored).of_camera(view.camera)))
+        camera = Orientation(header.orientation.mirrored).of_camera(view.camera.resized(*header.size))
+        views.append(replace(view, camera=camera))
     placed = {view.image for view in views}
     lost = [photo.relative_to(folder).as_posix() for photo in photos if photo not in placed]
     message = f"{folder}: {len(lost)} of {len(photos)} photos could not be placed: {some(lost, 50)}."
@@ -104,20 +112,9 @@ def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int) ->
     return Capture(sorted(views, key=lambda view: view.name), points=renamed(model.points, names, views))
 
 
-def _show(photo: Path, header: Header, stem: Path) -> str:
-    """Put a link to the photo, or a copy that COLMAP can read and that is not a mirror image. Returns its name."""
-    image = read_image(photo)  # COLMAP would pass over a damaged one.
-    stem.parent.mkdir(exist_ok=True)
-    if (suffix := READ_BY_COLMAP.get(header.format or "")) and not header.orientation.mirrored:
-        file = stem.with_suffix(suffix)
-        try:
-            file.symlink_to(photo.resolve())
-        except OSError:  # Not every disk has links.
-            file.write_bytes(photo.read_bytes())
-    else:
-        image, file = Orientation(header.orientation.mirrored).of_image(image), stem.with_suffix(".jpg")
-        image.convert("RGB").save(file, quality=97, exif=read_lens_tags(photo))
-    return file.name
+def forget_stages(scratch: Path) -> None:
+    """Delete what `find_poses` kept."""
+    shutil.rmtree(scratch / STAGES, ignore_errors=True)
 
 
 def _view(photo: Posed, source: Path, image: Path) -> View:

@@ -1,7 +1,8 @@
 """The only program that imports pycolmap. It and torch each bring an OpenMP runtime, and the two abort on macOS.
 
 So nothing here may import torch. It does the job in `job.json` of the folder that it is given, and writes
-`answer.json` there. It ends as soon as its standard input closes, which is when its parent has ended.
+`answer.json` there, and its progress in `progress.jsonl`. It ends as soon as its standard input closes, which is when
+its parent has ended.
 """
 
 import json
@@ -15,18 +16,15 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, reading
+from common.files import atomic
 from recipes.data.photos.colmap_files import read_model
-
-MAX_EXHAUSTIVE = 200
-"""More photos than this are taken for a video, and each is matched only with its neighbours by name."""
-MATCHING_SIDE = 1600
-MIN_PHOTOS = 3
+from recipes.data.photos.colmap_stages import Stages
 
 Posed = dict[str, Any]
 """A photo's `name`, [4, 4] `camera_to_world` in OpenCV's axes, `depths`, `model`, `params`, `width` and `height`."""
 Described = dict[str, Any]
-"""A model's `photos`, and the NPZ file of its `points`. That has `positions`, `colors`, and the indices of the points
-that each photo observed: `counts` of them, one photo after another, in `seen`."""
+"""A model's `photos`, and the NPZ file of its `points`, from above the job's folder. That has `positions`, `colors`,
+and the indices of the points that each photo observed: `counts` of them, one photo after another, in `seen`."""
 
 
 def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[Described | str]:
@@ -42,21 +40,25 @@ def read(pycolmap: ModuleType, work: Path, listings: list[str]) -> list[Describe
 
 
 def reconstruct(
-    pycolmap: ModuleType, work: Path, folder: str, names: list[str], one_camera: bool, threads: int
-) -> Described | None:
-    """The largest set of the photos that fit together."""
-    database, limits = work / "features.db", {"num_threads": threads}
-    mode = pycolmap.CameraMode.SINGLE if one_camera else pycolmap.CameraMode.AUTO
-    pycolmap.set_random_seed(0)
-    pycolmap.Database.open(database).close()
-    pycolmap.import_images(database, folder, mode, names)  # Numbers them in order, which threads would not.
-    extraction = limits | {"max_image_size": MATCHING_SIDE}
-    pycolmap.extract_features(database, folder, names, mode, extraction_options=extraction)
-    match = pycolmap.match_exhaustive if len(names) <= MAX_EXHAUSTIVE else pycolmap.match_sequential
-    match(database, limits, verification_options={"ransac": {"random_seed": 0}})
-    options = {"num_threads": 1, "random_seed": 0, "min_model_size": MIN_PHOTOS}
-    models = pycolmap.incremental_mapping(database, folder, work, options).values()
-    return describe(max(models, key=lambda model: model.num_reg_images()), work / "points.npz") if models else None
+    pycolmap: ModuleType,
+    work: Path,
+    names: list[str],
+    pairs: list[list[int]],
+    one_camera: bool,
+    sift: dict[str, int],
+    threads: int,
+) -> dict[str, Any]:
+    """The `model` of the photos in `work/photos`, or None; and the `inliers` of the pairs that match."""
+
+    def tell(title: str, done: int, total: int) -> None:
+        with (work / "progress.jsonl").open("a") as file:
+            print(json.dumps([title, done, total]), file=file)
+
+    stages = Stages(pycolmap, work, names, threads, tell)
+    stages.extract(one_camera, sift)
+    stages.match(pairs)
+    model = stages.map()
+    return {"model": None if model is None else describe(model, work / "points.npz"), "inliers": stages.inliers()}
 
 
 def describe(model: Any, file: Path) -> Described:
@@ -87,8 +89,9 @@ def describe(model: Any, file: Path) -> Described:
             }
         )
     counts = np.array([len(x) for x in seen[1:]], np.int64)
-    np.savez(file, positions=rows["position"], colors=rows["color"], seen=np.concatenate(seen), counts=counts)
-    return {"photos": photos, "points": str(file)}
+    with atomic(file) as stream:
+        np.savez(stream, positions=rows["position"], colors=rows["color"], seen=np.concatenate(seen), counts=counts)
+    return {"photos": photos, "points": f"{file.parent.name}/{file.name}"}
 
 
 def _end_with_the_parent() -> None:

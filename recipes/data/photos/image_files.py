@@ -77,6 +77,18 @@ def read_image(path: Path) -> Image.Image:
         return image.convert("RGBA")
 
 
+def read_preview(path: Path, side: int) -> Image.Image:
+    """In grey, with no side longer than `side`. A large JPEG is not decoded in full."""
+    with _opened(path) as image:
+        if image.draft("L", (side, side)):
+            image.load()
+        else:
+            image = read_image(path)
+        image = image.convert("L")
+    image.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return image
+
+
 def read_zeros(path: Path) -> Image.Image:
     """RGBA that is white where the image's colour is exactly zero, at any depth, and black elsewhere."""
     with _opened(path) as image:

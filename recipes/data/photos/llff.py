@@ -1,6 +1,6 @@
 """LLFF's layout: `poses_bounds.npy` beside `images`. Poses are moved and scaled as the original NeRF does it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,18 @@ from recipes.data.photos.colmap import read_models
 from recipes.data.photos.colmap_folders import find_models
 from recipes.data.photos.image_files import image_size
 from recipes.data.photos.listing import photos_in
-from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, View, describing, report_missing
+from recipes.data.photos.points import renamed
+from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, Points, View, describing, report_missing
+
+
+@dataclass(frozen=True)
+class Source:
+    """The COLMAP model that the poses were copied from."""
+
+    folder: Path
+    names: list[str]
+    """Its name for the photo of each row."""
+    points: Points | None
 
 
 def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
@@ -25,7 +36,8 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
     reduced = any_case(file.parent, f"images_{downscale}")
     folder = reduced if reduced.is_dir() else any_case(file.parent, "images")
     photos = [path for path in photos_in(folder) if path.parent == folder]
-    images = photos if len(photos) == len(rows) else _images_by_colmap(file, rows, folder, photos)
+    source = _source(file, rows, required=len(photos) != len(rows))
+    images = photos if len(photos) == len(rows) else _images_by_colmap(file, rows, source, folder, photos)
 
     cameras = []
     for image, row in zip(images, rows, strict=True):
@@ -55,39 +67,57 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
         with describing(file, image.name):
             depths = (near, 1 / (0.25 / near + 0.75 / far), far)
             views.append(View(image.name, replace(camera, camera_to_world=pose), image, depths=depths))
-    return Capture(
-        sorted((x for x in views if x.image in photos), key=lambda x: x.image),
-        bounds=(0.9 * float(bounds.min()), float(bounds.max())),
-    )
+    kept, points = sorted((x for x in views if x.image in photos), key=lambda x: x.image), None
+    if source and source.points:
+        before = cameras[0].camera_to_world
+        rotation = poses[0, :, :3] @ np.linalg.inv(before[:, :3])
+        positions = scale * (source.points.positions - before[:, 3]) @ rotation.T + poses[0, :, 3]
+        names = {name: image.name for name, image in zip(source.names, images, strict=True)}
+        points = renamed(replace(source.points, positions=positions), names, kept)
+    return Capture(kept, bounds=(0.9 * float(bounds.min()), float(bounds.max())), points=points)
 
 
-def _images_by_colmap(file: Path, rows: np.ndarray, folder: Path, photos: list[Path]) -> list[Path]:
+def _source(file: Path, rows: np.ndarray, required: bool) -> Source | None:
+    """Unless it is `required`, a model that cannot be read costs only its points."""
+    if not (listings := find_models(file.parent)):
+        return None
+    try:
+        models = read_models(listings)
+    except UserError as error:
+        if required:
+            raise
+        log.warning(f"{error} Going on without that model's points.")
+        return None
+    matrices = rows[:, :15].reshape(-1, 3, 5)
+    for listing, model in models.items():
+        if 0 < len(rows) <= len(model.photos):
+            theirs = np.array([photo["camera_to_world"] for photo in model.photos])[:, :3]
+            if order := _matching(matrices[..., 3], -matrices[..., 2], theirs[..., 3], theirs[..., 2]):
+                return Source(listing.parent, [model.photos[index]["name"] for index in order], model.points)
+    return None
+
+
+def _images_by_colmap(
+    file: Path, rows: np.ndarray, source: Source | None, folder: Path, photos: list[Path]
+) -> list[Path]:
     """The photo of each row, which may be gone. Rows have no names, but the model that they were copied from has."""
     counts = f"{file} has {len(rows)} poses, and {folder} has {len(photos)} images."
     if not (listings := find_models(file.parent)):
         raise UserError(
             f"{counts} They must match: take out the photos without a pose, or put COLMAP's sparse/0 beside the file."
         )
-    matrices = rows[:, :15].reshape(-1, 3, 5)
+    if source is None:
+        raise UserError(
+            f"{counts} {listings[0].parent} has other poses, so cannot tell whose they are. Set `data` to that folder."
+        )
     # A copy in images_N may have another suffix than COLMAP saw.
     by_stem = {plain_name(photo.stem): photo for photo in photos}
-    for listing, model in read_models(listings).items():
-        if len(model.photos) < len(rows):
-            continue
-        theirs = np.array([photo["camera_to_world"] for photo in model.photos])[:, :3]
-        order = _matching(matrices[..., 3], -matrices[..., 2], theirs[..., 3], theirs[..., 2])
-        if order is None:
-            continue
-        names = [Path(model.photos[index]["name"].replace("\\", "/")) for index in order]
-        images = [by_stem.get(plain_name(name.stem), folder / name) for name in names]
-        report_missing(file, [str(image) for image in images if image not in photos], len(images), tolerated=True)
-        if unplaced := [photo.name for photo in photos if photo not in images]:
-            log.warning(f"{counts} By {listing.parent}, there is no pose for {some(unplaced)}, which are left out.")
-        return images
-    model_folder = listings[0].parent
-    raise UserError(
-        f"{counts} {model_folder} has other poses, so cannot tell whose they are. Set `data` to that folder."
-    )
+    names = [Path(name.replace("\\", "/")) for name in source.names]
+    images = [by_stem.get(plain_name(name.stem), folder / name) for name in names]
+    report_missing(file, [str(image) for image in images if image not in photos], len(images), tolerated=True)
+    if unplaced := [photo.name for photo in photos if photo not in images]:
+        log.warning(f"{counts} By {source.folder}, there is no pose for {some(unplaced)}, which are left out.")
+    return images
 
 
 def _matching(positions: np.ndarray, axes: np.ndarray, others: np.ndarray, other_axes: np.ndarray) -> list[int] | None:

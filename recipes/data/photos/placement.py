@@ -1,9 +1,12 @@
-"""What the cameras alone tell of a scene: how far away it is, and where its zero belongs."""
+"""What the cameras alone tell of a scene: how far away it is, where its zero belongs, and which way is up."""
 
 # Axes: V views.
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from recipes.data.photos.cameras import Camera
 from recipes.data.photos.llff import nearest_to_axes
 from recipes.data.photos.views import View
 
@@ -36,6 +39,24 @@ def origin_of(views: list[View]) -> list[float]:
         return [0.0, 0.0, 0.0]
     subject = None if _are_parallel(forwards) else _subject(positions, forwards)
     return (middle if subject is None else subject).tolist()
+
+
+def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
+    """The [3] unit vector that points up, from cameras of upright photos.
+
+    People tilt a camera up and down, and keep its horizon level. So up is square to the cameras' x axes, and where
+    those leave it open, as when all look one way, it is the mean of their y axes.
+    """
+    axes = np.stack([camera.camera_to_world[:, :3] for camera in cameras])
+    rights, ups, backs = (axes / np.linalg.norm(axes, axis=1, keepdims=True)).transpose(2, 0, 1)
+    guesses = ups.mean(axis=0), backs.mean(axis=0), ups[0]  # Cameras that look straight down have no common y axis.
+    up = guess = next(x / np.linalg.norm(x) for x in guesses if np.linalg.norm(x) > 0.1)
+    for _ in range(5):
+        weights = 1 / (1 + np.square(rights @ up / 0.2))  # A photo that lies on its side counts for little.
+        up = np.linalg.solve((rights.T * weights) @ rights / weights.sum() + 0.01 * np.eye(3), guess)
+        up /= np.linalg.norm(up)
+    nearest_axis = np.round(up)
+    return nearest_axis if np.linalg.norm(up - nearest_axis) < 0.02 else up
 
 
 def _axes(views: list[View]) -> tuple[np.ndarray, np.ndarray]:

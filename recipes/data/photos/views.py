@@ -53,6 +53,8 @@ class Capture:
     split_is_drawn: bool = False
     """Whether `holdout_every` chose the held-out views, rather than the data."""
     points: Points | None = None
+    unplaced: list[str] = field(default_factory=list)
+    """The photos for which COLMAP found no pose."""
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 
 from common.errors import UserError
 from recipes.data.photos.captures import PhotoSpec, read_capture
+from recipes.data.photos.inherited import inherit_poses
 from tests.recipes.data.test_captures import write_capture
 
 
@@ -39,3 +40,14 @@ def test_kept_poses_are_refused_when_none_of_their_photos_is_left():
     Path("data/images/00.png").rename("data/images/other.png")
     with pytest.raises(UserError, match=r"other photos.*deleted: 00\.png; added: other\.png"):
         kept_views()
+
+
+@pytest.mark.parametrize("source", ["old", "old/checkpoints/step-8/model.safetensors"])
+def test_a_new_run_takes_the_poses_that_its_weights_learnt_from(source):
+    write_photos_with_kept_poses(2)  # Too few for COLMAP.
+    Path("run").rename("old").joinpath("checkpoints/step-8").mkdir(parents=True)
+    inherit_poses(Path(source).resolve(), Path("run"))
+    assert kept_views() == ["00.png", "01.png"]
+    Path("old/prepared/transforms.json").write_text("found again")
+    inherit_poses(Path(source).resolve(), Path("run"))
+    assert kept_views() == ["00.png", "01.png"]

@@ -5,21 +5,25 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import torch
 from PIL import ExifTags, Image
 from scipy.spatial import procrustes
 from scipy.spatial.transform import Rotation
 
+from common.console import progress
 from common.errors import UserError
-from recipes.data.photos import toy_scene
-from recipes.data.photos.captures import PhotoSpec, read_capture
+from recipes.data.photos import colmap_process, poses, toy_scene
+from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
 from recipes.data.photos.images import Fitted
+from recipes.data.photos.pairs import first_pairs, second_pairs
 from tests.colmap import require_colmap
-from tests.helpers import ROOT
+from tests.helpers import ROOT, contents
 from tests.recipes.data.test_captures import capture_of, write_capture
 from tests.recipes.data.test_photo_files import HIDDEN, UPRIGHT, counted_of, save
 
@@ -148,20 +152,29 @@ def test_colmaps_process_ends_with_its_parent(monkeypatch, sent):
     pytest.fail("COLMAP's process lives on")
 
 
-def write_photos_of_a_corner(names_and_tags):
-    """Three blotched walls that meet at (0, 0, 5). Returns where the cameras are, and their axes as OpenCV has them."""
-    random, count = np.random.default_rng(0), len(names_and_tags)
+def photograph_a_corner(places, shake=0.0):
+    """Grey photos of three blotched walls that meet at (0, 0, 5), and the cameras' axes as OpenCV has them."""
+    random = np.random.default_rng(0)
     texture = np.asarray(Image.fromarray(random.integers(0, 256, (96, 96), np.uint8)).resize((768, 768), Image.BICUBIC))
-    places = np.column_stack([np.linspace(-1, 1, count), random.uniform(-0.6, 0.6, (count, 2))])
-    axes = Rotation.from_rotvec(np.cross(places, [0, 0, 0.25]) + random.normal(0, 0.05, (count, 3))).as_matrix()
+    axes = Rotation.from_rotvec(np.cross(places, [0, 0, 0.25]) + random.normal(0, shake, places.shape)).as_matrix()
     y, x = (np.mgrid[:240, :320] + 0.5 - np.array([120, 160])[:, None, None]) / 384
-    normals = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]])
-    Path("data").mkdir()
-    for place, rotation, (name, tag) in zip(places, axes, names_and_tags, strict=True):
+    normals, photos = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]]), []
+    for place, rotation in zip(places, axes, strict=True):
         directions = np.dstack([x, y, np.ones_like(x)]) @ rotation.T
         points = place + ((5 - normals @ place) / (directions @ normals.T)).min(axis=2, keepdims=True) * directions
         rows, columns = (384 + 110 * points[..., :2]).astype(int).transpose(2, 0, 1)
-        stored = UPRIGHT[{6: 8, 8: 6}.get(tag, tag)](texture[rows, columns])
+        photos.append(texture[rows, columns])
+    return photos, axes
+
+
+def write_photos_of_a_corner(names_and_tags):
+    """Returns where the cameras are, and their axes."""
+    count = len(names_and_tags)
+    places = np.column_stack([np.linspace(-1, 1, count), np.random.default_rng(1).uniform(-0.6, 0.6, (count, 2))])
+    photos, axes = photograph_a_corner(places, shake=0.05)
+    Path("data").mkdir()
+    for photo, (name, tag) in zip(photos, names_and_tags, strict=True):
+        stored = UPRIGHT[{6: 8, 8: 6}.get(tag, tag)](photo)
         (exif := Image.Exif())[ExifTags.Base.Orientation] = tag
         Image.fromarray(stored).save(f"data/{name}", exif=exif, **{"quality": 95} if "tif" not in name else {})
     return places, axes
@@ -188,3 +201,105 @@ def test_bare_photos_of_any_format_are_placed_where_they_were_taken(photos):
     np.testing.assert_allclose(found[0].T @ found, axes[0].T @ axes, atol=0.03)
     kept = ["photos.json", "transforms.json", "transforms.points.ply", "transforms.seen.npz"]
     assert sorted(path.name for path in Path("run/prepared").iterdir()) == kept
+
+
+SIX = [(f"{index}.png", 1) for index in range(6)]
+
+
+@pytest.mark.slow
+def test_large_photos_are_placed_from_small_copies_and_their_points_have_their_colours(monkeypatch):
+    require_colmap()
+    monkeypatch.setattr(poses, "QUICK", replace(poses.QUICK, side=320))
+    write_photos_of_a_corner(SIX)
+    for file in Path("data").iterdir():
+        grey = np.asarray(Image.open(file).resize((960, 720), Image.BICUBIC))
+        Image.fromarray(np.dstack([grey, grey, grey // 4])).save(file)
+    capture = capture_of("data", holdout_every=None)
+    for view in capture.train:
+        assert (view.camera.width, view.camera.cx) == (960, 480) and view.camera.fx == pytest.approx(3 * 384, rel=0.1)
+        seen = capture.points.seen_in[view.name]
+        pixels = view.camera.project(torch.tensor(capture.points.positions[seen]))[0].numpy()
+        gaps = np.asarray(Image.open(view.image)).reshape(-1, 3)[pixels] - capture.points.colors[seen].astype(float)
+        assert len(seen) > 100 and np.median(np.abs(gaps), axis=0).max() < 10
+
+
+@pytest.mark.slow
+def test_finding_poses_goes_on_after_a_stop_and_ends_alike_on_any_number_of_threads(monkeypatch, caplog):
+    require_colmap()
+    caplog.set_level("INFO")
+    write_photos_of_a_corner(SIX)
+    read_capture(PhotoSpec(data="data", threads=2), Path("whole"))
+
+    def stop_at_matching(title, *counts):
+        if "Matching" in title:
+            raise KeyboardInterrupt
+        return progress(title, *counts)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(colmap_process, "progress", stop_at_matching)
+        read_capture(PhotoSpec(data="data", threads=1), Path("stopped"))
+    caplog.clear()
+    read_capture(PhotoSpec(data="data", threads=1), Path("stopped"))
+    assert "Finding features: 6, of which 6 are done." in caplog.messages and "Placing photos: 6." in caplog.messages
+    assert contents("stopped") == contents("whole")
+
+
+@pytest.mark.slow
+def test_photos_that_a_quick_attempt_leaves_out_get_a_thorough_one(monkeypatch, caplog):
+    require_colmap()
+    caplog.set_level("INFO")
+    monkeypatch.setattr(poses, "QUICK", replace(poses.QUICK, side=24))
+    places, _ = write_photos_of_a_corner(SIX)
+    views = capture_of("data", holdout_every=None).train
+    assert "Trying again" in caplog.text and procrustes(places, [x.camera.position for x in views])[2] < 0.002
+
+
+def test_a_videos_frames_are_matched_with_their_neighbours_and_across_a_loop():
+    assert len(first_pairs(100, in_order=False)) == 100 * 99 / 2
+    pairs = set(first_pairs(1000, in_order=True))
+    assert {(0, 999), *((x, x + 1) for x in range(999))} <= pairs and len(pairs) < 10_000
+    again = set(second_pairs(30, False, {7}, [[a, b, 100 - (b - a)] for a, b in first_pairs(30, False)]))
+    assert {(0, 7), (7, 29), (20, 21)} <= again and (0, 29) not in again
+
+
+def write_points():
+    """The points 9, 4 and 7, of which photo 0 observed 9 and 7, and photo 1 observed 4 and 7."""
+    first, _, second, _ = Path("data/sparse/0/images.txt").read_text().splitlines()
+    Path("data/sparse/0/images.txt").write_text(f"{first}\n1 1 9 2 2 -1 3 3 7\n{second}\n1 1 4 2 2 7\n")
+    rows = "9 0.5 0 0 90 0 0 0.1 1 0", "4 0 0.25 0 40 0 1 0.1 2 0", "7 0 0 5000000.125 70 0 2 0.1 1 2 2 1"
+    Path("data/sparse/0/points3D.txt").write_text("\n".join(rows) + "\n")
+
+
+def test_a_models_points_are_kept_and_come_back_from_what_prepare_writes():
+    require_colmap()
+    write_photos()
+    write_model("data/sparse/0", [0, 1])
+    write_points()
+    prepare_capture(capture := capture_of("data", holdout_every=None), Path("out"))
+    for found in (capture, capture_of("out", holdout_every=None)):
+        points = found.points
+        assert points.positions.tolist() == [[0, 0.25, 0], [0, 0, 5000000.125], [0.5, 0, 0]]
+        assert [sorted(points.colors[points.seen_in[x.name], 0]) for x in found.train] == [[70, 90], [40, 70]]
+
+
+@pytest.mark.slow
+def test_llffs_points_move_with_its_cameras():
+    require_colmap()
+    write_photos()
+    write_model("data/sparse/0", range(6))
+    Path("data/sparse/0/points3D.txt").write_text("1 0.5 0.25 -0.125 9 9 9 0.1\n")
+    write_llff([0, 1, 2, 3, 4, 5])
+    capture = capture_of("data", holdout_every=None, spherify=True)
+    seen = [(capture.points.positions[0] - x.camera.position) @ x.camera.camera_to_world[:, :3] for x in capture.train]
+    expected = np.einsum("vi,vij->vj", [0.5, 0.25, -0.125] - POSES[..., 3], POSES[..., :3])
+    np.testing.assert_allclose(seen, expected * capture.train[0].depths[0] / 2, atol=1e-6)
+
+
+def test_nerfstudios_cloud_is_read_and_a_lost_one_is_only_a_warning(caplog):
+    write_capture([{}] * 2, {"fl_x": 10, "ply_file_path": "sparse_pc.ply"})
+    assert capture_of("data").points is None and "sparse_pc.ply: no such file" in caplog.text
+    columns = [f"property float {x}" for x in "xyz"] + [f"property uint8 {x}" for x in ("red", "green", "blue")]
+    lines = ["ply", "format ascii 1.0", "element vertex 2", *columns, "end_header", "nan 0 0 9 9 9", "1 2 3 0 1 1"]
+    Path("data/sparse_pc.ply").write_text("\n".join(lines) + "\n")
+    points = capture_of("data").points
+    assert (points.positions.tolist(), points.colors.tolist(), points.seen_in) == ([[1, 2, 3]], [[0, 1, 1]], {})
