@@ -141,6 +141,8 @@ def _parser(
     parser.add_argument(
         "--sweep", action="append", metavar="KEY=A,B,…", help="do it for every combination, each in a folder in --run"
     )
+    if "view" in commands:
+        parser.add_argument("--port", type=int, default=8080, help="view: on 127.0.0.1; a free one if it is taken")
     parser.add_argument("--swept-by", type=int, help=argparse.SUPPRESS)  # A sweep gives these to its runs.
     parser.add_argument("--prepare-in", type=Path, help=argparse.SUPPRESS)
     parser.set_defaults(recipe=Path(script).stem, launch=_launch(script), source=b"")
@@ -157,12 +159,16 @@ def _arguments(
     args = parser.parse_args(words)
     args.set, args.input = list(args.set), list(args.input)  # These may be the parser's own defaults.
     takes_input = args.command == "predict" or (args.command == "evaluate" and spec_type.scores_others)
-    if args.input and not takes_input and args.command in COMMANDS:
+    if args.input and not takes_input and args.command in (*COMMANDS, "view"):
         raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")
     if args.output and args.command in ("train", "evaluate"):
         raise UserError(f"--output is for prepare, predict and export; {args.command} writes into --run.")
     if args.command == "export" and not args.output:
         raise UserError("export needs --output, the place to write to.")
+    if args.command == "view" and args.sweep:
+        raise UserError("view shows one run. Drop --sweep, and name that run's folder with --run.")
+    if args.command == "view" and not 0 <= args.port < 1 << 16:
+        raise UserError(f"--port is {args.port}. Give a number up to 65535, or 0 for any free port.")
     if legacy:
         legacy.translate_flags(args)
     return args

@@ -7,13 +7,14 @@ import os
 import platform
 import shlex
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import filelock
+import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
@@ -61,6 +62,7 @@ class Run(Generic[Spec]):
         """What the spec went through in training, and from which step each change held."""
         self.checkpoint_in_use: Checkpoint | None = None
         self.is_read_only = False
+        self._data_shown: dict[str, Any] = {}
         self._scored_with: dict[str, Any] = {}
         self._scratch: Path | None = None
         self._open = ExitStack()
@@ -252,10 +254,16 @@ class Run(Generic[Spec]):
         """The results of all processes, sorted by name."""
         return dict(sorted(gather_object(list(results.items())), key=lambda pair: pair[0]))
 
+    def show_data(self, pictures: Mapping[str, np.ndarray], cautions: Sequence[str] = ()) -> None:
+        """Put pictures of the data in every report from now on. `cautions` about it head those, and are warned of."""
+        self._data_shown = {"data_pictures": pictures, "cautions": cautions}
+        for caution in cautions:
+            log.warning(caution)
+
     def write_report(self, results: dict[str, Any], pictures: Pictures, last_step: int | None = None) -> None:
         if self.is_main:
-            settings = self.spec.model_dump(mode="json")
-            write_report(self.folder, self.args.recipe, settings, results, pictures, last_step, self.changes)
+            recipe, settings = self.args.recipe, self.spec.model_dump(mode="json")
+            write_report(self.folder, recipe, settings, results, pictures, last_step, self.changes, **self._data_shown)
 
     def finish(
         self,

@@ -1,20 +1,17 @@
 """A comparison as one page that needs no network: the tables, the curves overlaid, and the same items side by side."""
 
-import base64
 import colorsys
-import hashlib
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import common.report
 from common.compare.comparison import Comparison
 from common.compare.groups import Group, text
 from common.compare.runs import ScoredRun
 from common.compare.tables import ABSENT, Table, other_scores, score_tables, settings_table
 from common.metrics import means
+from common.report.templates import PLOT_X, PLOT_Y, render
 from common.scoring import read_pictures
 from common.tracking import read_rows
 
@@ -22,33 +19,23 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 """Okabe and Ito's, which colour-blind readers can tell apart."""
 MAX_ROWS_READ, MAX_CURVE_POINTS = 4000, 200
 MAX_ITEMS, MAX_PICTURES, MAX_PICTURED_GROUPS = 200, 8, 8
-PLOT_X, PLOT_Y = (60, 330), (185, 10)
 
 
 def to_page(comparison: Comparison) -> str:
-    import jinja2
-
     groups = comparison.groups
     colours = {group: _colour(index) for index, group in enumerate(groups)}
     pictured = _pictured(groups[:MAX_PICTURED_GROUPS])
-    script = Path(common.report.__file__).with_name("turntable.js").read_text(encoding="utf-8")
-    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(source)
-        .render(
-            warnings=comparison.warnings,
-            tables=score_tables(comparison),
-            other_scores=other_scores(comparison),
-            colours=colours,
-            plots=_plots(colours),
-            pictured=pictured,
-            pictures=_side_by_side(pictured),
-            item_tables=[table for name in comparison.shown if (table := _items(groups, name)).rows],
-            settings=settings_table(comparison),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    return render(
+        "compare/page.html",
+        warnings=comparison.warnings,
+        tables=score_tables(comparison),
+        other_scores=other_scores(comparison),
+        colours=colours,
+        plots=_plots(colours),
+        pictured=pictured,
+        pictures=_side_by_side(pictured),
+        item_tables=[table for name in comparison.shown if (table := _items(groups, name)).rows],
+        settings=settings_table(comparison),
     )
 
 

@@ -1,27 +1,21 @@
 """`report.html`: one file that needs no network, with the outcome, pictures, curves and settings of a run."""
 
 import base64
-import hashlib
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from common.files import write_bytes
+from common.report.templates import PLOT_X, PLOT_Y, render
 from common.report.turntable import Panel
 from common.spec import flatten
 from common.tracking import MAX_DRAWN_ROWS, read_rows
 
-if TYPE_CHECKING:
-    from jinja2 import Template
-
 MAX_CURVE_POINTS = 400
-PLOT_X, PLOT_Y = (60, 330), (185, 10)
-"""Where a curve's lowest and highest values lie in the template's drawing."""
 
 Pictures = Mapping[str, np.ndarray | list[Panel]]
 """By caption: [H, W, 3] RGB bytes, or shapes to turn with the mouse."""
@@ -35,11 +29,13 @@ def write_report(
     pictures: Pictures | None = None,
     last_step: int | None = None,
     changes: Sequence[dict[str, Any]] = (),
+    data_pictures: Mapping[str, np.ndarray] | None = None,
+    cautions: Sequence[str] = (),
 ) -> None:
     """`results` is the content of `results.json`. Its items are listed in the order given: worst first.
 
     With `last_step`, the run is still on its way there. The page then reloads itself, and has the latest scores.
-    `changes` are those that the spec went through in training.
+    `changes` are those that the spec went through in training. `cautions` say what is wrong with the data.
     """
     series, step = defaultdict(list), 0
     latest: dict[str, Any] = {"step": 0, "metrics": {}, "items": {}}
@@ -52,6 +48,7 @@ def write_report(
             latest |= {"step": step, "metrics": values}
     curves = {name: _curve(np.array(points)) for name, points in series.items()}
     progress = {"step": step, "last_step": last_step, "curves": curves, "changes": changes, "remarks": None}
+    progress |= {"cautions": cautions, "data": {caption: _embed(x) for caption, x in (data_pictures or {}).items()}}
     title = f"{recipe}: {folder.resolve().name}"
     _write(folder / "report.html", title, settings, latest | (results or {}), pictures or {}, progress)
 
@@ -71,8 +68,8 @@ def write_page(
 def _write(
     path: Path, title: str, settings: dict[str, Any], results: dict[str, Any], pictures: Pictures, rest: dict[str, Any]
 ) -> None:
-    script = Path(__file__).with_name("turntable.js").read_text(encoding="utf-8")
-    page = _template().render(
+    page = render(
+        "report/report.html",
         title=title,
         description=settings["description"],
         results=results,
@@ -80,8 +77,6 @@ def _write(
         columns=list(dict.fromkeys(name for scores in results["items"].values() for name in scores)),
         pictures={caption: _embed(x) for caption, x in pictures.items() if isinstance(x, np.ndarray)},
         turntables={caption: x for caption, x in pictures.items() if isinstance(x, list)},
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         settings=flatten(settings),
         **rest,
     )
@@ -97,14 +92,6 @@ def grouped(metrics: dict[str, float]) -> list[tuple[str, float, dict[str, float
         if parent and name not in main:
             variants[parent][name.removeprefix(f"{parent}_")] = metrics[name]
     return [(name, metrics[name], variants[name]) for name in main]
-
-
-@cache
-def _template() -> "Template":
-    import jinja2
-
-    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(source)
 
 
 def _curve(points: np.ndarray) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -31,26 +31,59 @@ def names_a_mesh(output: Path) -> bool:
     return True
 
 
-def write_mesh(path: Path, vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None = None) -> None:
-    """In the format of the path's suffix. Only STL cannot keep the detail of a small mesh far from the origin."""
+def write_mesh(
+    path: Path, vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None = None, up: np.ndarray | None = None
+) -> None:
+    """In the format of the path's suffix. Only STL cannot keep the detail of a small mesh far from the origin.
+
+    Args:
+        colors: [V, 3] bytes in sRGB, as photos have them.
+        up: the [3] direction that is up. A GLB is turned so that this is its +y; other formats have no up.
+    """
     import trimesh
 
     if (kind := path.suffix.lower()[1:]) == "ply":
         return write_ply(path, vertices, faces, colors=colors)
     mesh = trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
     far = np.abs(vertices).max() > 100 * mesh.scale
-    if kind == "glb":  # Its vertices are float32, and a node's place is not.
-        center = mesh.bounds.mean(axis=0) * far
-        scene = trimesh.Scene()
-        scene.add_geometry(
-            mesh.apply_translation(-center), transform=trimesh.transformations.translation_matrix(center)
-        )
-        content = scene.export(file_type=kind)
+    if kind == "glb":
+        content = _glb(vertices, faces, colors, mesh.bounds.mean(axis=0) * far, up)
     elif kind == "stl":
         content = mesh.export(file_type="stl_ascii" if far else "stl")
     else:
         content = mesh.export(file_type=kind, digits=max(8, 8 - int(np.log10(mesh.scale))))
     write_bytes(path, content.encode() if isinstance(content, str) else content)
+
+
+def upright_rotation(up: np.ndarray) -> np.ndarray:
+    """The [3, 3] least rotation that turns `up` into +y."""
+    from scipy.spatial.transform import Rotation
+
+    return Rotation.align_vectors([0.0, 1.0, 0.0], up)[0].as_matrix()
+
+
+def _glb(
+    vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None, center: np.ndarray, up: np.ndarray | None
+) -> Any:
+    """The vertices are stored in float32, so they count from `center`. The node puts them back, and upright."""
+    import trimesh
+
+    mesh, scene, transform = trimesh.Trimesh(vertices - center, faces, process=False), trimesh.Scene(), np.eye(4)
+    rotation = np.eye(3) if up is None else upright_rotation(up)
+    transform[:3] = np.column_stack([rotation, rotation @ center])
+    scene.add_geometry(mesh, transform=transform)
+    if colors is None:
+        return scene.export(file_type="glb")
+    # glTF's colours are linear. trimesh would store them as bytes, in which the dark ones are lost.
+    shares = colors[:, :3] / 255
+    linear = np.where(shares <= 0.04045, shares / 12.92, ((shares + 0.055) / 1.055) ** 2.4)
+    mesh.vertex_attributes["_LINEAR"] = linear.astype(np.float32)
+
+    def name_the_colors(tree: dict[str, Any]) -> None:
+        attributes = tree["meshes"][0]["primitives"][0]["attributes"]
+        attributes["COLOR_0"] = attributes.pop("_LINEAR")
+
+    return scene.export(file_type="glb", tree_postprocessor=name_the_colors)
 
 
 class MeshFiles:

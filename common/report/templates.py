@@ -1,0 +1,30 @@
+"""The pages' Jinja templates, in which every value is escaped."""
+
+import base64
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+PLOT_X, PLOT_Y = (60, 330), (185, 10)
+"""Where a curve's lowest and highest values lie in the drawing of `parts.html`."""
+
+
+def render(template: str, /, **values: Any) -> str:
+    """`template` is a path in `common`. It also gets the turntable's `script`, which is the only one that may run."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> "Environment":
+    import jinja2
+
+    script = Path(__file__).with_name("turntable.js").read_text(encoding="utf-8")
+    loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
+    environment = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals |= {"script": script, "script_hash": script_hash}
+    return environment

@@ -1,0 +1,271 @@
+"""The `view` command: a scene in the browser, through viser.
+
+viser's keys move at a fixed speed, and it stores a splat's covariance in float16. So the browser gets the scene about
+its centre and at a standard size, and its cameras are taken back to the data's frame.
+"""
+
+import io
+import os
+import socket
+import sys
+import time
+import webbrowser
+from collections.abc import Callable, Iterator
+from contextlib import closing, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+
+from common.console import log
+from common.errors import UserError, needing
+from common.files import require_writable
+from recipes.data.photos.cameras import OPENCV_AXES, Camera
+from recipes.data.photos.placement import up_direction
+from recipes.models.radiance.rendering import Scene
+from recipes.outputs.camera_paths import path_through, write_path
+from recipes.outputs.capture_map import HELD_OUT, OUTLINE, TRAINING, pyramid
+from recipes.outputs.images import Shot
+from recipes.outputs.refining import Refiner
+from recipes.outputs.video import FRAMES_PER_SECOND
+
+HOST = "127.0.0.1"
+DEPTH = 5.0
+"""In the browser, what the photos look at is typically so far away."""
+MAX_VARIANCE = 6e4
+"""float16 ends just above it."""
+MAX_SIDE = 1280
+"""Of a picture that is rendered here."""
+SECONDS_BETWEEN_POLLS = 1.0
+SECONDS_AT_REST = 0.2
+"""A camera that has stood still for so long gets larger pictures."""
+HELP = "Drag to orbit, right-drag to pan, scroll to zoom. **W A S D** fly, **Q E** sink and rise."
+
+
+@dataclass
+class Shown:
+    """A model at one step. All is in the cameras' frame."""
+
+    step: int
+    scene: Scene
+    cameras: list[Camera]
+    """Some of those that it learnt from."""
+    depths: np.ndarray
+    """[V] how far away things typically are from each."""
+    render: Callable[[Camera], Shot]
+    splats: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None = None
+    """For the browser to draw: [N, 3] centres, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities in [0, 1]."""
+    background: float = 1.0
+    """The grey behind those."""
+
+
+def serve(poll: Callable[[], Shown | None], title: str, output: Path, port: int = 8080) -> None:
+    """Show what `poll` gives, until the process is stopped. It gives None if there is nothing new.
+
+    Args:
+        output: the JSON file for a camera path, or a folder for several.
+        port: if it is taken, or 0, any free one is used.
+    """
+    with needing("view", "view"):
+        import viser  # noqa: F401
+    if PartialState().num_processes > 1:
+        raise UserError("view runs in one process. Start it with python, not with a launcher.")
+    require_writable(output if output.suffix.lower() == ".json" else output / "path-0.json")
+    while (shown := poll()) is None:
+        time.sleep(SECONDS_BETWEEN_POLLS)
+    with closing(Viewer(shown, title, output, port)) as viewer:
+        log.info(f"Viewer: {viewer.address}  Ctrl-C ends it.")
+        # Without a desktop, a text browser would take over the terminal.
+        if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}):
+            webbrowser.open(viewer.address)
+        while True:
+            viewer.work(SECONDS_BETWEEN_POLLS)
+            if shown := poll():
+                viewer.show(shown)
+
+
+@dataclass
+class _Window:
+    """What a browser's tab is being sent."""
+
+    pose: tuple[float, ...]
+    pictures: Iterator[np.ndarray | None] | None
+    rests_at: float = 0.0
+
+
+class Viewer:
+    """viser's threads only queue what is clicked. Everything is done, and rendered, in the thread that calls `work`."""
+
+    def __init__(self, shown: Shown, title: str, output: Path, port: int) -> None:
+        self.shown, self.output, self.server = shown, output, _local_server(port, title)
+        self.address = f"http://{HOST}:{self.server.get_port()}"
+        self._center, self._scale = np.array(shown.scene.center), DEPTH / float(np.median(shown.depths))
+        self._up = up_direction(shown.cameras)
+        self._clicks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._windows: dict[int, _Window] = {}
+        self._refiner, self._views, self._splats = Refiner(), list[Camera](), None
+
+        positions = np.stack([camera.position for camera in shown.cameras])
+        central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
+        self.server.scene.set_up_direction(self._up)
+        self.server.initial_camera.far = 2000 * DEPTH
+        self._aim(self.server.initial_camera, central)
+        self._add_controls(central)
+        self.show(shown)
+
+    def close(self) -> None:
+        with redirect_stdout(io.StringIO()):
+            self.server.stop()
+
+    def show(self, shown: Shown) -> None:
+        self.shown, self._step.value, self._exact.visible = shown, f"{shown.step:,}", shown.splats is not None
+        self._redraw()
+
+    def work(self, seconds: float) -> None:
+        """Answer clicks and moves for about so long."""
+        end, busy = time.monotonic() + seconds, True
+        while time.monotonic() < end:
+            with suppress(Empty):
+                self._clicks.get(timeout=0 if busy else 0.02)()
+            clients = self.server.get_clients()
+            self._windows = {key: window for key, window in self._windows.items() if key in clients}
+            busy = sum(map(self._paint, clients.values())) > 0
+
+    def _add_controls(self, photo: int) -> None:
+        gui, last = self.server.gui, len(self.shown.cameras) - 1
+        gui.configure_theme(show_logo=False, show_share_button=False)
+        gui.add_markdown(HELP)
+        self._step = gui.add_text("Step", "", disabled=True)
+        self._exact = gui.add_checkbox("Exact picture", False, hint="As predict renders it, which is slower")
+        self._exact.on_update(self._queued(lambda _: self._redraw()))
+        self._outlines = gui.add_checkbox("Show cameras", False)
+        self._outlines.on_update(self._queued(lambda _: self._draw_cameras()))
+        slider = gui.add_slider("Go to camera", 0, max(1, last), 1, photo, visible=last > 0)
+        slider.on_update(self._queued(lambda client: self._aim(client.camera, int(slider.value))))
+        with gui.add_folder("Camera path"):
+            gui.add_button("Add this view").on_click(self._queued(self._add_view))
+            gui.add_button("Remove the last").on_click(self._queued(lambda _: self._set_views(self._views[:-1])))
+            self._seconds = gui.add_number("Seconds apart", 2.0, min=0.1, max=60.0, step=0.1)
+            self._side = gui.add_number("Longer side", max(self.shown.scene.image_size), min=2, max=8192, step=1)
+            gui.add_button("Save path").on_click(self._queued(lambda _: self._save()))
+            # A text field, since Markdown would read a meaning into a file's name.
+            self._status = gui.add_text("Path", "0 views", multiline=True, disabled=True)
+
+    def _queued(self, action: Callable[[Any], None]) -> Callable[[Any], None]:
+        """A callback for viser. `action` gets the client that clicked."""
+        return lambda event: self._clicks.put(lambda: action(event.client)) if event.client else None
+
+    def _in_browser(self, points: np.ndarray) -> np.ndarray:
+        return (points - self._center) * self._scale
+
+    def _aim(self, target: Any, index: int) -> None:
+        """Put one of viser's cameras where a photo was taken."""
+        camera = self.shown.cameras[index]
+        target.position = self._in_browser(camera.position)
+        target.look_at = self._in_browser(camera.position + self.shown.depths[index] * camera.forward)
+        target.fov = min(2 * float(np.arctan(camera.height / 2 / abs(camera.fy))), np.pi / 2)
+
+    def _camera_of(self, client: Any) -> Camera:
+        from scipy.spatial.transform import Rotation
+
+        theirs = client.camera
+        axes = Rotation.from_quat(np.roll(theirs.wxyz, -1)).as_matrix() @ OPENCV_AXES[:3, :3]
+        pose = np.column_stack([axes, theirs.position / self._scale + self._center])
+        share = min(1, MAX_SIDE / max(theirs.image_width, theirs.image_height, 1))
+        width, height = (max(1, round(share * side)) for side in (theirs.image_width, theirs.image_height))
+        focal = height / 2 / float(np.tan(theirs.fov / 2))
+        return Camera(pose, width, height, focal, focal, width / 2, height / 2)
+
+    @property
+    def _browser_draws(self) -> bool:
+        return self.shown.splats is not None and not self._exact.value
+
+    def _redraw(self) -> None:
+        self._windows.clear()
+        if self.shown.splats is not None and self._browser_draws:
+            centers, covariances, colors, opacities = self.shown.splats
+            covariances = covariances * self._scale**2
+            covariances /= (np.abs(covariances).max(axis=(1, 2), keepdims=True) / MAX_VARIANCE).clip(min=1)
+            splats = self._in_browser(centers), covariances, colors.clip(0, 1), opacities
+            self._splats = self.server.scene.add_gaussian_splats("/splats", *splats)
+        elif self._splats:
+            self._splats.remove()
+            self._splats = None
+
+    def _paint(self, client: Any) -> bool:
+        """Do a little of what this client's picture needs. Returns whether there was anything to do."""
+        window = self._windows.get(client.client_id)
+        if self._browser_draws:
+            if window is None:
+                client.scene.set_background_image(np.full((2, 2, 3), self.shown.background), "png")
+                self._windows[client.client_id] = _Window((), None)
+            return False
+        camera = self._camera_of(client)
+        pose = (*camera.camera_to_world.flat, camera.width, camera.height, camera.fy)
+        if window is None or window.pose != pose:
+            # A splat's shape on the screen depends on the frame around it, so strips would have seams.
+            pictures = self._refiner.pictures(self.shown.render, camera, in_strips=self.shown.splats is None)
+            window = self._windows[client.client_id] = _Window(pose, pictures)
+        if window.pictures is None or time.monotonic() < window.rests_at:
+            return False
+        try:
+            picture = next(window.pictures)
+        except StopIteration:
+            window.pictures = None
+            return False
+        if picture is not None:
+            client.scene.set_background_image(picture, "jpeg", jpeg_quality=92)
+            client.flush()
+        window.rests_at = window.rests_at or time.monotonic() + SECONDS_AT_REST
+        return True
+
+    def _add_view(self, client: Any) -> None:
+        self._set_views([*self._views, self._camera_of(client)])
+
+    def _set_views(self, views: list[Camera]) -> None:
+        self._views, self._status.value = views, f"{len(views)} view{'s' * (len(views) != 1)}"
+        self._draw_cameras()
+
+    def _draw_cameras(self) -> None:
+        """Those of the photos, and the path with its views."""
+        size = 0.04 * DEPTH / self._scale
+        photos = [pyramid(camera, size)[list(OUTLINE)] for camera in self.shown.cameras]
+        path = [pyramid(camera, size)[list(OUTLINE)] for camera in self._views]
+        if len(self._views) > 1:
+            path.append(np.stack([camera.position for camera in path_through(self._views, 16, 2)]))
+        for name, lines, color in (("/photos", photos, TRAINING), ("/path", path, HELD_OUT)):
+            segments = [np.stack([line[:-1], line[1:]], axis=1) for line in lines] or [np.empty((0, 2, 3))]
+            options = {"thickness": 2, "thickness_units": "screen", "visible": self._outlines.value and bool(lines)}
+            self.server.scene.add_line_segments(name, self._in_browser(np.concatenate(segments)), color, **options)
+
+    def _save(self) -> None:
+        if not self._views:
+            self._status.value = "Add a view first."
+            return
+        between = max(1, round(FRAMES_PER_SECOND * min(self._seconds.value, self._seconds.max)))
+        cameras = path_through(self._views, between, int(np.clip(self._side.value, self._side.min, self._side.max)))
+        try:
+            file = write_path(self.output, cameras)
+        except (UserError, OSError) as error:
+            self._status.value = f"Not saved: {error}"
+            return log.warning(f"The camera path is not saved: {error}")
+        self._status.value = f"Saved {len(cameras):,} frames as {file}"
+        log.info(f"Camera path, for predict --input: {file}")
+
+
+def _local_server(port: int, title: str) -> Any:
+    import viser
+
+    class LocalServer(viser.ViserServer):
+        def request_share_url(self, verbose: bool = True) -> None:
+            """viser would open a tunnel from the internet."""
+
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError:
+        port = 0
+    with redirect_stdout(io.StringIO()):  # Its banner.
+        return LocalServer(HOST, port, title, verbose=False)
