@@ -19,6 +19,8 @@ BAND_CELLS = 3
 CHUNK = 1 << 16
 SPECK = 0.002
 """A separate piece with less than this share of the vertices is dropped."""
+CRUMB = 0.05
+"""In an open scene, real things stand on something. There a piece needs this share of the largest one's vertices."""
 
 
 def fuse(shots: list[Shot], scene: Scene, resolution: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -53,7 +55,7 @@ def fuse(shots: list[Shot], scene: Scene, resolution: int) -> tuple[np.ndarray, 
         vertices, faces, _, _ = measure.marching_cubes(distances, 0.0, mask=known, allow_degenerate=False)
     except (ValueError, RuntimeError):  # Its two ways to say that there is no surface.
         return np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
-    vertices, faces = _without_specks(vertices * cell + corner, faces)
+    vertices, faces = _without_specks(vertices * cell + corner, faces, 0 if scene.is_object else CRUMB)
     return vertices + scene.origin, faces, _colors(shots, sums.new_tensor(vertices), band)
 
 
@@ -75,9 +77,10 @@ def _colors(shots: list[Shot], vertices: Tensor, band: float) -> np.ndarray:
     return to_bytes((sums / weights).numpy())
 
 
-def _without_specks(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _without_specks(vertices: np.ndarray, faces: np.ndarray, crumb: float) -> tuple[np.ndarray, np.ndarray]:
     from trimesh.graph import connected_component_labels
 
     pieces = connected_component_labels(np.vstack([faces[:, :2], faces[:, 1:]]), len(vertices))
-    kept = np.bincount(pieces)[pieces] >= SPECK * len(vertices)
+    sizes = np.bincount(pieces)
+    kept = sizes[pieces] >= min(sizes.max(), max(SPECK * len(vertices), crumb * sizes.max()))
     return vertices[kept], (kept.cumsum() - 1)[faces[kept[faces[:, 0]]]]

@@ -112,7 +112,8 @@ class Studio:
                 vertices, faces, colors = fuse(list(shots), self.model.scene, spec.resolution)
                 if not len(faces):
                     raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
-                write_mesh(mesh, vertices, faces, colors, up_direction(cameras))
+                front = -np.mean([camera.forward for camera in cameras], axis=0)
+                write_mesh(mesh, vertices, faces, colors, up_direction(cameras), front)
                 log.info(f"Mesh: {mesh}")
 
     def _training_cameras(self) -> tuple[list[Camera], np.ndarray]:

@@ -4,12 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import trimesh
 from scipy.spatial.transform import Rotation
 
 from recipes.data.photos import toy_scene
 from recipes.data.photos.cameras import Camera
 from recipes.data.photos.placement import up_direction
+from recipes.models.radiance.rendering import Scene
+from recipes.outputs.fusion import fuse
+from recipes.outputs.images import Shot
 from recipes.outputs.meshes import write_mesh
 
 TURN = Rotation.from_rotvec([0.9, -2.0, 0.4]).as_matrix()
@@ -34,3 +38,18 @@ def test_a_glb_stands_upright_at_its_size_and_has_linear_colours(offset):
     np.testing.assert_allclose(mesh.vertices[:, 1] - mesh.vertices[:, 1].min(), cone.vertices[:, 2], atol=1e-5)
     assert mesh.apply_translation(-mesh.vertices[0]).volume == pytest.approx(cone.volume)
     assert np.abs(mesh.visual.vertex_colors - np.array([255, 128, 0, 255])).max() <= 1
+
+
+def test_a_glb_faces_the_side_that_it_was_seen_from():
+    corners = np.array([[0, 0, 0], [1, 0, 0], [0, 0, 2.0]])  # One is to the front, and one is up.
+    write_mesh(Path("scene.glb"), corners @ TURN.T, np.array([[0, 1, 2]]), None, TURN[:, 2], TURN @ [0.6, 0, 0.5])
+    mesh = trimesh.load_scene("scene.glb", process=False).to_mesh()
+    np.testing.assert_allclose(mesh.vertices, [[0, 0, 0], [0, 0, 1], [0, 2, 0]], atol=1e-6)
+
+
+def test_a_crumb_in_front_of_a_wall_is_dropped_and_a_large_board_stays():
+    depth = torch.full((96, 96), 5.0)
+    depth[20:60, 10:45], depth[40:54, 64:78] = 4.4, 3.6
+    shot = Shot(Camera(np.eye(3, 4), 96, 96, 240, 240, 48, 48), torch.zeros(96, 96, 3), depth)
+    vertices, _, _ = fuse([shot], Scene(1, 9, [0, 0, -4.3], [1, 1, 1], False, [96, 96], [1, 1]), 64)
+    assert (vertices[:, 2].min(), vertices[:, 2].max()) == pytest.approx((-5.0, -4.4), abs=0.02)

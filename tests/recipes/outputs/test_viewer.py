@@ -205,9 +205,9 @@ def test_view_follows_a_run_without_changing_it_and_predict_takes_its_path(page,
         sockets = psutil.Process(job.processes[0].pid).net_connections()
         assert [x.laddr.ip for x in sockets if x.status == "LISTEN"] == ["127.0.0.1"]
         page.goto(address)
-        until(lambda: page.get_by_label("Step").input_value() == "4")
+        until(lambda: page.locator("input:disabled:visible").input_value() == "4")
         call(nerf, "--run", "run", steps=8)
-        until(lambda: page.get_by_label("Step").input_value() == "8")
+        until(lambda: page.locator("input:disabled:visible").input_value() == "8")
         for name in ("Add this view", "Save path"):
             page.get_by_role("button", name=name).click()
         until(Path("run/paths/path-1.json").exists)
