@@ -3,8 +3,10 @@
 import os
 import sys
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
+import accelerate.optimizer
 import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
@@ -54,6 +56,7 @@ def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
     # It would make `accelerator.backward` divide losses that are already weighted by their share.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
     keep_float32()
+    _look_for_lomo_once()
     return {
         # Without `cpu`, several processes on a machine with no GPU would each believe that they are alone.
         "cpu": _uses_cpu(spec.device if spec else "auto"),
@@ -69,6 +72,12 @@ def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
 def keep_float32() -> None:
     """TF32 keeps 10 bits of a product on a GPU, where a CPU keeps 23. cuDNN turns it on, and Accelerate to compile."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def _look_for_lomo_once() -> None:
+    """Accelerate searches the import path for that package twice in every step of an optimiser."""
+    if (look := getattr(accelerate.optimizer, "is_lomo_available", None)) and not hasattr(look, "cache_info"):
+        accelerate.optimizer.is_lomo_available = cache(look)
 
 
 def _uses_cpu(asked: str) -> bool:

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MAX_FOR_NUMPY = 1 << 16
+"""For up to so many numbers, NumPy takes less time than calling PyTorch does."""
+
 
 def key(*labels: int | str) -> int:
     """A 63-bit seed for labels such as `(seed, "samples", step)`."""
@@ -26,6 +29,8 @@ def integers(places: Tensor, count: int, *labels: int | str) -> Tensor:
 
     This is SplitMix64 (Steele et al. 2014), whose n-th output needs none of the earlier ones.
     """
+    if places.is_cpu and len(places) * count <= MAX_FOR_NUMPY and not torch.compiler.is_compiling():
+        return torch.from_numpy(_integers_in_numpy(places.numpy(), count, key(*labels)))
     counters = places[:, None] * count + torch.arange(count, device=places.device)
     state = counters * _signed(0x9E3779B97F4A7C15) + key(*labels)
     state = (state ^ _shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
@@ -79,6 +84,14 @@ def shuffled(positions: np.ndarray, count: int, *labels: int | str) -> np.ndarra
         items[pending] = (left << low) | right
         pending = pending[items[pending] >= count]
     return items.astype(np.int64)
+
+
+def _integers_in_numpy(places: np.ndarray, count: int, seed: int) -> np.ndarray:
+    counters = places.astype(np.uint64)[:, None] * count + np.arange(count, dtype=np.uint64)
+    state = counters * 0x9E3779B97F4A7C15 + seed
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return ((state ^ (state >> 31)) >> 2).view(np.int64)
 
 
 def _signed(value: int) -> int:

@@ -4,7 +4,7 @@ Axes: B shapes, N points per shape, L code length, W width of a layer.
 """
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -159,12 +159,36 @@ class KeyedDropout(nn.Module):
         super().__init__()
         kept = torch.rand(NUM_DROPOUT_MASKS + max_width, generator=torch.Generator().manual_seed(0)) >= prob
         self.register_buffer("strip", kept / kept.float().mean(), persistent=False)
+        self.scale = self.strip.max().item()
 
     def forward(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
         """`x` is [B, N, W] or [B, 1, W], and `keys` are [B, N] large random integers."""
+        return x * self.masks(x, keys, layer)
+
+    def after_relu(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
+        """The same for the ReLU of an [B, N, W] `x`, in a third of the memory."""
+        return _MaskedRelu.apply(x, keys, layer, self)
+
+    def masks(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
         starts = keys % (NUM_DROPOUT_MASKS - layer)  # Another modulus gives each layer another window.
         windows = self.strip.to(x.dtype).unfold(0, x.shape[-1], 1)
-        return x * windows.index_select(0, starts.flatten()).unflatten(0, keys.shape)
+        return windows.index_select(0, starts.flatten()).unflatten(0, keys.shape)
+
+
+class _MaskedRelu(torch.autograd.Function):
+    """A unit has a gradient just where the result is positive, so only that is kept, which the next layer does too."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, keys: Tensor, layer: int, dropout: KeyedDropout) -> Tensor:
+        result = dropout.masks(x, keys, layer).mul_(x).relu_()
+        context.scale = dropout.scale
+        context.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        passed = torch.ops.aten.threshold_backward(gradient, *context.saved_tensors, 0)
+        return passed.mul_(context.scale), None, None, None
 
 
 class Decoder(nn.Module):
@@ -201,9 +225,13 @@ class Decoder(nn.Module):
         *hidden_layers, last_layer = self.layers
         for index, layer in enumerate(hidden_layers):
             assert isinstance(layer, Layer)
-            x = layer.activate(layer(x, codes if index else first_codes, position))  # [B, N, W]
-            if dropout_keys is not None and spec.dropout_prob and index in spec.dropout:
-                x = self.dropout(x, dropout_keys, index)
+            x = layer(x, codes if index else first_codes, position)  # [B, N, W]
+            if dropout_keys is None or not spec.dropout_prob or index not in spec.dropout:
+                x = layer.activate(x)
+            elif layer.norm is None and spec.nonlinearity == "relu":
+                x = self.dropout.after_relu(x, dropout_keys, index)
+            else:
+                x = self.dropout(layer.activate(x), dropout_keys, index)
         sdf = last_layer(x, codes, position).squeeze(-1).float()
         sdf = sdf.tanh() if spec.use_tanh else sdf
         return sdf.tanh() if spec.family == "deepsdf" else sdf

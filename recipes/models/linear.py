@@ -38,7 +38,10 @@ def _convolves(x: Tensor, weight: Tensor) -> bool:
 
 
 def _image(x: Tensor) -> Tensor:
-    """oneDNN builds and keeps a kernel for each size, so rows of zeros bring sizes to a multiple of 64."""
+    """oneDNN builds and keeps a kernel for each size, so rows of zeros bring sizes to a multiple of 64.
+
+    On one thread, PyTorch gives it a 1×1 convolution only for a batch of 16 or more images.
+    """
     rows = x.flatten(0, -2)
     rows = F.pad(rows, (0, 0, 0, -len(rows) % 64)) if len(rows) % 64 else rows
-    return rows.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return rows.reshape(16 if torch.get_num_threads() == 1 else 1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)

@@ -12,6 +12,11 @@ def test_integers_are_splitmix64(monkeypatch):
     assert draws.integers(torch.tensor([0]), 4)[0, 1:].tolist() == [value >> 2 for value in published]
 
 
+def test_few_numbers_from_numpy_are_those_of_many_from_pytorch():
+    places = torch.arange(draws.MAX_FOR_NUMPY) * 999_983
+    assert torch.equal(draws.integers(places[-9:], 3, 7, "test"), draws.integers(places, 3, 7, "test")[-9:])
+
+
 def test_a_place_draws_the_same_in_any_part_and_apart_from_other_places_and_steps():
     whole = draws.integers(torch.arange(6), 50, 0, "samples", 3)
     assert torch.equal(draws.integers(torch.tensor([4, 5]), 50, 0, "samples", 3), whole[4:])

@@ -74,3 +74,11 @@ def test_a_product_posed_as_a_convolution_is_the_product(monkeypatch):
     x, gradient, total = inputs[0].detach().flatten(0, 1), expected[0].detach().flatten(0, 1), torch.ones(140, 130)
     linear.add_weight_gradient(total, x, gradient)
     torch.testing.assert_close(total, 1 + gradient.T @ x, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN")
+def test_that_convolution_reaches_onednn_on_one_thread_too(monkeypatch):
+    monkeypatch.setattr(linear, "ON_AMD", True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        linear.linear(torch.ones(512, 128), torch.ones(128, 128))
+    assert torch.get_num_threads() == 1 and "aten::mkldnn_convolution" in {x.name for x in profile.events()}
