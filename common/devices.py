@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d
 from common.console import log
 from common.errors import UserError
 from common.spec import RunSpec
-from common.threads import wake_promptly
+from common.threads import spin_only_when_quiet, wake_promptly
 
 LONG_WAIT = timedelta(hours=6)
 """Processes wait for each other while shapes are prepared or scored, which can take hours."""
@@ -43,6 +43,8 @@ def set_threads(threads: int | None, most: int | None = None) -> None:
     launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ
     if threads or not asked or (launched and asked == "1"):
         torch.set_num_threads(threads or min(cores_per_process(), most or sys.maxsize))
+    if torch.get_num_threads() > 1:
+        spin_only_when_quiet()
 
 
 def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:

@@ -131,7 +131,7 @@ import os, runpy, sys
 
 def stop_at_torch(event, details):
     if event == "import" and details[0] == "torch":
-        print(os.environ.get("GOMP_SPINCOUNT"), flush=True)
+        print(os.environ.get("KMP_BLOCKTIME"), flush=True)
         os._exit(0)
 
 sys.addaudithook(stop_at_torch)
@@ -140,7 +140,7 @@ runpy.run_path(sys.argv[1])
 
 
 @pytest.mark.parametrize("name", ["deepsdf", "metasdf", "nerf", "sceneflow", "starter"])
-@pytest.mark.parametrize(("own", "spins"), [({}, "15000"), ({"OMP_WAIT_POLICY": "active"}, "None")])
+@pytest.mark.parametrize(("own", "spins"), [({}, "1"), ({"KMP_BLOCKTIME": "9"}, "9"), ({"OMP_WAIT_POLICY": "active"}, "None")])
 def test_threads_are_told_to_spin_briefly_before_torch_loads_unless_the_user_has_chosen(name, own, spins):
     environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "KMP_"))}
     command = [sys.executable, "-c", SETTINGS_AT_TORCH, ROOT / "recipes" / f"{name}.py"]
@@ -156,3 +156,42 @@ def test_a_containers_quota_limits_the_threads(monkeypatch):
     for quota, cores in ((128, 64), (6, 6)):
         monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _, quota=quota: quota)
         assert cores_per_process() == cores
+
+
+CROWDING = """
+import threading, time
+import common.threads as threads
+import psutil, torch
+
+ran = queued = share = 0
+
+def scheduled():
+    global ran, queued
+    ran, queued = ran + 1e8, queued + share * 1e8
+    return {"1": [ran, queued]}
+
+def settles_at(count):
+    deadline = time.monotonic() + 5
+    while psutil.Process().num_threads() != count and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return psutil.Process().num_threads() == count
+
+assert all(len(x) == 2 and x[0] > 0 for x in threads._scheduled().values())
+threads._scheduled, threads.LOOK_SECONDS = scheduled, 0.01
+torch.set_num_threads(2)
+values = torch.rand(1 << 20)
+total, quiet = values.sum(), psutil.Process().num_threads() + 1
+threads.spin_only_when_quiet()
+share = 1
+crowded = settles_at(quiet + 1 + len(psutil.Process().cpu_affinity()))
+same = values.sum() == total and torch.get_num_threads() == 2
+share = 0
+print(crowded, bool(same), settles_at(quiet))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only GNU's OpenMP is steered.")
+def test_an_idle_team_stops_the_spinning_only_while_threads_queue_and_changes_no_result():
+    environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "OMP_"))}
+    printed = subprocess.check_output([sys.executable, "-c", CROWDING], env=environment, cwd=ROOT, text=True)
+    assert printed == "True True True\n"
