@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
-from common.errors import UserError
+from common.errors import UserError, some
 from common.files import require_writable
 from common.resumable import Results
 from common.run import Run
@@ -64,13 +64,13 @@ class Studio:
         return (Shot(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
 
     def write_views(self, folder: Path) -> None:
-        """An image and its depths for each camera of the input files."""
-        if folder.suffix.lower() == ".mp4" or names_a_mesh(folder):
-            raise UserError(
-                f"--output {folder}: with --input, each camera gives an image. Name a folder, or drop --input."
-            )
+        """An image and its depths for each camera of the input files; or, for a `folder` that is an MP4, a video."""
+        if names_a_mesh(folder):
+            raise UserError(f"--output {folder}: with --input, each camera gives an image. Name a folder or an .mp4.")
         (width, height), files = self.model.scene.image_size, list_inputs(self.run.args.input, (".json",))
         frames = [frame for file in files for frame in read_cameras(file, (width, height))]
+        if folder.suffix.lower() == ".mp4":
+            return self.film([camera for _, camera in frames], folder)
         cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
         # Renders are named like the photos that their cameras took, so a careless --output would replace those.
         require_writable(*(x for stem in cameras for x in Shot.paths(folder, stem)), labels=photos_named_in(files))
@@ -79,6 +79,16 @@ class Studio:
             self.render(cameras[stem], None).write(folder, stem)
             work[stem] = None
         log.info(f"Images and depths: {folder}")
+
+    def film(self, path: list[Camera], video: Path) -> None:
+        if len(sizes := {(x.width, x.height) for x in path}) > 1 or any(side % 2 for size in sizes for side in size):
+            found = some(f"{width}×{height}" for width, height in sorted(sizes))
+            raise UserError(f"{video} needs cameras of one size with even sides, and has {found}. Name a folder.")
+        require_writable(video)
+        frames = (shot.image for shot in self.shoot(path, "Filming", depths=False))
+        if self.run.is_main:
+            write_video(video, frames, path[0].width, path[0].height)
+        log.info(f"Video: {video}")
 
     def write_splats(self, file: Path) -> None:
         if not isinstance(self.model, Splats):
@@ -99,11 +109,7 @@ class Studio:
         require_writable(*filter(None, (video, mesh)))
         cameras, depths = self._training_cameras()
         if video:
-            path = fly_through(cameras, depths, spec.video_frames)
-            frames = (shot.image for shot in self.shoot(path, "Filming", depths=False))
-            if run.is_main:
-                write_video(video, frames, path[0].width, path[0].height)
-            log.info(f"Video: {video}")
+            self.film(fly_through(cameras, depths, spec.video_frames), video)
         if mesh:
             chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
             chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]

@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 import psutil
 import pytest
@@ -114,6 +115,19 @@ def test_a_path_goes_smoothly_through_its_views_and_replaces_no_earlier_one():
     for number, camera in enumerate(cameras):
         gaps = (camera.camera_to_world - camera_at(2 + 0.06 * number).camera_to_world) / [1, 1, 1, 4 * SIZE]
         assert np.abs(gaps).max() < (0.03 if number % 10 else 1e-9)
+
+
+def test_a_path_becomes_a_video_of_its_views_unless_their_sizes_cannot_be_encoded(tiny_spec):
+    call(nerf, *tiny_spec(nerf), "--run", "run", steps=4)
+    views = [Camera(toy_scene._pose(x, 0.3)[:3], 33, 24, 30, 30, 16.5, 12) for x in (0, 1)]
+    path, odd = write_path(Path("path.json"), path_through(views, 2, 32)), write_path(Path("odd.json"), views)
+    for output in ("tour.mp4", "images"):
+        call(nerf, "predict", "--run", "run", "--input", path, "--output", output)
+    _, *frames = imageio_ffmpeg.read_frames("tour.mp4")
+    images = np.stack([Image.open(f"images/0000{number}.png") for number in range(3)]).astype(float)
+    errors = np.abs(np.frombuffer(b"".join(frames), np.uint8).reshape(3, 1, 24, 32, 3) - images).mean(axis=(2, 3, 4))
+    assert errors.argmin(axis=1).tolist() == [0, 1, 2] and errors.diagonal().max() < 3
+    assert "33×24" in refusal(nerf, "predict", "--run", "run", "--input", odd, "--output", "odd.mp4")
 
 
 def test_each_new_checkpoint_is_loaded_once_and_a_bad_later_one_is_only_a_warning(caplog):
