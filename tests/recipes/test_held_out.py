@@ -140,3 +140,14 @@ def test_a_duplicate_among_the_held_out_is_neither_scored_nor_trained_on_later()
         split = Splitter(*parts, lambda x: (str(x), [x]), Record("data", []), past, "shapes", "id").for_training(True)
         assert (split.train, split.held_out) == (files[:2], [files[2]])
         past = [Record(**split.note)]
+
+
+def test_a_folder_of_test_shapes_alone_is_scored_and_not_trained_on(tiny, prepared):
+    call(deepsdf, *tiny, "--run", "run", steps=1)
+    name = min(file.relative_to(prepared / "SdfSamples") for file in prepared.glob("SdfSamples/*/*/*.npz"))
+    shutil.copytree(prepared, "alone", ignore=lambda _, names: [x for x in names if "." in x and name.stem not in x])
+    Path("test.json").write_text(json.dumps({name.parts[0]: {name.parts[1]: [name.stem]}}))
+    settings = {"data": "alone", "test_split": "test.json"}
+    call(deepsdf, "evaluate", "--run", "run", **settings)
+    assert scored() == [name.with_suffix("").as_posix()]
+    assert "left to train on" in refusal(deepsdf, *tiny, "--run", "other", **settings)

@@ -114,6 +114,7 @@ class ShapeSet:
 
     def training_split(self) -> Split[Shape]:
         """The usable training and held-out shapes, prepared."""
+        self._require_training_shapes()
         split = self._splitter().for_training(drawn=self.spec.test_split is None)
         usable = set(self.prepare(split.train + split.held_out))
         split.train, split.held_out = ([x for x in shapes if x in usable] for shapes in (split.train, split.held_out))
@@ -142,6 +143,7 @@ class ShapeSet:
 
     def prepare_everything(self, also: Sequence[Shape] = ()) -> None:
         """The `prepare` command. It also writes the split that it used, unless the spec has it from that very place."""
+        self._require_training_shapes()
         writes = self.is_raw and PartialState().is_main_process
         given = (self.spec.train_split, self.spec.test_split)
         splits = {self.folder / "splits" / f"{part}.json": getattr(self, part) for part in ("train", "test")}
@@ -188,6 +190,8 @@ class ShapeSet:
                 f"align: {self._alignment_file} is missing, so other data cannot be turned as the training shapes "
                 "were. Run prepare on the training data with this --run first."
             )
+        if not self._alignment_file.exists():
+            self._require_training_shapes()
         PartialState().wait_for_everyone()
         if PartialState().is_main_process and not self._alignment_file.exists():
             Alignment.of_meshes([shape.mesh for shape in self.train if shape.mesh]).save(self._alignment_file)
@@ -222,9 +226,12 @@ class ShapeSet:
                 count = count if train else min(count, len(rest) - 1)
                 test = [rest.pop(name) for name in seeded_share(list(rest), count, spec.split_seed)]
             train = list(rest.values()) if train is None else train
-        if not train:
-            raise UserError(f"No shape of {self.data} is left to train on. Check train_split and test_split.")
         return train, test
+
+    def _require_training_shapes(self) -> None:
+        """Scoring needs none."""
+        if not self.train:
+            raise UserError(f"No shape of {self.data} is left to train on. Check train_split and test_split.")
 
 
 def shape_splitter(
