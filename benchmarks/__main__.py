@@ -3,14 +3,15 @@
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-from benchmarks import busy, deepsdf, metasdf, nerf, runs, scans, sceneflow
+from benchmarks import busy, commands, deepsdf, metasdf, nerf, runs, scans, sceneflow, splats
 from benchmarks.timing import DEVICE, Row, products, side_by_side
 
-USUAL = ("deepsdf", "metasdf", "nerf", "sceneflow", "overheads", "start-up", "scans")
+USUAL = ("deepsdf", "metasdf", "nerf", "splats", "sceneflow", "overheads", "start-up", "scans")
 
 
 def main() -> None:
@@ -20,6 +21,7 @@ def main() -> None:
     )
     parser.add_argument("--mesh", type=Path, help="to prepare")
     parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
+    parser.add_argument("--captures", type=Path, nargs="+", default=[], help="for the curves of splats")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
     parser.add_argument("--shapes", type=Path, metavar="RUN", help="a deepsdf run, whose held-out meshes are scanned")
@@ -28,12 +30,13 @@ def main() -> None:
         "deepsdf": partial(deepsdf.rows, args.mesh),
         "metasdf": metasdf.rows,
         "nerf": partial(nerf.rows, args.photos, args.output),
+        "splats": partial(splats.rows, args.captures, args.output),
         "sceneflow": partial(sceneflow.rows, args.pair),
         "overheads": runs.overheads,
         "start-up": runs.start_up,
         "busy": busy.rows,
         "switches": runs.switches,
-        "scale": partial(runs.scale, args.pair),
+        "scale": lambda: chain(runs.scale(args.pair), commands.rows()),
     }
     if unknown := set(args.groups) - {*groups, "scans"}:
         parser.error(f"there is no group {', '.join(sorted(unknown))}")

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image
 from scipy.spatial import procrustes
 from scipy.spatial.transform import Rotation
 
+from benchmarks.corner import photograph_a_corner
 from common.console import progress
 from common.errors import UserError
 from recipes.data.photos import colmap_process, poses, toy_scene
@@ -150,21 +151,6 @@ def test_colmaps_process_ends_with_its_parent(monkeypatch, sent):
         time.sleep(0.05)
     worker.kill()
     pytest.fail("COLMAP's process lives on")
-
-
-def photograph_a_corner(places, shake=0.0):
-    """Grey photos of three blotched walls that meet at (0, 0, 5), and the cameras' axes as OpenCV has them."""
-    random = np.random.default_rng(0)
-    texture = np.asarray(Image.fromarray(random.integers(0, 256, (96, 96), np.uint8)).resize((768, 768), Image.BICUBIC))
-    axes = Rotation.from_rotvec(np.cross(places, [0, 0, 0.25]) + random.normal(0, shake, places.shape)).as_matrix()
-    y, x = (np.mgrid[:240, :320] + 0.5 - np.array([120, 160])[:, None, None]) / 384
-    normals, photos = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]]), []
-    for place, rotation in zip(places, axes, strict=True):
-        directions = np.dstack([x, y, np.ones_like(x)]) @ rotation.T
-        points = place + ((5 - normals @ place) / (directions @ normals.T)).min(axis=2, keepdims=True) * directions
-        rows, columns = (384 + 110 * points[..., :2]).astype(int).transpose(2, 0, 1)
-        photos.append(texture[rows, columns])
-    return photos, axes
 
 
 def write_photos_of_a_corner(names_and_tags):

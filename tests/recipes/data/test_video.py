@@ -10,6 +10,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter, uniform_filter1d
 from scipy.spatial import procrustes
 
+from benchmarks.corner import photograph_a_corner
 from common.errors import UserError
 from recipes.data.photos.keyframes import choose_frames, find_stations
 from recipes.data.photos.video_files import Video
@@ -17,7 +18,6 @@ from recipes.data.photos.video_frames import keep_frames
 from tests.colmap import require_colmap
 from tests.helpers import contents
 from tests.recipes.data.test_captures import capture_of
-from tests.recipes.data.test_colmap import photograph_a_corner
 
 RANDOM = np.random.default_rng(0)
 WALL = sum(size * gaussian_filter(RANDOM.normal(size=(96, 900)), size) for size in (0.7, 2, 5))
