@@ -160,7 +160,7 @@ def new_model(spec: Spec, scene: Scene, like: Checkpoint | None = None) -> Model
 def new_optimizer(model: Model) -> torch.optim.Optimizer:
     """Adam. Each group learns at `scale` times the spec's learning rate."""
     if isinstance(model, Splats):
-        return torch.optim.Adam(model.parameter_groups(), eps=1e-15, fused=True)
+        return torch.optim.Adam(model.parameter_groups(), betas=(0.9, 0.99), eps=1e-15, fused=True)
     if not isinstance(model, GridField):
         return torch.optim.Adam([{"params": model.parameters(), "scale": 1.0}], fused=True)
     network = [x for layer in model.children() for x in layer.parameters()]
@@ -251,7 +251,7 @@ def splats_forward_backward(
         view, random = int(batch.indices), draws.generator(spec.seed, "splats", state.step, int(batch.positions))
         camera, rgba, counted = pixels.reduced(view, factor)
         center = 0.5 + (spec.pixel_center - 0.5) / factor
-        raster = model(splats.viewpoint(camera, center), splats.dropout(random), pull)
+        raster = model(splats.viewpoint(camera, center), splats.dropout(random, len(pixels.views)), pull)
         background = rgba.new_tensor(
             random.random((3, 1, 1)) if spec.random_background else BACKGROUNDS[spec.background]
         )
@@ -260,11 +260,9 @@ def splats_forward_backward(
             raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
         truth = torch.lerp(background, rgba[:3], rgba[3:])
         image = torch.lerp(truth, clipped_like(raster.on(background), truth), counted)
-        terms = {
-            "Color_L1": (1 - own.ssim_weight) * (image - truth).abs().mean(),
-            "SSIM": own.ssim_weight * (1 - ssim(image, truth)),
-            "opacity": own.opacity_weight * splats.opacities.sigmoid().mean(),
-        }
+        error = (image - truth).abs()
+        terms = {"color": (1 - own.ssim_weight) * (error + own.squared_weight * error.square()).mean()}
+        terms["SSIM"] = own.ssim_weight * (1 - ssim(image, truth))
         if depths:
             terms["depth"] = depths.weight(state) * depths.error_of_image(view, raster.nearness)
         loss = sum(terms.values())
@@ -346,7 +344,8 @@ def train(run: Run[Spec]) -> None:
             if isinstance(field, GridField):
                 field.keep_up(state.step, optimizer)  # Grows the grid, and updates the maps of empty space.
             elif isinstance(field, Splats):
-                growth.keep_up(field, optimizer, state.step, state.last_step, len(pixels))  # Prunes and splits.
+                most = spec.splats.most_splats(len(pixels), num_items)
+                growth.keep_up(field, optimizer, state.step, state.last_step, most)  # Prunes and splits.
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()
     evaluate(run, field.eval(), state.step, held_out, split.is_held_out)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 CLIPPED = 0.98
@@ -14,6 +15,8 @@ MEMORY = 2000
 """A view's fit rests on about this many of its latest pixels, or on all that one step had."""
 PRIOR_PIXELS, OFFSET_COST = 20, 0.02
 MOST_GAIN = 8.0
+SAME_GAIN, SAME_OFFSET = 0.02, 0.01
+"""So much of each is left to the model, which thus learns what depends on the viewpoint, and can show it in new views."""
 
 
 class Exposures:
@@ -58,9 +61,12 @@ class Exposures:
         count, xx, xy = count * (1 + OFFSET_COST) + PRIOR_PIXELS, xx + PRIOR_PIXELS / 4, xy + PRIOR_PIXELS / 4
         gains = ((xy - x * y / count) / (xx - x * x / count)).clamp(1 / MOST_GAIN, MOST_GAIN)
         offsets = (y - gains * x) / count
-        self.gains = gains / gains.log().mean(dim=0).exp()
+        gains = gains / gains.log().mean(dim=0).exp()
+        offsets = offsets - gains * (offsets / gains).mean(dim=0)
+        self.offsets = F.softshrink(offsets, SAME_OFFSET)
         """[V, 3]"""
-        self.offsets = offsets - self.gains * (offsets / self.gains).mean(dim=0)
+        gains = (gains + (offsets - self.offsets) * x / xx).clamp(min=1 / MOST_GAIN)
+        self.gains = F.softshrink(gains.log(), SAME_GAIN).exp()
         """[V, 3]"""
 
 

@@ -118,19 +118,18 @@ def find_depths(pixels: Pixels, points: Points, origin: list[float]) -> list[Ten
             maps[-1].view(-1).scatter_reduce_(0, shown[shown >= 0], depths[shown >= 0], "amin", include_self=False)
 
     chosen = [index for index in spread(len(pictures), SWEPT_VIEWS) if len(seen[index]) >= LEAST_POINTS]
-    swept, partners, nearest = {}, {}, {}
+    swept, partners = {}, {}
     with progress("Finding depths", len(chosen)) as advance:
         for index in chosen:
             others = [k for k in chosen if k != index]
             if found := stereo.neighbours(pictures[index].camera, [pictures[k].camera for k in others], seen[index]):
                 partners[index] = [others[k] for k in found]
-                nearest[index] = float(pictures[index].camera.project(seen[index])[1].quantile(0.05))
-                swept[index] = stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest[index] / 4)
+                nearest = float(pictures[index].camera.project(seen[index])[1].quantile(0.05))
+                swept[index] = stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest / 4)
             advance()
     for index, (depths, matched) in swept.items():
         camera, agreed = pictures[index].camera, torch.zeros_like(depths)
         for k in swept.keys() & partners[index]:
             agreed += stereo.agrees(camera, depths, pictures[k].camera, swept[k][0])
-        needed = 1 + (depths < 0.7 * nearest[index])  # A mistake so near would hang in front of other views.
-        maps[index] = torch.where(matched & (agreed >= needed), depths, maps[index])
+        maps[index] = torch.where(stereo.without_specks(depths * (matched & (agreed > 0))), depths, maps[index])
     return [depths * (rgba[3] > 0.5) for depths, (_, rgba) in zip(maps, pictures, strict=True)]

@@ -27,9 +27,10 @@ SAME_SURFACE = 0.1
 """Depths that differ by less than this share."""
 SKY_SPLATS, SKY_DISTANCE = 1000, 20
 """It lies this many times as far off as the cameras and the subject reach."""
-OPACITY, GUESSED_OPACITY = 0.3, 0.1
+OPACITY, GUESSED_OPACITY, SKY_OPACITY = 0.3, 0.1, 0.6
 GUESS_STRIDE = 3
 REACH = 11
+"""A guess takes the farthest depth in a square of so many pixels, since what is unknown mostly lies behind."""
 FARTHER = (1, 1.5, 2.5, 5)
 
 
@@ -74,10 +75,10 @@ def _sow(
         solid = rgba[3].flatten() > 0.5
         sketches.append(Sketch(camera, rgba[:3].flatten(1).T, known.flatten() * solid, solid))
 
-    budget, random = spec.most_splats(len(pixels)), draws.generator(seed, "seeds")
+    budget, random = spec.most_splats(len(pixels), len(pixels.views)), draws.generator(seed, "seeds")
     parts = [(_thinned(_guesses(sketches, scene), budget // 8, random), GUESSED_OPACITY)]
     if not scene.is_object:
-        parts.append((_sky(sketches, scene, min(SKY_SPLATS, budget // 16)), OPACITY))
+        parts.append((_sky(sketches, scene, min(SKY_SPLATS, budget // 16)), SKY_OPACITY))
     if points and depths:
         parts.append((_thinned(_of_points(points, scene, sketches), budget * 5 // 8, random), OPACITY))
     room = max(budget // 8, budget // 2 - sum(len(seeds.sizes) for seeds, _ in parts))

@@ -20,6 +20,8 @@ UNSEEN = 0.7
 SLOPE_COST, JUMP_COST = 0.1, 1.5
 MATCHED = 0.5
 """The highest cost of a match."""
+LEAST_ALIKE = 8
+"""Of a window's depths. A lone mistake would hang in front of other views."""
 AGREEMENT = 1.5
 """In pixels, between a pixel and where it comes back to from a neighbour's depth."""
 
@@ -74,6 +76,12 @@ def agrees(camera: Camera, depths: Tensor, other: Camera, their_depths: Tensor) 
     their_place = torch.stack([shown % other.width + 0.5 - column, shown // other.width + 0.5 - row]).norm(dim=0)
     back = torch.stack(camera.locate(there)[:2]) - torch.stack(camera.locate(points)[:2])
     return ((shown >= 0) & (back.norm(dim=0) < AGREEMENT + their_place - 0.5)).view_as(depths)
+
+
+def without_specks(depths: Tensor) -> Tensor:
+    """[H, W] whether a depth is known, and enough of those around it are alike."""
+    around = F.unfold(depths[None, None], WINDOW, padding=WINDOW // 2).view(-1, *depths.shape)
+    return ((around - depths).abs() < 0.2 * depths).sum(dim=0) >= LEAST_ALIKE
 
 
 def _window(images: Tensor) -> Tensor:

@@ -16,17 +16,12 @@ FASTEST = 0.3
 """At most this share of the splats is split in one round."""
 
 
-def keep_up(model: Splats, optimizer: torch.optim.Optimizer, step: int, last_step: int, num_pixels: int) -> None:
-    """Prune and split, if that is due after `step` steps. Each round takes an equal stride towards the budget."""
+def keep_up(model: Splats, optimizer: torch.optim.Optimizer, step: int, last_step: int, most: int) -> None:
+    """Prune and split, if that is due after `step` steps. Each round takes an equal stride towards `most` splats."""
     spec = model.spec
     if step % spec.grow_every == 0 and step <= spec.grow_until * last_step:
-        rounds, most = (
-            1 + int(0.8 * spec.grow_until * last_step - step) // spec.grow_every,
-            spec.most_splats(num_pixels),
-        )
-        regrow(
-            model, optimizer, min(spec.budget, round(len(model) * max(1, most / len(model)) ** (1 / max(1, rounds))))
-        )
+        rounds = max(1, 1 + int(0.8 * spec.grow_until * last_step - step) // spec.grow_every)
+        regrow(model, optimizer, min(spec.budget, round(len(model) * max(1, most / len(model)) ** (1 / rounds))))
 
 
 @torch.no_grad()

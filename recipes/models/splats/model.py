@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from common.spec import Settings
@@ -18,50 +18,52 @@ from recipes.models.splats import plain
 from recipes.models.splats.formulas import FLAT, Gaussians, Viewpoint
 
 MAX_SPLATS = 30_000_000
-COARSEST_SIDE = 100
+COARSEST_SIDE = 180
+FEW_VIEWS = 20
 
 
 class Rates(Settings):
     positions: NonNegativeFloat = 0.05
     """In shares of the subject's size."""
-    scales: NonNegativeFloat = 1.0
+    scales: NonNegativeFloat = 2.0
     """Of the logarithms."""
-    rotations: NonNegativeFloat = 0.4
+    rotations: NonNegativeFloat = 1.0
     """Of the quaternions."""
     opacities: NonNegativeFloat = 5.0
     """Of the logits."""
-    colors: NonNegativeFloat = 1.0
+    colors: NonNegativeFloat = 2.0
     """Of the part that is the same from all sides."""
-    harmonics: NonNegativeFloat = 0.05
+    harmonics: NonNegativeFloat = 0.2
     """Of the rest."""
 
 
 class SplatSpec(Settings):
-    budget: int = Field(default=200_000, ge=16, le=MAX_SPLATS)
+    budget: int = Field(default=150_000, ge=16, le=MAX_SPLATS)
     """There are never more splats than this. Time and memory follow it."""
-    pixels_per_splat: PositiveInt = 12
-    """Nor more than the training photos' pixels divided by this, so that a few small photos are not learnt by heart."""
-    degree: int = Field(default=1, ge=0, le=3)
+    pixels_per_splat: PositiveFloat = 6.0
+    """Nor more than a photo's pixels × √photos divided by this, so that a few small photos are not learnt by heart."""
+    degree: int = Field(default=2, ge=0, le=3)
     """Of the spherical harmonics by which a colour depends on the view."""
     grow_every: PositiveInt = 100
     """Steps between rounds of pruning and splitting."""
     grow_until: float = Field(default=0.7, ge=0, le=1)
     """The share of the run after which the budget is reached."""
     coarse_until: tuple[float, ...] = (0.15, 0.45)
-    """Shares of the run. The photos' sides are halved once for each that is still ahead."""
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-    """The share of splats that each training view goes without, so that none can lean on another's error."""
+    """Shares of the run. The photos' sides are halved once for each that is still ahead, down to 180 pixels."""
+    dropout: float = Field(default=0.25, ge=0, lt=1)
+    """The share of splats that each training view goes without, so that none can lean on another's error.
+    With more than 20 views it falls as the square of their number."""
     ssim_weight: float = Field(default=0.2, ge=0, le=1)
     """The share of 1 − SSIM in the loss. The rest is the absolute error."""
-    opacity_weight: NonNegativeFloat = 0.01
-    """Weight of the mean opacity, which fades what no photo needs."""
+    squared_weight: NonNegativeFloat = 5.0
+    """The squared error is added to the absolute one with this weight."""
     sketch_steps: PositiveInt = 400
     """Without COLMAP's points, the first splats are put on the surfaces that a small grid finds in this many steps."""
     rates: Rates = Rates()
     """Each part of a splat learns at so many times `lr`."""
 
-    def most_splats(self, num_pixels: int) -> int:
-        return max(16, min(self.budget, num_pixels // self.pixels_per_splat))
+    def most_splats(self, num_pixels: int, num_views: int) -> int:
+        return max(16, int(min(self.budget, num_pixels / num_views**0.5 / self.pixels_per_splat)))
 
     def coarseness(self, progress: float, side: int) -> int:
         """By what factor a photo with this longer side is reduced, when so much of the run is over."""
@@ -128,10 +130,11 @@ class Splats(nn.Module):
     def viewpoint(self, camera: Any, pixel_center: float) -> Viewpoint:
         return camera.viewpoint(self.scene.origin, self.scene.near / 2, pixel_center)
 
-    def dropout(self, random: np.random.Generator) -> Tensor:
+    def dropout(self, random: np.random.Generator, num_views: int) -> Tensor:
         """[N] factors of the opacities for a training view."""
-        kept = random.random(len(self), np.float32) >= self.spec.dropout
-        return torch.from_numpy(kept / np.float32(1 - self.spec.dropout)).to(self.pull.device)
+        share = self.spec.dropout * min(1, FEW_VIEWS / num_views) ** 2
+        kept = random.random(len(self), np.float32) >= share
+        return torch.from_numpy(kept / np.float32(1 - share)).to(self.pull.device)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For an optimiser. Each is to learn at `scale` times the learning rate."""

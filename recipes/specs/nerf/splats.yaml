@@ -1,8 +1,8 @@
 description: Gaussian splats, for a laptop
 model: splats
-steps: 6000
+steps: 5000
 batch_size: 1
 max_image_side: 480
 random_background: true
 lr: {kind: cosine, initial: 1e-2, final: 3e-4}
-checkpoint_every: 1000
+checkpoint_every: 500
