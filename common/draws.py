@@ -88,7 +88,7 @@ def shuffled(positions: np.ndarray, count: int, *labels: int | str) -> np.ndarra
 
 def _integers_in_numpy(places: np.ndarray, count: int, seed: int) -> np.ndarray:
     counters = places.astype(np.uint64)[:, None] * count + np.arange(count, dtype=np.uint64)
-    state = counters * 0x9E3779B97F4A7C15 + seed
+    state: np.ndarray = counters * 0x9E3779B97F4A7C15 + seed
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
     return ((state ^ (state >> 31)) >> 2).view(np.int64)

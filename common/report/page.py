@@ -47,8 +47,9 @@ def write_report(
         if "loss" not in row:
             latest |= {"step": step, "metrics": values}
     curves = {name: _curve(np.array(points)) for name, points in series.items()}
-    progress = {"step": step, "last_step": last_step, "curves": curves, "changes": changes, "remarks": None}
-    progress |= {"cautions": cautions, "data": {caption: _embed(x) for caption, x in (data_pictures or {}).items()}}
+    data = {caption: _embed(x) for caption, x in (data_pictures or {}).items()}
+    progress: dict[str, Any] = {"step": step, "last_step": last_step, "curves": curves, "changes": changes}
+    progress |= {"remarks": None, "cautions": cautions, "data": data}
     title = f"{recipe}: {folder.resolve().name}"
     _write(folder / "report.html", title, settings, latest | (results or {}), pictures or {}, progress)
 

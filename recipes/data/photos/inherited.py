@@ -18,9 +18,9 @@ def inherit_poses(source: str | Path | None, run_folder: Path) -> None:
     Args:
         source: an absolute path of a run, a checkpoint or one of its files. Anything else has no effect.
     """
-    if not (source and (source := Path(source)).is_absolute() and PartialState().is_main_process):
+    if not (source and Path(source).is_absolute() and PartialState().is_main_process):
         return
-    kept, near = run_folder / "prepared", [source, *source.parents][:5]
+    kept, near = run_folder / "prepared", [Path(source), *Path(source).parents][:5]
     theirs = next((folder / "prepared" for folder in near if (folder / "checkpoints").is_dir()), None)
     has_begun = any(run_folder.glob("checkpoints/step-*")) or any((kept / name).exists() for name in KEPT[-2:])
     if theirs and not has_begun and all((theirs / name).is_file() for name in KEPT[2:4]):
