@@ -47,6 +47,7 @@ MODELS = {
     "nerf-classic": "model=nerf roughness_weight=0 nerf.width=64 nerf.fine_width=64 nerf.samples=16 "
     "nerf.fine_samples=16 loss=[Color_L2,CoarseColor_L2] lr=1e-4",
     "nerf-spheres": "model=spheres roughness_weight=0 spheres.width=64 near=5 far=9 lr=1e-4",
+    "nerf-splats": "model=splats roughness_weight=0 distortion_weight=0 batch_size=3 splats.sketch_steps=10",
     "sceneflow-shallow": "",
     "sceneflow-full": "network.size=full network.levels=[] network.width=0.25",
 }

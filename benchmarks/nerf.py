@@ -44,7 +44,9 @@ class Trainer:
         self.pixels, self.held_out = (
             Pixels(views, spec, accelerator.device) for views in (capture.train, capture.test)
         )
-        self.model = nerf.new_model(spec, find_scene(self.pixels, capture.bounds)).to(accelerator.device)
+        model = nerf.new_model(spec, find_scene(self.pixels, capture.bounds))
+        assert isinstance(model, GridField | ClassicField)
+        self.model = model.to(accelerator.device)
         self.prepared, self.optimizer = accelerator.prepare(self.model, nerf.new_optimizer(self.model))
         self.state = TrainState(spec, len(self.pixels))
         max_rays = self.model.rays_on_a_cpu if accelerator.device.type == "cpu" else None

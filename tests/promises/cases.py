@@ -23,6 +23,13 @@ MODELS = {
     },
     "nerf-classic": {"model": "nerf", "loss": "[Color_L2, CoarseColor_L2, Density_Reg]", "rays_from": "one_view"},
     "nerf-spheres": {"model": "spheres", "near": 5, "far": 9},
+    "nerf-splats": {
+        "model": "splats",
+        "batch_size": 5,
+        "distortion_weight": 0,
+        "precrop_steps": 0,
+        "splats": "{sketch_steps: 4, grow_every: 3, budget: 200}",
+    },
     "sceneflow-full": {"network__size": "full", "loss": "label_free", "rigid_first": True, "batch_size": 3},
 }
 """The other models, as changes to a recipe's tiny spec."""

@@ -1,6 +1,9 @@
 """The plain rasteriser against closed forms, and the kernels against the plain one."""
 
+import runpy
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,7 +75,9 @@ def test_two_balls_on_the_axis_give_the_closed_form(rasterise):
     )
     far, near = far * (far > 1 / 255), near * (near > 1 / 255)
     light = (1 - near) * (1 - far)
-    np.testing.assert_allclose(image, [far * (1 - near), near, (1 - light) / 2, light], atol=1e-5)
+    np.testing.assert_allclose(
+        image, [far * (1 - near), near, (1 - light) / 2, light, near / 2 + far * (1 - near) / 4], atol=1e-5
+    )
     np.testing.assert_allclose(depth, 4 * (light <= 0.5), atol=1e-5)
 
 
@@ -118,6 +123,32 @@ def test_the_kernels_give_the_plain_image_and_gradients(lens, count, degree, wid
         assert (ours - theirs).abs().sum() <= 1e-3 * theirs.abs().sum() + 1e-6
 
 
+def blend_as_gsplat_documents(centers, conics, values, opacities, width, height, *_, absgrad):
+    """Each splat on each pixel, in the order given."""
+    pixels = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"), dim=2) + 0.5
+    offsets = centers[0] - pixels[:, :, None]
+    offsets.register_hook(lambda x: setattr(centers, "absgrad", x.abs().sum(dim=(0, 1))[None]))
+    (dx, dy), (xx, xy, yy) = offsets.unbind(3), conics[0].T
+    alphas = (opacities[0] * torch.exp(-0.5 * (xx * dx**2 + yy * dy**2) - xy * dx * dy)).clamp(max=0.999)
+    alphas = alphas * (alphas >= 1 / 255)
+    weights = alphas * (1 - alphas).cumprod(dim=2) / (1 - alphas)
+    return (weights @ values[0])[None], weights.sum(dim=2)[None, ..., None]
+
+
+def test_what_goes_to_gsplat_and_comes_back_gives_the_plain_image_and_gradients(monkeypatch):
+    stand_in = SimpleNamespace(
+        isect_tiles=lambda *_: [None] * 3,
+        isect_offset_encode=lambda *_: None,
+        rasterize_to_pixels=blend_as_gsplat_documents,
+    )
+    monkeypatch.setitem(sys.modules, "gsplat", stand_in)
+    rasterise, splats = runpy.run_module("recipes.models.splats.cuda")["rasterise"], scattered(60, 1, seed=0)
+    splats = splats._replace(opacities=splats.opacities.clamp(max=1))
+    ours, theirs = (with_gradients(x, splats, PINHOLE) for x in (rasterise, plain.rasterise))
+    for k in (0, *range(2, len(ours))):  # Its depth is a mean, and the plain one a median.
+        assert (ours[k] - theirs[k]).abs().sum() <= 1e-3 * theirs[k].abs().sum()
+
+
 def test_threads_change_no_bit():
     splats, before, results = scattered(40_000, 1, seed=0), torch.get_num_threads(), []
     for threads in (1, 3):
@@ -132,7 +163,7 @@ def test_wild_numbers_never_make_a_kernel_leave_its_arrays(value):
     splats = scattered(64, 1, seed=1)
     for k, tensor in enumerate(splats):
         tensor[:, 5 * k : 5 * k + 5] = value
-    assert with_gradients(cpu.rasterise, splats, PINHOLE)[0].shape == (4, 70, 53)
+    assert with_gradients(cpu.rasterise, splats, PINHOLE)[0].shape == (5, 70, 53)
 
 
 @pytest.mark.parametrize("size", [(11, 11), (27, 16), (110, 45)])
