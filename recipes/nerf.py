@@ -12,7 +12,7 @@ and the field is trained until those match the photos. Splats are drawn a whole 
 
 # Axes: R rays, S samples along a ray, H rows and W columns of an image.
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,8 @@ from common.run import Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
+from recipes.commands.novel_views import Studio, view_in_browser
+from recipes.commands.renders import evaluate_renders
 from recipes.data.photos.bounds import choose_scene, is_of_another_capture
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
@@ -54,7 +56,6 @@ from recipes.data.photos.seeds import first_splats
 from recipes.data.photos.split import split_views
 from recipes.data.photos.transforms import read_cameras
 from recipes.evaluation.images import image_scores
-from recipes.evaluation.renders import evaluate_renders
 from recipes.legacy import nerf as legacy
 from recipes.models.exposure import Exposures, clipped_like
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
@@ -66,7 +67,6 @@ from recipes.models.splats.model import Splats, SplatSpec
 from recipes.models.splats.similarity import ssim
 from recipes.outputs.capture_map import describe_capture
 from recipes.outputs.images import Shot, render_paths, write_png
-from recipes.outputs.novel_views import Studio, view_in_browser
 
 Model = GridField | ClassicField | SpheresField | Splats
 
@@ -139,11 +139,11 @@ class Spec(PhotoSpec):
             raise ValueError("loss has Density_Reg, which needs model: nerf or spheres")
         if 0 < self.resolution < 8:
             raise ValueError("resolution must be 8 or more, or 0 for no mesh")
-        if self.roughness_weight and self.model != "grid":
-            raise ValueError("roughness_weight needs model: grid")
         of_rays = self.distortion_weight or self.precrop_steps or self.rays_from != "all"
         if self.model == "splats" and (of_rays or self.batch_size > 256):
             raise ValueError("model: splats learns from a few whole views, not from rays. Start from --spec splats")
+        if self.roughness_weight and self.model != "grid":
+            raise ValueError("roughness_weight needs model: grid")
         return self
 
 
@@ -252,9 +252,8 @@ def splats_forward_backward(
         camera, rgba, counted = pixels.reduced(view, factor)
         center = 0.5 + (spec.pixel_center - 0.5) / factor
         raster = model(splats.viewpoint(camera, center), splats.dropout(random, len(pixels.views)), pull)
-        background = rgba.new_tensor(
-            random.random((3, 1, 1)) if spec.random_background else BACKGROUNDS[spec.background]
-        )
+        behind = random.random((3, 1, 1)) if spec.random_background else BACKGROUNDS[spec.background]
+        background = rgba.new_tensor(behind)
         if exposures:
             measured.append(exposures.measure_image(view, raster.color, rgba, counted))
             raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
@@ -305,20 +304,20 @@ def train(run: Run[Spec]) -> None:
     field = new_model(spec, scene, *sources)
     if isinstance(field, Splats):
         if not sources:
-            field = Splats(
-                spec.splats, scene, first_splats(spec.splats, scene, pixels, capture.points, depths, spec.seed)
-            )
-        if len(field) > spec.splats.budget:
+            seeds = first_splats(spec.splats, scene, pixels, capture.points, depths, spec.seed)
+            field = Splats(spec.splats, scene, seeds)
+        elif len(field) > spec.splats.budget:
             raise UserError(f"{sources[0].path} has {len(field):,} splats. Raise splats.budget to that or more.")
-        num_items, max_items, size_key = len(split.train), 1, "splats.budget or max_image_side"
+        num_items, size_key = len(split.train), "splats.budget or max_image_side"
+        max_items: int | None = 1
     else:
         compile_if_asked(accelerator, field)
-        num_items, max_items = len(pixels), field.rays_on_a_cpu if accelerator.device.type == "cpu" else None
-        size_key = "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
+        num_items, size_key = len(pixels), "grid.resolution" if spec.model == "grid" else f"{spec.model}.samples"
+        max_items = field.rays_on_a_cpu if accelerator.device.type == "cpu" else None
     model, optimizer = accelerator.prepare(field.to(accelerator.device), new_optimizer(field))
     state = TrainState(spec, num_items)
     micro_batches = MicroBatches(accelerator, model, state, max_items, size_key)
-    learn = splats_forward_backward if isinstance(field, Splats) else forward_backward
+    learn: Callable[..., dict[str, float]] = splats_forward_backward if isinstance(field, Splats) else forward_backward
     part = "val" if capture.val else "test"
     evaluations, toured = {part: spec.eval_every if watched else None}, spread(len(split.train), MESH_VIEWS)
     tour = tour_note([pixels.cameras[index] for index in toured], view_depths(split.train)[toured, 1])
@@ -358,9 +357,8 @@ def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None 
     pixel_center = spec.pixel_center if pixel_center is None else pixel_center
     if isinstance(model, Splats):
         raster = model(model.viewpoint(camera, pixel_center))
-        return Shot(
-            camera, raster.on(BACKGROUNDS[spec.background]).clamp(0, 1).permute(1, 2, 0).cpu(), raster.depth.cpu()
-        )
+        color = raster.on(BACKGROUNDS[spec.background]).clamp(0, 1).permute(1, 2, 0)
+        return Shot(camera, color.cpu(), raster.depth.cpu())
     cameras = Cameras([camera], pixel_center, device)
 
     def colors_and_depths(part: slice) -> Tensor:

@@ -81,6 +81,7 @@ def imports_of(path):
         ("recipes/data", ("recipes.outputs", "recipes.evaluation", "recipes.legacy", "common.run", "common.cli")),
         ("recipes/evaluation", ("recipes.legacy", "common.run")),
         ("recipes/outputs", ("recipes.legacy", "common.run")),
+        *((f"recipes/{name}", ("recipes.commands",)) for name in ("models", "data", "evaluation", "outputs", "legacy")),
         ("recipes", tuple(f"recipes.{name}." for name in (*TINY, "starter"))),
     ],
 )

@@ -13,6 +13,7 @@ from common.compat.clock import Clock
 from common.compat.logbook import Logbook as Logbook
 from common.profiling import Stopwatch
 from common.run import Run
+from recipes.commands.novel_views import Studio
 from recipes.compat.photos import find_capture as find_capture
 from recipes.compat.photos import prepare as prepare
 from recipes.compat.photos import scene_for as scene_for
@@ -21,7 +22,6 @@ from recipes.data.photos.pixels import Pixels
 from recipes.models.radiance.grid import GridField
 from recipes.nerf import Model, Spec, ray_losses, render
 from recipes.outputs.images import Shot
-from recipes.outputs.novel_views import Studio
 
 
 def train_step(

@@ -16,7 +16,7 @@ MEMORY = 2000
 PRIOR_PIXELS, OFFSET_COST = 20, 0.02
 MOST_GAIN = 8.0
 SAME_GAIN, SAME_OFFSET = 0.02, 0.01
-"""So much of each is left to the model, which thus learns what depends on the viewpoint, and can show it in new views."""
+"""So much of each is left to the model, which thus learns what depends on the viewpoint, for new views too."""
 
 
 class Exposures:

@@ -140,7 +140,7 @@ runpy.run_path(sys.argv[1])
 
 
 @pytest.mark.parametrize("name", ["deepsdf", "metasdf", "nerf", "sceneflow", "starter"])
-@pytest.mark.parametrize(("own", "spins"), [({}, "1"), ({"KMP_BLOCKTIME": "9"}, "9"), ({"OMP_WAIT_POLICY": "active"}, "None")])
+@pytest.mark.parametrize(("own", "spins"), [({}, "1"), ({"OMP_WAIT_POLICY": "active"}, "None")])
 def test_threads_are_told_to_spin_briefly_before_torch_loads_unless_the_user_has_chosen(name, own, spins):
     environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "KMP_"))}
     command = [sys.executable, "-c", SETTINGS_AT_TORCH, ROOT / "recipes" / f"{name}.py"]

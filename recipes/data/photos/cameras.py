@@ -161,7 +161,8 @@ class Cameras:
 @lru_cache(maxsize=4096)
 def _field_of_view(width: int, height: int, lens: tuple[float, ...]) -> tuple[float, ...]:
     """As `Viewpoint.field`, from the corners and the middles of the sides. A fisheye's ends 80° from its axis."""
-    camera = Camera(np.eye(3, 4), width, height, *lens[:4], lens[4:8], lens[8:10], bool(lens[10]))
+    fx, fy, cx, cy = lens[:4]
+    camera = Camera(np.eye(3, 4), width, height, fx, fy, cx, cy, lens[4:8], lens[8:10], bool(lens[10]))
     rim = torch.tensor([i * width + j for i in (0, height // 2, height - 1) for j in (0, width // 2, width - 1)])
     directions = Cameras([camera], 0.5).rays(torch.zeros_like(rim), rim).directions
     ahead = (-directions[:, 2]).maximum(directions[:, :2].norm(dim=1) * 0.176 * camera.fisheye)

@@ -76,7 +76,7 @@ def _next(ellipses: np.ndarray, keys: np.ndarray, k: int) -> int:
 
 
 @inlined
-def _blocks(low: float, high: float, count: int) -> Any:
+def _blocks(low: Any, high: Any, count: int) -> Any:
     """Those of `count` that have the middle of a pixel between two places."""
     end = np.float32(count * SIDE)
     low, high = min(max(low + HALF, np.float32(0)), end), min(max(high + np.float32(SIDE - 0.5), np.float32(0)), end)
