@@ -245,13 +245,13 @@ def splats_forward_backward(
     """The same for splats. A micro-batch is one view, which is reduced while the run is young."""
     accelerator, own, measured = micro_batches.accelerator, spec.splats, []
     pull = torch.zeros_like(splats.pull)[None].requires_grad_()  # Its gradient tells where to split.
-    factor = own.coarseness(state.step / state.last_step, max(splats.scene.image_size))
+    factor = own.coarseness(progress := state.step / state.last_step, max(splats.scene.image_size))
 
     for batch in micro_batches(state.next_batch(), leaves=[pull]):
         view, random = int(batch.indices), draws.generator(spec.seed, "splats", state.step, int(batch.positions))
         camera, rgba, counted = pixels.reduced(view, factor)
         center = 0.5 + (spec.pixel_center - 0.5) / factor
-        raster = model(splats.viewpoint(camera, center), splats.dropout(random, len(pixels.views)), pull)
+        raster = model(splats.viewpoint(camera, center), splats.dropout(random, len(pixels.views), progress), pull)
         behind = random.random((3, 1, 1)) if spec.random_background else BACKGROUNDS[spec.background]
         background = rgba.new_tensor(behind)
         if exposures:

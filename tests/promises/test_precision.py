@@ -33,8 +33,8 @@ def test_emulated_bf16_is_told_from_the_instructions_of_the_processor(monkeypatc
 
 
 def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scaler_is_saved(model):
-    if model.changes.get("model") == "splats":  # Their growth is planned by `steps`, which changes here.
-        model.changes = model.changes | {"splats__grow_until": 0}
+    if model.changes.get("model") == "splats":  # Their stages are planned by `steps`, which changes here.
+        model.changes = model.changes | {"splats__grow_until": 0, "splats__dropout_until": 1}
     model.call(run="exact", batch_size=1)
     for steps, processes in ((7, 2), (12, 1)):  # Of the two processes, one never has an item.
         model.finish(batch_size=1, steps=steps, processes=processes, before=partial(faults.scaled, 1024.0))

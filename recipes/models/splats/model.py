@@ -53,6 +53,8 @@ class SplatSpec(Settings):
     dropout: float = Field(default=0.25, ge=0, lt=1)
     """The share of splats that each training view goes without, so that none can lean on another's error.
     With more than 20 views it falls as the square of their number."""
+    dropout_until: float = Field(default=0.75, ge=0, le=1)
+    """The share of the run after which all take part, and so sharpen."""
     ssim_weight: float = Field(default=0.2, ge=0, le=1)
     """The share of 1 − SSIM in the loss. The rest is the absolute error."""
     squared_weight: NonNegativeFloat = 5.0
@@ -130,9 +132,9 @@ class Splats(nn.Module):
     def viewpoint(self, camera: Any, pixel_center: float) -> Viewpoint:
         return camera.viewpoint(self.scene.origin, self.scene.near / 2, pixel_center)
 
-    def dropout(self, random: np.random.Generator, num_views: int) -> Tensor:
+    def dropout(self, random: np.random.Generator, num_views: int, progress: float) -> Tensor:
         """[N] factors of the opacities for a training view."""
-        share = self.spec.dropout * min(1, FEW_VIEWS / num_views) ** 2
+        share = self.spec.dropout * min(1, FEW_VIEWS / num_views) ** 2 * (progress < self.spec.dropout_until)
         kept = random.random(len(self), np.float32) >= share
         return torch.from_numpy(kept / np.float32(1 - share)).to(self.pull.device)
 
