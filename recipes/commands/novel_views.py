@@ -30,6 +30,7 @@ from recipes.outputs.following import following
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot, from_png, to_png
 from recipes.outputs.meshes import names_a_mesh, write_mesh
+from recipes.outputs.sky import without_sky
 from recipes.outputs.splats import for_browser, names_splats, write_splats
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
@@ -115,11 +116,13 @@ class Studio:
             chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
             shots = self.shoot(chosen, "Measuring depths", center=0.5)
             if run.is_main:
-                vertices, faces, colors = fuse(list(shots), self.model.scene, spec.resolution)
+                scene, up = self.model.scene, up_direction(cameras)
+                solid = [x if scene.is_object else without_sky(x, up) for x in shots]
+                vertices, faces, colors = fuse(solid, scene, spec.resolution)
                 if not len(faces):
                     raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
                 front = -np.mean([camera.forward for camera in cameras], axis=0)
-                write_mesh(mesh, vertices, faces, colors, up_direction(cameras), front)
+                write_mesh(mesh, vertices, faces, colors, up, front)
                 log.info(f"Mesh: {mesh}")
 
     def _training_cameras(self) -> tuple[list[Camera], np.ndarray]:
