@@ -29,6 +29,7 @@ sys.meta_path.insert(
             "recipes.data.photos.bounds": ("recipes.compat.photos",),
             "recipes.data.photos.captures": ("recipes.compat.photos",),
             "recipes.data.photos.flight": ("recipes.outputs.video",),
+            "recipes.models.flow.label_free": ("recipes.compat.label_free",),
             "recipes.data.tables": ("recipes.data.cells",),
             "recipes.data.sweeps.finding": ("recipes.compat.sweeps",),
             "recipes.data.sweeps.sequences": ("recipes.compat.sweeps",),

@@ -1,0 +1,107 @@
+"""A pair with the sensor's motion taken out, and its ground found."""
+
+# Axes: N source points, M target points.
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from recipes.models.flow.motions import flow_of, transform
+from recipes.models.flow.odometry import sensor_motion
+from recipes.models.flow.rigid import CELL, GROUND_THICKNESS, heights_above_ground, icp_flow, thin
+from recipes.models.flow.surfaces import Surface, nearest, tree_of
+
+ROOF = 1.9
+"""The usual height of a LiDAR on a car."""
+
+
+@dataclass
+class Aligned:
+    """By the plain ICP that scores are set beside, and that HPLFlowNet learns after."""
+
+    rigid: np.ndarray
+    """[N, 3] flow of the sensor's motion."""
+    source_heights: np.ndarray
+    """[N] above the ground."""
+    target_heights: np.ndarray
+
+    @staticmethod
+    def of(source: np.ndarray, target: np.ndarray, has_ground: bool) -> "Aligned":
+        rigid = icp_flow(source, target)
+        return Aligned(rigid, *_heights(source + rigid, target, has_ground))
+
+    @property
+    def standing(self) -> tuple[np.ndarray, np.ndarray]:
+        """[N] and [M] flags of the points that are not ground."""
+        return self.source_heights > GROUND_THICKNESS, self.target_heights > GROUND_THICKNESS
+
+
+@dataclass
+class Registration(Aligned):
+    """By a quicker and closer ICP, which starts from the poses if there are any.
+
+    Poses that are a few centimetres off would make everything seem to move. So things are compared after the `fitted`
+    motion, and what is then found to stand still is given that of the poses.
+    """
+
+    source: np.ndarray
+    fitted: np.ndarray
+    """[4, 4] the motion that `rigid` is the flow of."""
+    ego_motion: np.ndarray
+    """[4, 4] that of the poses; without any, the same."""
+
+    @classmethod
+    def between(
+        cls, source: np.ndarray, target: np.ndarray, has_ground: bool, known: np.ndarray | None, refine: bool = True
+    ) -> "Registration":
+        fitted = known
+        if fitted is None or refine:
+            first, second = (Surface(thin(cloud.astype(float), CELL)[0]) for cloud in (source, target))
+            fitted = sensor_motion(first, second, known)
+        rigid = flow_of(source, fitted)
+        heights = _heights(source + rigid, target, has_ground)
+        return cls(rigid, heights[0], heights[1], source, fitted, fitted if known is None else known)
+
+    @property
+    def disagreement(self) -> float:
+        """The median distance between where the poses and the clouds put a still point."""
+        sample = self.source[:: -(-len(self.source) // 1000)]
+        gaps = transform(sample, self.fitted) - transform(sample, self.ego_motion)
+        return float(np.median(np.linalg.norm(gaps, axis=1)))
+
+    @property
+    def viewpoints(self) -> np.ndarray:
+        """[2, 3] about where the sensor was for each sweep, in the target's frame.
+
+        That is the origin, unless it lies near the ground, as that of a vehicle's frame does.
+        """
+        low = np.flatnonzero(~self.standing[0])[::16]
+        low = low[np.argsort(np.hypot(*self.source[low, ::2].T))[:100]]
+        ground = np.median(self.source[low, 1]) if len(low) else -np.inf
+        sensor = np.array([0, ground + ROOF if abs(ground) < ROOF / 2 else 0, 0])
+        return np.stack([transform(sensor, self.fitted), sensor])
+
+    def residual_of(self, flow: np.ndarray) -> np.ndarray:
+        """[N, 3] the reverse of `whole_flow`."""
+        moving = (flow != flow_of(self.source, self.ego_motion)).any(axis=1)
+        return (flow - self.rigid) * moving[:, None]
+
+    def whole_flow(self, residual: np.ndarray) -> np.ndarray:
+        """[N, 3] from the flow on top of `rigid`, which is zero on the ground and on all that stands still."""
+        residual, moving = residual.astype(np.float32), np.abs(residual).max(axis=1) > 0
+        # Wheels and feet were taken for ground. They go with what is right above them.
+        feet = np.flatnonzero(moving & (self.source_heights < 3 * GROUND_THICKNESS))
+        low = np.flatnonzero(~self.standing[0] & (self.source_heights > GROUND_THICKNESS / 6))
+        if len(feet) and len(low):
+            plan = self.source[:, ::2]
+            distances, above = nearest(tree_of(plan[feet]), plan[low], 2 * GROUND_THICKNESS)
+            under = distances < 2 * self.source_heights[low]  # The lower a point, the likelier it is the road.
+            low, above = low[under], feet[above[under]]
+            residual[low], moving[low] = residual[above], True
+        return np.where(moving[:, None], self.rigid + residual, flow_of(self.source, self.ego_motion))
+
+
+def _heights(source: np.ndarray, target: np.ndarray, has_ground: bool) -> list[np.ndarray]:
+    both = np.vstack([source, target])
+    heights = heights_above_ground(both) if has_ground else np.full(len(both), 2 * GROUND_THICKNESS)
+    return np.split(heights, [len(source)])

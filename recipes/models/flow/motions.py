@@ -1,0 +1,56 @@
+"""Rigid motions as [4, 4] matrices that multiply columns from the left. Up is +y."""
+
+# Axes: N points.
+
+import numpy as np
+
+MOVING = 0.05
+"""Metres by which a point's flow must differ from the scene's for it to count as moving, as in Argoverse 2."""
+
+
+def homogeneous(matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
+    motion = np.eye(4)
+    motion[:3, :3], motion[:3, 3] = matrix, shift
+    return motion
+
+
+def transform(points: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    return points @ motion[:3, :3].T + motion[:3, 3]
+
+
+def flow_of(points: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """[N, 3] float32 flow of points that all have one motion."""
+    return (transform(points, motion) - points).astype(np.float32)
+
+
+def in_other_axes(motion: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """The same motion, for points that were multiplied by the [3, 3] `axes`."""
+    return homogeneous(axes) @ motion @ homogeneous(np.linalg.inv(axes))
+
+
+def turned(points: np.ndarray, yaws: np.ndarray) -> np.ndarray:
+    """[N, 3] points, each turned about the up axis by its own angle: from z towards x."""
+    (x, y, z), cos, sin = points.T, np.cos(yaws), np.sin(yaws)
+    return np.stack([cos * x + sin * z, y, cos * z - sin * x], axis=1)
+
+
+def require_rigid(motions: np.ndarray) -> np.ndarray:
+    """[..., 4, 4] as float64. Raises ValueError unless each is a rotation and a shift."""
+    motions = motions.astype(float)
+    rotations = motions[..., :3, :3]
+    if not (
+        np.isfinite(motions).all()
+        and np.allclose(rotations @ rotations.mT, np.eye(3), atol=2e-3)
+        and np.allclose(motions[..., 3, :], [0, 0, 0, 1], atol=1e-6)
+        and (np.linalg.det(rotations) > 0).all()
+    ):
+        raise ValueError("a matrix in it is not a rotation with a shift in its last column")
+    return motions
+
+
+def rigid_fit(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """[4, 4] that takes [N, 3] points nearest to their ends, by least squares."""
+    first, second = start.mean(axis=0, dtype=float), end.mean(axis=0, dtype=float)
+    left, _, right = np.linalg.svd((end - second).T @ (start - first))
+    rotation = left * [1, 1, np.linalg.det(left @ right)] @ right
+    return homogeneous(rotation, second - rotation @ first)
