@@ -1,7 +1,9 @@
-"""HPLFlowNet (Gu et al. 2019), and a solver that needs no labels: how every point moves between two clouds.
+"""How every point moves between two clouds: HPLFlowNet (Gu et al. 2019), a pillar network, and a label-free solver.
 
     accelerate launch recipes/sceneflow.py --spec demo
-    accelerate launch recipes/sceneflow.py predict --spec label_free --input 000000.bin 000001.bin
+    accelerate launch recipes/sceneflow.py predict --spec label_free --input DRIVE
+    accelerate launch recipes/sceneflow.py --spec simulated
+    accelerate launch recipes/sceneflow.py --spec adapt --set init_from=runs/sceneflow/simulated --set data=SWEEPS
     accelerate launch recipes/sceneflow.py --spec fast --set data=PAIRS
     accelerate launch recipes/sceneflow.py --spec configs/train_on_ft3d.yaml
 
@@ -12,10 +14,9 @@ sensor's own motion. Inside, lengths are metres, and x is left, y up and z ahead
 # Axes: B pairs, N source points, M target points.
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import cycle
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -23,8 +24,9 @@ import common.threads  # noqa: F401  Before torch: keeps its threads from spinni
 import numpy as np
 import torch
 from accelerate import Accelerator
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from common import cli, draws
 from common.batches import MicroBatches, retry_on_out_of_memory
@@ -43,14 +45,20 @@ from common.state import TrainState
 from recipes import SPECS
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
-from recipes.data.sweeps.finding import scoring_split, training_split
+from recipes.data.sweeps.finding import scoring_split, simulated_pairs, training_split
 from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.sequences import Sweeps
+from recipes.data.sweeps.tasks import Task, register, shown_clouds
+from recipes.evaluation import argoverse, film
 from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
 from recipes.legacy import sceneflow as legacy
 from recipes.models.flow import label_free, lattice
+from recipes.models.flow.alignment import Registration
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
-from recipes.models.flow.label_free import Aligned, LabelFreeSpec
+from recipes.models.flow.label_free import LabelFreeSpec
+from recipes.models.flow.pillars import PillarFlow
+from recipes.models.flow.scene import Scene
+from recipes.models.flow.shares import flow_in_shares
 from recipes.outputs.flows import FlowFiles
 
 CPU_POINTS = 8192
@@ -59,8 +67,9 @@ FEW_POINTS = 1024
 """A step on so few is thousands of tiny operations: threads gain nothing, and on a busy machine wait for each other."""
 NUM_PICTURES = 4
 
-Outcome = tuple[dict[str, float], np.ndarray | None]
-"""A pair's scores, and a picture if it is one of those shown."""
+Example = tuple[Pair, Task]
+Outcome = tuple[dict[str, float], np.ndarray | None, np.ndarray | None]
+"""A pair's scores; a picture if it is one of those shown; and its tally for Argoverse 2's scores, or its frame."""
 
 
 class Spec(PairSpec):
@@ -72,15 +81,16 @@ class Spec(PairSpec):
     method: Literal["network", "label_free"] = "network"
     """A trained network, or an optimisation for each pair that needs no checkpoint."""
     network: NetworkSpec = NetworkSpec()
-    """HPLFlowNet."""
+    """HPLFlowNet, or the pillar network."""
     label_free: LabelFreeSpec = LabelFreeSpec()
-    """The optimisation. Its `reach` is also that of loss: label_free."""
+    """The optimisation. It also serves the losses that need no labels."""
     rigid_first: bool = False
     """Find the sensor's motion by ICP and give it to the ground. The network sees the rest, and learns what is left."""
     batch_size: PositiveInt = 1
     """Pairs in the whole batch, however many processes share it."""
-    loss: Literal["epe", "label_free"] = "epe"
-    """The mean distance from the true flow; or, without labels, how well the moved source lies on the target."""
+    loss: Literal["epe", "label_free", "teacher"] = "epe"
+    """The distance from the true flow. Or, without labels: how well the moved source lies on the target; or the
+    distance from a mean teacher's flow, made rigid and fitted to the target, as in DCA-SRSFE."""
     roughness_weight: NonNegativeFloat = 1.0
     """loss: label_free adds this much of the differences between neighbours' flows."""
     lr: Schedule = Schedule(initial=1e-4)
@@ -88,46 +98,27 @@ class Spec(PairSpec):
     reset_lr: bool = False
     """Start the schedule again when resuming. Acts once, not again when the same command continues."""
 
+    @model_validator(mode="after")
+    def _aligned_where_needed(self) -> Self:
+        if (self.network.kind == "pillars" or self.loss == "teacher") and not self.rigid_first:
+            raise ValueError("network.kind: pillars and loss: teacher work on aligned clouds; set rigid_first=true")
+        return self
 
-@dataclass
-class Task:
-    """What the network is given of a pair, on its device."""
 
-    source: Tensor
-    """[N, 3], moved by `rigid`."""
-    target: Tensor
-    rigid: Tensor
-    """[N, 3] the part of the flow that is known beforehand."""
-    standing: tuple[Tensor, Tensor]
-    """Rows of the source and of the target that are not ground, if that was asked; else all."""
-    shown: tuple[Tensor, Tensor]
-    """Rows that the network sees."""
-
-    @classmethod
-    def of(cls, spec: Spec, pair: Pair, device: torch.device) -> "Task":
-        everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
-        rigid, standing = np.zeros_like(pair.source), everything
-        if spec.rigid_first or spec.loss == "label_free":
-            aligned = Aligned.of(pair.source, pair.target, pair.has_ground)
-            rigid = aligned.rigid if spec.rigid_first else rigid
-            standing = list(map(np.flatnonzero, aligned.standing)) if all(map(np.any, aligned.standing)) else everything
-        arrays = pair.source + rigid, pair.target, rigid, *standing, *(standing if spec.rigid_first else everything)
-        source, target, known, *rows = (torch.from_numpy(x).to(device) for x in arrays)
-        return cls(source, target, known, (rows[0], rows[1]), (rows[2], rows[3]))
+def new_network(spec: Spec) -> nn.Module:
+    return PillarFlow(spec.network.pillars) if spec.network.kind == "pillars" else HPLFlowNet(spec.network)
 
 
 def residual_flows(model: nn.Module, tasks: list[Task]) -> list[Tensor]:
     """For each task, the [N, 3] flow on top of its rigid part. It is zero on the rows that the network does not see."""
-    flows = model([task.source[task.shown[0]] for task in tasks], [task.target[task.shown[1]] for task in tasks])
+    flows = model(*shown_clouds(tasks))
     return [torch.zeros_like(task.source).index_copy(0, task.shown[0], x) for task, x in zip(tasks, flows, strict=True)]
 
 
 def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[str, Tensor]:
     """The terms of one pair's loss, in metres."""
-    if spec.loss == "epe":
-        return {
-            "epe3d": (task.rigid + residual - torch.as_tensor(pair.flow, device=residual.device)).norm(dim=1).mean()
-        }
+    if spec.loss != "label_free" and pair.flow is not None:
+        return {"epe3d": (task.rigid + residual - task.rigid.new_tensor(pair.flow)).norm(dim=1).mean()}
     # The ground is left out: its rings move with the sensor, and would teach that nothing else does.
     source, flow, target = task.source[task.standing[0]], residual[task.standing[0]], task.target[task.standing[1]]
     return {
@@ -136,18 +127,26 @@ def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[st
     }
 
 
+def example_losses(spec: Spec, model: nn.Module, examples: list[Example]) -> list[dict[str, Tensor]]:
+    """Given labels, the pillar network is also told which of its votes were right."""
+    tasks = [task for _, task in examples]
+    if spec.network.kind != "pillars" or spec.loss == "label_free":
+        return [pair_losses(spec, *x, flow) for x, flow in zip(examples, residual_flows(model, tasks), strict=True)]
+    truths = [(task.rigid.new_tensor(pair.flow) - task.rigid)[task.shown[0]] for pair, task in examples]
+    return [votes.losses(truth) for votes, truth in zip(model(*shown_clouds(tasks), votes=True), truths, strict=True)]
+
+
 @retry_on_out_of_memory
 def forward_backward(
-    spec: Spec, model: nn.Module, indices: Tensor, examples: dict[int, tuple[Pair, Task]], micro_batches: MicroBatches
+    spec: Spec, model: nn.Module, indices: Tensor, examples: dict[int, list[Example]], micro_batches: MicroBatches
 ) -> dict[str, float]:
     """Leave a batch's gradient on the model. `examples` are this process's pairs, by position in the batch."""
     accelerator = micro_batches.accelerator
     for batch in micro_batches(indices):  # All but the last run under no_sync.
-        if not (chosen := [examples[position] for position in batch.positions.tolist() if position in examples]):
+        if not (chosen := [example for position in batch.positions.tolist() for example in examples[position]]):
             continue
         with accelerator.autocast():
-            residuals = residual_flows(model, [task for _, task in chosen])
-        losses = [pair_losses(spec, *example, residual) for example, residual in zip(chosen, residuals, strict=True)]
+            losses = example_losses(spec, model, chosen)
         terms = {name: torch.stack([x[name] for x in losses]).sum() / len(batch.indices) for name in losses[0]}
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
@@ -155,16 +154,26 @@ def forward_backward(
     return micro_batches.means
 
 
-def load_examples(
-    spec: Spec, pairs: Pairs, indices: Tensor, micro_batches: MicroBatches
-) -> dict[int, tuple[Pair, Task]]:
-    """Read this process's share of a batch, less the pairs of which no point is left."""
-    labels, device = (spec.seed, "train", micro_batches.state.step), micro_batches.accelerator.device
-    drawn = {
-        position: pairs.draw(int(indices[position]), spec.loss == "epe", *labels, position, augment=True)
-        for position in micro_batches.share(len(indices))
-    }
-    return {position: (pair, Task.of(spec, pair, device)) for position, pair in drawn.items() if not pair.is_empty}
+def taught(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
+    """What stands on a pair's ground, labelled with the teacher's flow made rigid and fitted to the target."""
+    if pair.is_empty:
+        return pair
+    flow = estimate(spec, teacher, pair, registration := register(pair))
+    flow = label_free.solve(pair.source, pair.target, spec.label_free, registration=registration, guess=flow)
+    return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.standing)
+
+
+def draw_pairs(
+    spec: Spec, pairs: Pairs, index: int, labels: tuple[int | str, ...], teacher: nn.Module | None, simulated: Pairs
+) -> list[Pair]:
+    """The pairs at one position of a batch. `labels` name its random draws."""
+    if teacher is None:
+        return [pairs.draw(index, spec.loss == "epe", *labels, augment=True)]
+    # The student is given a changed copy of what the teacher saw, and keeps learning from labelled pairs beside it.
+    random = draws.generator(*labels, "student")
+    student = spec.augment.apply(taught(spec, teacher, pairs.draw(index, False, *labels)), random, False)
+    chosen = random.permutation(len(simulated))[: spec.simulated.per_pair].tolist()
+    return [student, *(simulated.draw(k, True, *labels, k, augment=True) for k in chosen)]
 
 
 def part_size(spec: Spec, device: torch.device) -> int:
@@ -175,7 +184,8 @@ def part_size(spec: Spec, device: torch.device) -> int:
 
 
 def open_pairs(spec: Spec, entries: list[Entry], labelled: bool) -> Pairs:
-    return Pairs(entries, spec, lattice.farthest(spec.network.scales)).check(labelled)
+    posed = spec.method == "label_free" or spec.network.kind == "pillars"
+    return Pairs(entries, spec, lattice.farthest(spec.network.scales), posed).check(labelled)
 
 
 def schedule_start(run: Run[Spec], start: Checkpoint | None) -> list[int]:
@@ -191,6 +201,8 @@ def train(run: Run[Spec]) -> None:
     if spec.network.size == "shallow" and spec.points and spec.batch_size * spec.points <= FEW_POINTS:
         set_threads(spec.threads, most=1)
     start = run.starting_point()
+    if spec.loss == "teacher" and not (start or spec.init_from or spec.simulated.streets):
+        raise UserError("loss: teacher needs a network that has learnt. Name its run with --set init_from=RUN.")
     split = training_split(spec, run.folder, run.lineage(start))
     if not split.train:
         raise UserError(f"{spec.data} has only pairs to score, as KITTI does. Use evaluate, or name other `data`.")
@@ -198,8 +210,13 @@ def train(run: Run[Spec]) -> None:
     log.info(f"{len(pairs)} pairs to train on, and {len(held_out)} held out.")
 
     torch.manual_seed(spec.seed)
-    network = HPLFlowNet(spec.network).to(accelerator.device)
-    compile_if_asked(accelerator, network.head)  # The rest is sorting and searching, with other sizes at every step.
+    network, teacher, simulated = new_network(spec).to(accelerator.device), None, Pairs([], spec)
+    if spec.loss == "teacher":
+        teacher = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(spec.label_free.teacher_decay)).eval()
+        accelerator.register_for_checkpointing(teacher)
+        simulated = simulated_pairs(spec, run.folder)
+    if isinstance(network, HPLFlowNet):  # All but its head is sorting and searching, with other sizes at every step.
+        compile_if_asked(accelerator, network.head)
     model, optimizer = accelerator.prepare(network, torch.optim.Adam(network.parameters(), fused=True))
     state, since = TrainState(spec, len(pairs)), schedule_start(run, start)
     micro_batches = MicroBatches(accelerator, model, state, part_size(spec, accelerator.device), "points")
@@ -215,8 +232,13 @@ def train(run: Run[Spec]) -> None:
                     checkpointer.record_evaluation(scores.get("loss"), items)
             if state.finished:
                 break
-            indices = state.next_batch()
-            examples = load_examples(spec, pairs, indices, micro_batches)
+            if teacher:
+                teacher.update_parameters(network)  # The first time, it becomes a copy.
+            indices, examples = state.next_batch(), {}
+            for position in micro_batches.share(len(indices)):
+                labels = spec.seed, "train", state.step, position
+                drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher, simulated)
+                examples[position] = [(x, Task.of(spec, x, accelerator.device)) for x in drawn if not x.is_empty]
             optimizer.zero_grad()
             losses = forward_backward(spec, model, indices, examples, micro_batches)
             optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state, since)
@@ -228,7 +250,7 @@ def train(run: Run[Spec]) -> None:
 
 
 @torch.no_grad()
-def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, dict[str, float]]:
+def validate(run: Run[Spec], model: nn.Module, pairs: Pairs) -> dict[str, dict[str, float]]:
     """Each pair's loss, and its scores if there are labels, on the same points every time. The worst is first."""
     items = {}
     for index in run.share(range(len(pairs))):
@@ -242,42 +264,39 @@ def validate(run: Run[Spec], model: HPLFlowNet, pairs: Pairs) -> dict[str, dict[
 
 
 @torch.no_grad()
-def estimate(spec: Spec, model: HPLFlowNet | None, pair: Pair) -> np.ndarray:
+def estimate(spec: Spec, model: nn.Module | None, pair: Pair, registration: Registration | None = None) -> np.ndarray:
     """[N, 3] flow of every source point: by the network, or else by the label-free solver."""
     if model is None:
-        return label_free.solve(pair.source, pair.target, spec.label_free, pair.has_ground)
-    task, random = Task.of(spec, pair, next(model.parameters()).device), draws.generator("shares")
-    # The clouds are dealt into random shares, each as dense as the clouds that the network learnt from.
-    counts = [max(1, round(len(cloud) / (spec.points or len(cloud)))) for cloud in (pair.source, pair.target)]
-    sources, targets = (
-        rows[random.permutation(len(rows))].chunk(n) for rows, n in zip(task.shown, counts, strict=True)
-    )
-    shares = (replace(task, shown=shown) for shown in zip(sources, cycle(targets)))
-    return sum((residual_flows(model, [share])[0] for share in shares), task.rigid).cpu().numpy()
+        return label_free.solve(pair.source, pair.target, spec.label_free, registration=registration or register(pair))
+    is_registered = spec.network.kind == "pillars" or (spec.rigid_first and pair.ego_motion is not None)
+    registration = (registration or register(pair)) if is_registered else None
+    task = Task.of(spec, pair, next(model.parameters()).device, registration)
+    residual = flow_in_shares(model, task.source, task.target, task.shown, spec.points).cpu().numpy()
+    return registration.whole_flow(residual) if registration else task.rigid.cpu().numpy() + residual
 
 
-def evaluate(run: Run[Spec], model: HPLFlowNet | None, step: int, pairs: Pairs, held_out: bool = True) -> None:
+def evaluate(run: Run[Spec], model: nn.Module | None, step: int, pairs: Pairs, held_out: bool = True) -> None:
     """Score every pair beside zero flow and ICP, and write the report."""
     indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
-    pictured = seeded_share(list(indices), NUM_PICTURES, 0)
-    work = Results[Outcome](
-        run, "Evaluating", sorted(indices), model, [file for x in pairs.entries for file in x.files]
-    )
+    pictured, sources = seeded_share(list(indices), NUM_PICTURES, 0), [f for x in pairs.entries for f in x.files]
+    work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources + pairs.pose_files)
     for name in work.remaining():
         if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).is_empty:
-            work[name] = {}, None
+            work[name] = {}, None, None
             continue
         scores, rigid = beside_baselines(pair, flow := estimate(run.spec, model, pair))
-        work[name] = scores, picture_from_above(pair, flow, rigid) if name in pictured else None
+        picture = picture_from_above(pair, flow, rigid) if name in pictured else None
+        work[name] = scores, picture, argoverse.tally(pair, flow, rigid)
     results, example = work.gather(), pairs.example_input()
     items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("epe3d", np.inf))}
-    pictures = {name: picture for name, (_, picture) in results.items() if picture is not None}
+    pictures = {name: picture for name, (_, picture, _) in results.items() if picture is not None}
+    metrics = means(items.values()) | argoverse.scores([tally for *_, tally in results.values() if tally is not None])
     then = ["predict", "--input", *example] if example else []
-    run.finish(step, means(items.values()), items if any(items.values()) else {}, pictures, None, then, held_out)
+    run.finish(step, metrics, items if any(items.values()) else {}, pictures, None, then, held_out)
 
 
-def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
-    """The flow from each input cloud to the next, and a report with pictures of it."""
+def predict(run: Run[Spec], model: nn.Module | None) -> None:
+    """The flow and the scene from each input cloud to the next, and a report that plays them."""
     spec, sweeps = run.spec, Sweeps(run.args.input, run.spec)
     flows = FlowFiles(run.args.output or run.folder / "predictions", sweeps.files).check(sweeps.labels())
     # A run's own report is that of its training or evaluation, if it has one.
@@ -285,16 +304,21 @@ def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
     folder = run.folder if is_its_report else flows.folder if run.is_read_only else run.folder / "predictions"
     require_writable(folder / "report.html", *[folder / "results.json"] * is_its_report)
     sweeps.check(lattice.farthest(spec.network.scales))
-    indices = {stem: index for index, stem in enumerate(flows.stems)}
-    work = Results[Outcome](run, "Estimating", flows.stems, model, [file for files in sweeps.files for file in files])
+    indices, sources = {stem: k for k, stem in enumerate(flows.stems)}, [x for files in sweeps.files for x in files]
+    work = Results[Outcome](run, "Estimating", flows.stems, model, sources + sweeps.pose_files)
     for stem in work.remaining():
-        (pair, finite), pictured = sweeps.read(indices[stem]), indices[stem] < NUM_PICTURES
-        flows.write(indices[stem], sweeps.as_given(flow := estimate(spec, model, pair), finite))
-        scores, rigid = beside_baselines(pair, flow) if pictured or pair.flow is not None else ({}, flow)
-        work[stem] = scores, picture_from_above(pair, flow, rigid) if pictured else None
+        pair, finite = sweeps.read(index := indices[stem])
+        flow = estimate(spec, model, pair, registration := register(pair))
+        sweeps.doubt_poses(index, registration.disagreement)
+        flows.write(index, sweeps.as_given(flow, finite))
+        flows.write_scene(index, sweeps.scene_as_given(scene := Scene.of(registration, flow), finite))
+        scores = {} if pair.flow is None else beside_baselines(pair, flow)[0]
+        picture = picture_from_above(pair, flow, flow - scene.residual_flow) if index < NUM_PICTURES else None
+        work[stem] = scores, picture, film.frame_of(pair.source, scene) if film.shows(index, len(indices)) else None
     results = work.gather()
-    items = {stem: scores for stem, (scores, _) in results.items() if scores}
-    pictures = {stem: picture for stem, (_, picture) in results.items() if picture is not None}
+    items = {stem: scores for stem, (scores, *_) in results.items() if scores}
+    pictures = film.film_of([frame for *_, frame in results.values() if frame is not None])
+    pictures |= {stem: picture for stem, (_, picture, _) in results.items() if picture is not None}
     log.info(f"Flow: {flows.path(0) if len(flows.stems) == 1 else flows.folder}")
     if is_its_report:
         run.finish(0, means(items.values()), items, pictures)
@@ -304,13 +328,13 @@ def predict(run: Run[Spec], model: HPLFlowNet | None) -> None:
         log.info(f"Report: {folder / 'report.html'}")
 
 
-def restore(spec: Spec, checkpoint: Checkpoint) -> HPLFlowNet:
-    model = HPLFlowNet(spec.network)
+def restore(spec: Spec, checkpoint: Checkpoint) -> nn.Module:
+    model = new_network(spec)
     checkpoint.load_weights(model)
     return model.eval()
 
 
-def load_run(path: str | Path) -> tuple[Spec, HPLFlowNet]:
+def load_run(path: str | Path) -> tuple[Spec, nn.Module]:
     """For a notebook: the spec and the trained network, on the CPU, of a run or of one of its checkpoints."""
     spec, checkpoint = cli.open_run(Spec, path)
     return spec, restore(spec, checkpoint)

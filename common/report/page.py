@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common.files import write_bytes
+from common.report.pictures import png_text
 from common.report.turntable import Panel
 from common.spec import flatten
 from common.tracking import MAX_DRAWN_ROWS, read_rows
@@ -133,8 +133,4 @@ def _curve(points: np.ndarray) -> dict[str, Any]:
 
 
 def _embed(picture: np.ndarray) -> str:
-    from PIL import Image
-
-    png = io.BytesIO()
-    Image.fromarray(picture).save(png, "png")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f"data:image/png;base64,{png_text(picture)}"

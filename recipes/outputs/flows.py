@@ -1,4 +1,4 @@
-"""Where predicted flows go: an array for each pair, named by its first cloud."""
+"""Where predicted flows go: an array and an archive of the scene for each pair, named by its first cloud."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +10,8 @@ from common.console import log
 from common.errors import UserError
 from common.files import atomic, require_writable
 from recipes.data.naming import short_names
+from recipes.data.sweeps.recordings import SCENE_SUFFIX
+from recipes.models.flow.scene import Scene
 
 
 class FlowFiles:
@@ -24,9 +26,13 @@ class FlowFiles:
     def path(self, index: int) -> Path:
         return self.folder / f"{self.stems[index]}.npy"
 
+    def scene_path(self, index: int) -> Path:
+        return self.folder / f"{self.stems[index]}{SCENE_SUFFIX}"
+
     def check(self, labels: Iterable[Path]) -> Self:
         """Refuse now what could not be written later."""
-        require_writable(*map(self.path, range(len(self.stems))), labels=labels)
+        indices = range(len(self.stems))
+        require_writable(*map(self.path, indices), *map(self.scene_path, indices), labels=labels)
         if self.stems == ["flow"] and any(self.folder.glob("[pP][cC]1.*")):
             log.warning(f"Other runs will take {self.path(0)} for the labels of the pair beside it.")
         return self
@@ -34,3 +40,7 @@ class FlowFiles:
     def write(self, index: int, flow: np.ndarray) -> None:
         with atomic(self.path(index)) as file:
             np.save(file, flow)
+
+    def write_scene(self, index: int, scene: Scene) -> None:
+        with atomic(self.scene_path(index)) as file:
+            np.savez_compressed(file, **vars(scene))

@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from common.spec import Settings
 from recipes.data.sweeps.pairs import Pair
+from recipes.models.flow.motions import homogeneous
 
 
 class Shake(Settings):
@@ -59,4 +60,7 @@ class AugmentSpec(Settings):
         target = later(pair.target, noise if pair.aligned else self.together.noise(len(pair.target), random))
         target = target + (self.target.noise(len(target), random) if jitter_target else 0.0)
         flow = None if pair.flow is None else (later(pair.source + pair.flow, noise) - source).astype(np.float32)
+        if pair.ego_motion is not None:
+            first, second = homogeneous(matrix.T, shift), homogeneous(later_turn.T, later_shift)
+            pair = replace(pair, ego_motion=second @ first @ pair.ego_motion @ np.linalg.inv(first))
         return replace(pair, source=source.astype(np.float32), target=target.astype(np.float32), flow=flow)

@@ -16,6 +16,8 @@ from recipes.data.sweeps import datasets
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.datasets import LIDAR, Dataset, DatasetSpec
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, read_pair
+from recipes.data.sweeps.poses import ego_motions, require_fitting_poses
+from recipes.data.sweeps.simulated import SimulatedSpec
 
 CHECKED_PAIRS = 64
 """This many pairs, evenly spread, are read before any work starts."""
@@ -38,6 +40,10 @@ class PairSpec(RunSpec):
     """Which parts of the originals' data sets are used, and how."""
     generated_pairs: NonNegativeInt = 0
     """Without `data`, learn from this many generated street scenes."""
+    simulated: SimulatedSpec = SimulatedSpec()
+    """Labelled pairs from a simulated LiDAR."""
+    poses: Literal["auto"] | Location | None = "auto"
+    """A file with each sweep's pose. auto: those that lie with a drive of KITTI or Argoverse 2. null: none."""
     up: Literal["auto", "x", "y", "z", "-x", "-y", "-z"] = "auto"
     """The axis that is up in your own files. auto: z for LiDAR's formats and for clouds flat along z, else y."""
     metres_per_unit: PositiveFloat = 1.0
@@ -63,8 +69,9 @@ class Entry:
 
 
 class Pairs:
-    def __init__(self, entries: list[Entry], spec: PairSpec, farthest: float = math.inf) -> None:
-        """A point beyond `farthest` from the origin is an error."""
+    def __init__(self, entries: list[Entry], spec: PairSpec, farthest: float = math.inf, posed: bool = False) -> None:
+        """A point beyond `farthest` from the origin is an error. Only if `posed` are a drive's poses read."""
+        self.motions, self.pose_files = ego_motions([x.files for x in entries], spec.poses if posed else None)
         self.entries, self.spec, self.farthest = entries, spec, farthest
         self._told: set[str] = set()
 
@@ -78,6 +85,8 @@ class Pairs:
             raise UserError(
                 f"No point is left of {some(self.entries[k].name for k in chosen)}. Check max_depth and the data."
             )
+        posed = [index for index, entry in enumerate(self.entries) if entry.files in self.motions]
+        require_fitting_poses(posed, self.read, self.pose_files)
         return self
 
     def read(self, index: int, labelled: bool = False) -> Pair:
@@ -86,8 +95,7 @@ class Pairs:
         if entry.dataset:
             pair = datasets.read(entry.dataset, entry.files[0], self.spec.datasets)
         else:
-            pair = read_pair(entry.files).turned(TO_MODEL_AXES[entry.up] * self.spec.metres_per_unit)
-            pair = replace(pair, has_ground=self.spec.has_ground)
+            pair = as_specified(read_pair(entry.files), self.spec, entry.up, self.motions.get(entry.files))
         if labelled and pair.flow is None:
             raise UserError(
                 f"{some(entry.files)}: no flow is given, and the rows do not correspond. "
@@ -129,6 +137,13 @@ class Pairs:
         if (told := message if "finite" in message else entry.name) not in self._told:
             self._told.add(told)
             log.warning(f"{entry.files[0]}: {message}.", extra={"every_process": True})
+
+
+def as_specified(pair: Pair, spec: PairSpec, up: str, ego_motion: np.ndarray | None) -> Pair:
+    """From a file's own axes and units to the model's. `ego_motion` is what a file of poses gives."""
+    known = pair.ego_motion if ego_motion is None else ego_motion
+    pair = replace(pair, has_ground=pair.has_ground and spec.has_ground, ego_motion=known if spec.poses else None)
+    return pair.turned(TO_MODEL_AXES[up] * spec.metres_per_unit)
 
 
 def require_near(pair: Pair, farthest: float, files: tuple[Path, ...]) -> None:

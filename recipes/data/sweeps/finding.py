@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from common.files import any_case, is_own, natural_order, visible_files
 from recipes.data.clouds import ROW_SUFFIXES
 from recipes.data.held_out import Record, Split, Splitter
 from recipes.data.splits import seeded_share
-from recipes.data.sweeps.collection import Entry, PairSpec
+from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
 from recipes.data.sweeps.recordings import successive, sweeps_among
+from recipes.data.sweeps.simulated import write_simulated
 from recipes.data.sweeps.toy_streets import write_toy_streets
 
 SWEEP_SUFFIXES = ROW_SUFFIXES
@@ -106,13 +108,26 @@ def _given_apart(spec: PairSpec, cache: Path) -> list[Entry]:
 def _data(spec: PairSpec, cache: Path) -> Path:
     if spec.data:
         return spec.data
+    if spec.simulated.streets:
+        return _made(cache / spec.simulated.folder_name, partial(write_simulated, spec=spec.simulated))
     if not spec.generated_pairs:
         raise UserError("`data` is not set. Name your folder of pairs with --set data=DIR.")
-    folder, processes = cache / f"generated-{spec.generated_pairs}", PartialState()
-    if processes.is_main_process and not folder.exists():
-        write_toy_streets(folder, spec.generated_pairs)
+    return _made(
+        cache / f"generated-{spec.generated_pairs}", partial(write_toy_streets, num_pairs=spec.generated_pairs)
+    )
+
+
+def _made(folder: Path, write: Callable[[Path], None]) -> Path:
+    if (processes := PartialState()).is_main_process and not folder.exists():
+        write(folder)
     processes.wait_for_everyone()
     return folder
+
+
+def simulated_pairs(spec: PairSpec, cache: Path) -> Pairs:
+    """The simulated pairs to train on, whatever `data` is and says of its own files. Call it on all processes."""
+    own = PairSpec(simulated=spec.simulated, points=spec.points, augment=spec.augment)
+    return Pairs(_listed(_data(own, cache), None, own)[0] if spec.simulated.streets else [], own)
 
 
 def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[Entry], list[Entry]]:

@@ -2,6 +2,7 @@
 
 # Axes: N source points, M target points.
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from recipes.data.arrays import Archive
 from recipes.data.clouds import feather_columns, points_of, read_rows
 from recipes.data.notices import warn_once
 from recipes.data.placeholders import placeholders
+from recipes.models.flow.motions import in_other_axes, require_rigid
 
 MAX_POINTS = 5_000_000
 TO_MODEL_AXES = {
@@ -42,16 +44,23 @@ class Pair:
     camera: tuple[float, ...] | None = None
     """f, cx, cy, tx, ty and tz, if the points come from a camera."""
     has_ground: bool = False
+    ego_motion: np.ndarray | None = None
+    """[4, 4] from the source's frame to the target's, if poses give it. It takes a still point to its later place."""
+    classes: np.ndarray | None = None
+    """[N] labels as Argoverse 2 numbers them: 0 is the background. Only scores read them."""
+    ground: np.ndarray | None = None
+    """[N] flags of the points that the labels call ground. Only scores read them."""
 
     def rows(self, of_source: np.ndarray, of_target: np.ndarray) -> "Pair":
         """Some of the points, by flags or indices."""
-        flow, moving = (None if x is None else x[of_source] for x in (self.flow, self.moving))
-        aligned = self.aligned and of_source is of_target
-        return Pair(self.source[of_source], self.target[of_target], flow, moving, aligned, self.camera, self.has_ground)
+        names = "source", "flow", "moving", "classes", "ground"
+        chosen = {name: x[of_source] for name in names if (x := getattr(self, name)) is not None}
+        return replace(self, target=self.target[of_target], aligned=self.aligned and of_source is of_target, **chosen)
 
     def turned(self, matrix: np.ndarray) -> "Pair":
         source, target, flow = (None if x is None else turn(x, matrix) for x in (self.source, self.target, self.flow))
-        return replace(self, source=source, target=target, flow=flow)  # type: ignore[arg-type]
+        ego_motion = None if self.ego_motion is None else in_other_axes(self.ego_motion, matrix)
+        return replace(self, source=source, target=target, flow=flow, ego_motion=ego_motion)  # type: ignore[arg-type]
 
     @property
     def finite(self) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +96,7 @@ def read_pair(files: tuple[Path, ...]) -> Pair:
         pair = _read_archive(files[0])
     else:
         source, target = (_blanked(file, read_rows(file, MAX_POINTS)) for file in files)
-        pair = _with_labels(Pair(source, target), *files)
+        pair = _with_labels(Pair(source, target, has_ground=True), *files)
     if pair.flow is not None and pair.flow.shape != pair.source.shape:
         raise UserError(f"{files[0]} has {len(pair.source)} points and flow for {len(pair.flow)}. They must match.")
     return pair
@@ -119,7 +128,15 @@ def _read_archive(path: Path) -> Pair:
             raise ValueError(f"it has {some(arrays)}, not pc1, pc2 and flow, or pos1, pos2 and gt")
         source, target, *flow = (points_of(arrays[names[key]]) for key in keys if key in names)
         moving = arrays[names["dynamic"]].astype(bool).reshape(len(source)) if "dynamic" in names else None
-    return Pair(_blanked(path, source), _blanked(path, target), flow[0] if flow else None, moving)
+        ego_motion = classes = ground = None
+        if "source_to_target" in names:
+            ego_motion = require_rigid(arrays[names["source_to_target"]].reshape(4, 4))
+        if {"av2_classes", "is_ground"} <= names.keys():
+            classes, ground = (arrays[names[key]].reshape(len(source)) for key in ("av2_classes", "is_ground"))
+            classes, ground = classes.astype(int), ground.astype(bool)
+        has_ground = "has_ground" not in names or bool(arrays[names["has_ground"]].all())
+    pair = Pair(_blanked(path, source), _blanked(path, target), flow[0] if flow else None, moving)
+    return replace(pair, has_ground=has_ground, ego_motion=ego_motion, classes=classes, ground=ground)
 
 
 def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
@@ -135,7 +152,10 @@ def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
         if file.is_file() and [first.name, second.name] == sorted(x.name for x in sweeps.glob("[!.]*.feather"))[:2]:
             with reading(file, "Argoverse 2's flow labels"):
                 labels = feather_columns(file, names, MAX_POINTS)
-            return replace(pair, flow=labels[:, :3], moving=labels[:, 3] > 0)
+                pair = replace(pair, flow=labels[:, :3], moving=labels[:, 3] > 0)
+                with suppress(KeyError, ValueError):  # Only Argoverse 2's own scores need these columns.
+                    classes, ground = feather_columns(file, ("classes", "is_ground_0"), MAX_POINTS).T
+                    pair = replace(pair, classes=classes.astype(int), ground=ground > 0)
     return pair
 
 

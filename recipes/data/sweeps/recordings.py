@@ -10,14 +10,19 @@ from common.console import log
 from common.errors import some
 
 BINARY_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+EXTRAS = ("voxels", "labels", "map", "calibration")
+"""Folders of a drive that hold no sweeps."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 """Data sets keep labels, poses and calibration in such files too."""
+SCENE_SUFFIX = ".scene.npz"
+"""What `predict` writes beside a flow."""
 STAMPED = re.compile(r"(.+__lidar\w*__|host-.+_lidar\d+_)(\d+)", re.IGNORECASE)
 """How nuScenes and Lyft name a sweep: its log or vehicle, its sensor, and its time."""
 
 
 def sweeps_among(files: list[Path]) -> list[Path]:
     """The clouds of a data folder, less the tables, maps and copies in other formats that lie beside its sweeps."""
+    files = _within_drives([file for file in files if not file.name.lower().endswith(SCENE_SUFFIX)])
     others = any(file.suffix.lower() not in TABLE_SUFFIXES for file in files)
     clouds = [x for x in files if not others or x.suffix.lower() not in TABLE_SUFFIXES or _bare(x) in ("pc1", "pc2")]
     numbered = Counter(file.parent for file in clouds if _has_number(file))
@@ -35,6 +40,23 @@ def sweeps_among(files: list[Path]) -> list[Path]:
     if left := sorted(file for file in {*files} - {*kept.values()} if _bare(file) != "flow"):
         log.info(f"Not taken for sweeps: {some(left, 3)}.")
     return sorted(kept.values())
+
+
+def drive_of(folder: Path) -> Path:
+    """The folder of a drive in KITTI's or Argoverse 2's layout, from that of its sweeps. Any other is its own."""
+    if (folder.parent.name.lower(), folder.name.lower()) == ("sensors", "lidar"):
+        return folder.parent.parent
+    return folder.parent if folder.name.lower() == "velodyne" else folder
+
+
+def _within_drives(files: list[Path]) -> list[Path]:
+    """Less what else such a drive has, such as SemanticKITTI's `voxels/*.bin` or Argoverse 2's map."""
+    folders = {file.parent for file in files}
+    drives = {drive_of(x) for x in folders if drive_of(x) != x}
+    others = {
+        x for x in folders if drive_of(x) == x and (x in drives or (x.parent in drives and x.name.lower() in EXTRAS))
+    }
+    return [x for x in files if x.parent not in others or (x.parent in drives and _has_number(x))]
 
 
 def successive(sweeps: list[Path]) -> list[tuple[Path, Path]]:

@@ -8,12 +8,15 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, is_own, natural_order
+from common.files import any_case, is_own, natural_order, protect
 from recipes.data.listing import list_inputs
-from recipes.data.sweeps.collection import PairSpec, require_near
+from recipes.data.sweeps.collection import PairSpec, as_specified, require_near
 from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
+from recipes.data.sweeps.poses import MAX_ERROR, ego_motions, require_fitting_poses
 from recipes.data.sweeps.recordings import within_logs
+from recipes.models.flow.motions import in_other_axes
+from recipes.models.flow.scene import Scene
 
 
 class Sweeps:
@@ -31,7 +34,9 @@ class Sweeps:
             raise UserError("predict needs --input with two or more clouds in time order, or with archives of pairs.")
         up = guess_up(self.files[0][0], read_pair(self.files[0]).source) if spec.up == "auto" else spec.up
         log.info(f"Taking {up} to be up.")
-        self._has_ground, self._axes = spec.has_ground, TO_MODEL_AXES[up] * spec.metres_per_unit
+        self._spec, self._up, self._axes = spec, up, TO_MODEL_AXES[up] * spec.metres_per_unit
+        self.motions, self.pose_files = ego_motions(self.files, spec.poses)
+        protect(self.pose_files)
 
     def labels(self) -> Iterator[Path]:
         """What lies beside the clouds and belongs to them."""
@@ -46,14 +51,22 @@ class Sweeps:
             require_near(pair, farthest, files)
             if not finite.all():
                 log.warning(f"{files[0]}: {(~finite).sum()} rows are not finite, and their flow will be NaN.")
+        posed = [index for index, files in enumerate(self.files) if files in self.motions]
+        require_fitting_poses(posed, lambda index: self.read(index)[0], self.pose_files)
+
+    def doubt_poses(self, index: int, gap: float) -> None:
+        """Warn if a pair's poses are `gap` metres from what its clouds show, and that is much."""
+        if gap > MAX_ERROR / 2:
+            message = f"its poses put the scene {gap:.2f} m from where the sweeps show it. poses=null does without."
+            log.warning(f"{self.files[index][0]}: {message}", extra={"every_process": True})
 
     def read(self, index: int) -> tuple[Pair, np.ndarray]:
         """The finite points in the model's axes, and flags of the source's rows that those are."""
-        pair = read_pair(self.files[index]).turned(self._axes)
+        pair = as_specified(read_pair(self.files[index]), self._spec, self._up, self.motions.get(self.files[index]))
         if self.files[index][0].stem.lower() == "pc1" and is_own(any_case(self.files[index][0].parent, "flow.npy")):
             pair = replace(pair, flow=None)  # An earlier prediction is no label.
         finite = [np.isfinite(cloud).all(axis=1) for cloud in (pair.source, pair.target)]
-        pair = replace(pair.rows(*finite), has_ground=self._has_ground)
+        pair = pair.rows(*finite)
         labelled = pair.flow is None or np.isfinite(pair.flow).all()
         return pair if labelled else replace(pair, flow=None), finite[0]
 
@@ -62,6 +75,13 @@ class Sweeps:
         rows = np.full((len(finite), 3), np.nan, np.float32)
         rows[finite] = turn(flow, np.linalg.inv(self._axes))
         return rows
+
+    def scene_as_given(self, scene: Scene, finite: np.ndarray) -> Scene:
+        """The same for a scene. A row that is not finite neither moves nor is ground."""
+        moving, ground, ids = np.zeros_like(finite), np.zeros_like(finite), np.full(len(finite), -1, np.int32)
+        moving[finite], ground[finite], ids[finite] = scene.moving, scene.ground, scene.object_id
+        ego_motion = in_other_axes(scene.ego_motion, np.linalg.inv(self._axes))
+        return Scene(ego_motion, self.as_given(scene.residual_flow, finite), moving, ground, ids)
 
 
 def _pairs_of(paths: list[Path]) -> list[tuple[Path, ...]]:

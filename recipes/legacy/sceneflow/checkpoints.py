@@ -98,6 +98,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, network: NetworkSpec,
     """Write a checkpoint to a `.tar` file or into a folder. Returns the file."""
     output = output if output.suffix.lower() in (".tar", ".pth") else output / LATEST
     require_writable(output)
+    if network.kind != "hplflownet":
+        raise UserError(f"network.kind is {network.kind}, which the originals lack. To share it, set format=hub.")
     if network.width != 1:
         raise UserError(f"network.width is {network.width:g}, and the originals have only 1, so it cannot be exported.")
     if checkpoint.state["spec"].get("rigid_first"):

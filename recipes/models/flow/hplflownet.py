@@ -13,6 +13,7 @@ from common.spec import Settings
 from recipes.models.flow.blocks import is_large
 from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
+from recipes.models.flow.pillars import PillarSpec
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
 UP_WIDTHS = {"full": (1024, 512, 256, 256, 128, 128, 128), "shallow": (128, 64, 64, 64, 64)}
@@ -22,6 +23,10 @@ MAX_RADIUS = 4
 
 class NetworkSpec(Settings):
     architecture: ClassVar[tuple[str, ...]] = (
+        "kind",
+        "pillars.cell",
+        "pillars.radius",
+        "pillars.width",
         "size",
         "width",
         "levels",
@@ -31,6 +36,10 @@ class NetworkSpec(Settings):
         "normalize",
     )
 
+    kind: Literal["hplflownet", "pillars"] = "hplflownet"
+    """HPLFlowNet, which the keys after `pillars` are for; or a small network for LiDAR, which needs rigid_first."""
+    pillars: PillarSpec = PillarSpec()
+    """That small network."""
     size: Literal["full", "shallow"] = "full"
     """full has 7 levels and 19.3 million weights; shallow has 5 and 2.2 million."""
     width: float = Field(default=1.0, ge=1 / 32, le=8)

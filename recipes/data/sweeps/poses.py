@@ -1,0 +1,179 @@
+"""A drive's poses, as Argoverse 2 and KITTI keep them or in a file that the user names."""
+
+# Axes: T poses.
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from common.console import log
+from common.errors import UserError, reading, some
+from common.files import any_case, natural_order
+from recipes.data.clouds import feather_columns
+from recipes.data.sweeps.pairs import Pair
+from recipes.data.sweeps.recordings import drive_of
+from recipes.models.flow.motions import require_rigid
+from recipes.models.flow.odometry import contradiction
+
+MAX_BYTES = 256 << 20
+MAX_POSES = 2_000_000
+MAX_GAP = 200_000_000
+"""Nanoseconds between two of Argoverse 2's poses, beyond which none is interpolated."""
+MAX_ERROR = 0.4
+"""Metres by which poses may be off between two sweeps."""
+WITHOUT = "or set poses=null to do without"
+
+Files = tuple[Path, ...]
+
+
+def ego_motions(pairs: list[Files], choice: Path | str | None) -> tuple[dict[Files, np.ndarray], list[Path]]:
+    """For the pairs of sweeps that have poses, [4, 4] from the first one's frame to the second's; and the files read.
+
+    `choice` is a file of poses, "auto" for those that lie with the sweeps, or None.
+    """
+    folders: dict[Path, list[Files]] = defaultdict(list)
+    for files in pairs if choice else []:
+        first, *second = (Path(os.path.normpath(file.absolute().parent)) for file in files)
+        if [first] == second:
+            folders[first].append(files)
+    if isinstance(choice, Path) and pairs and [*map(len, folders.values())] != [len(pairs)]:
+        raise UserError(f"poses names {choice}, which is for the sweeps of one folder. Give only those, {WITHOUT}.")
+    motions, sources = dict[Files, np.ndarray](), list[Path]()
+    for folder, members in folders.items():
+        sweeps = list(dict.fromkeys(file for files in members for file in files))
+        calibration = _first_file(any_case(x, "calib.txt") for x in (folder, drive_of(folder)))
+        if not (file := choice if isinstance(choice, Path) else _found(folder, calibration)):
+            continue
+        if file.suffix.lower() == ".feather":
+            poses = _by_time(file, sweeps)
+        else:
+            poses = _by_order(file, _listed(file, calibration), sweeps)
+        known = dict(zip(sweeps, poses, strict=True))
+        motions |= {(first, second): np.linalg.inv(known[second]) @ known[first] for first, second in members}
+        sources += [file, *filter(None, [calibration])]
+        if len(sources) <= 2:
+            log.info(f"Taking the sensor's motion from {file}.")
+    return motions, sources
+
+
+def require_fitting_poses(indices: list[int], read: Callable[[int], Pair], sources: list[Path]) -> None:
+    """Refuse poses of another frame, unit or drive: those that most of a few pairs plainly contradict."""
+    chosen = indices[len(indices) // 6 :: -(-len(indices) // 3) or 1]
+    gaps = [contradiction(pair.source, pair.target, pair.ego_motion) for pair in map(read, chosen)]  # type: ignore[arg-type]
+    if gaps and (gap := np.median(gaps)) > MAX_ERROR:
+        raise UserError(
+            f"{some(sources, 2)}: these poses put the scene {gap:.2f} m from where the sweeps show it. They must lead "
+            f"from the sensor's frame to the world's, in the sweeps' unit. Mend them, {WITHOUT}."
+        )
+
+
+def _first_file(paths: Iterable[Path]) -> Path | None:
+    return next(filter(Path.is_file, paths), None)
+
+
+def _found(folder: Path, calibration: Path | None) -> Path | None:
+    if (file := any_case(drive := drive_of(folder), "city_SE3_egovehicle.feather")).is_file():
+        return file
+    places = [any_case(x, "poses.txt") for x in (folder, drive)]
+    if drive.parent.name.lower() == "sequences":  # As KITTI's odometry set is downloaded.
+        places.append(any_case(drive.parent.parent, f"poses/{drive.name}.txt"))
+    if (found := _first_file(places)) and not calibration:
+        log.warning(
+            f"{found} is not used: KITTI's poses are its camera's, and there is no calib.txt. If they are the "
+            "LiDAR's own, name the file with --set poses=FILE."
+        )
+    return found if calibration else None
+
+
+def _matrices(positions: np.ndarray, quaternions: np.ndarray) -> np.ndarray:
+    """[T, 4, 4] from [T, 3] and [T, 4] with w last."""
+    from scipy.spatial.transform import Rotation
+
+    if not np.allclose(np.linalg.norm(quaternions, axis=1), 1, atol=1e-2):
+        raise ValueError("a quaternion in it does not have length 1")
+    poses = np.tile(np.eye(4), (len(positions), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = Rotation.from_quat(quaternions).as_matrix(), positions
+    return require_rigid(poses)
+
+
+def _by_time(file: Path, sweeps: list[Path]) -> np.ndarray:
+    """Argoverse 2 names a sweep by its time. It has a pose for that very moment; other times are interpolated."""
+    with reading(file, "Argoverse 2's poses", MAX_BYTES):
+        times, order = np.unique(feather_columns(file, ("timestamp_ns",), MAX_POSES), return_index=True)
+        rows = feather_columns(file, ("tx_m", "ty_m", "tz_m", "qx", "qy", "qz", "qw"), MAX_POSES)[order].astype(float)
+        found = []
+        for sweep in sweeps:
+            time = int(sweep.stem) if re.fullmatch(r"[0-9]{1,19}", sweep.stem) else -1
+            if not (len(times) and int(times[0]) <= time <= int(times[-1])):
+                raise UserError(f"{file} has no pose at the time that names {sweep}. Check both, {WITHOUT}.")
+            after = int(np.searchsorted(times, time))
+            before = after - (times[after] != time)
+            if (gap := times[after] - times[before]) > MAX_GAP:
+                raise UserError(f"{file} has no pose for {gap / 1e9:.1f} s around {sweep}. Check both, {WITHOUT}.")
+            first, second = rows[before], rows[after].copy()
+            second[3:] *= np.sign(first[3:] @ second[3:])
+            found.append(first + (second - first) * ((time - times[before]) / max(gap, 1)))
+        return _matrices(*np.split(np.array(found), [3], axis=1))
+
+
+def _lines(file: Path) -> list[list[str]]:
+    """The words of each line that has any, whatever the separator and encoding."""
+    content = file.read_bytes()
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    lines = (line.partition("#")[0] for line in text.splitlines())
+    # Beside semicolons or tabs, a comma is a decimal mark.
+    lines = (re.sub(r"(?<=\d),(?=\d)", ".", x) if re.search(r"[;\t]", x) and "." not in x else x for x in lines)
+    return [words for line in lines if (words := re.findall(r"[^\s,;:\"]+", line))]
+
+
+def _listed(file: Path, calibration: Path | None) -> np.ndarray:
+    """[T, 4, 4] from the LiDAR's frame to the world's."""
+    with reading(file, "poses: a line of 12 or 16 numbers for each sweep, or TUM's 8", MAX_BYTES):
+        if file.suffix.lower() == ".npy":
+            rows = np.load(file, mmap_mode="r", allow_pickle=False)
+            rows = np.array(rows.reshape(len(rows), -1), float)
+        else:
+            lines = _lines(file)
+            lines = lines[bool(lines) and all(word[0].isalpha() for word in lines[0]) :]  # A header.
+            if len(widths := {len(words) for words in lines}) != 1:
+                raise ValueError(f"its lines have {some(sorted(widths)) or 'no'} numbers")
+            rows = np.array(lines, float)
+        if rows.shape[1] == 8:
+            return _matrices(rows[:, 1:4], rows[:, 4:])
+        if rows.shape[1] not in (12, 16):
+            raise ValueError(f"it has {rows.shape[1]} numbers for each")
+        poses = _completed(rows)
+    if not calibration:
+        return poses
+    with reading(calibration, "KITTI's calibration", MAX_BYTES):
+        entries = {words[0].lower(): words[1:] for words in _lines(calibration)}
+        numbers = next((entries[x] for x in ("tr", "tr_velo_to_cam", "tr_velo_cam") if x in entries), [])
+        if len(numbers) not in (12, 16):
+            raise ValueError("it has no line `Tr:` with 12 numbers, from the LiDAR to the camera")
+        return poses @ _completed(np.array([numbers], float))
+
+
+def _completed(rows: np.ndarray) -> np.ndarray:
+    last = np.tile([0, 0, 0, 1], (len(rows), 1))
+    return require_rigid(np.hstack([rows, last])[:, :16].reshape(-1, 4, 4))
+
+
+def _by_order(file: Path, poses: np.ndarray, sweeps: list[Path]) -> np.ndarray:
+    """A pose for each sweep of the folder in turn; or else at each sweep's number; or else for each that is given."""
+    suffix = sweeps[0].suffix.lower()
+    beside = (x for x in sweeps[0].parent.iterdir() if x.suffix.lower() == suffix and x.name[0] != ".")
+    places = {x.name: k for k, x in enumerate(sorted((x for x in beside if not x.samefile(file)), key=natural_order))}
+    if len(places) == len(poses) and all(x.name in places for x in sweeps):
+        return poses[[places[x.name] for x in sweeps]]
+    if all(x.stem.isdecimal() and int(x.stem) < len(poses) for x in sweeps):
+        return poses[[int(x.stem) for x in sweeps]]
+    if len(sweeps) == len(poses):
+        return poses
+    raise UserError(
+        f"{file} has {len(poses)} poses, and {sweeps[0].parent} has {len(places)} sweeps, up to {sweeps[-1].name}. "
+        f"Give a pose for each, {WITHOUT}."
+    )

@@ -1,0 +1,62 @@
+"""A pair as a network is given it."""
+
+# Axes: N source points, M target points.
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipes.data.sweeps.pairs import Pair
+from recipes.models.flow.alignment import Aligned, Registration
+from recipes.models.flow.hplflownet import NetworkSpec
+
+
+class TaskSpec(Protocol):
+    rigid_first: bool
+    network: NetworkSpec
+
+    @property
+    def loss(self) -> str: ...
+
+
+def register(pair: Pair, refine: bool = True) -> Registration:
+    """Unless asked to `refine` them, the pair's poses are taken to fit its clouds."""
+    return Registration.between(pair.source, pair.target, pair.has_ground, pair.ego_motion, refine)
+
+
+@dataclass
+class Task:
+    """What the network is given of a pair, on its device."""
+
+    source: Tensor
+    """[N, 3], moved by `rigid`."""
+    target: Tensor
+    rigid: Tensor
+    """[N, 3] the part of the flow that is known beforehand."""
+    standing: tuple[Tensor, Tensor]
+    """Rows of the source and of the target that are not ground, if that was asked; else all."""
+    shown: tuple[Tensor, Tensor]
+    """Rows that the network sees."""
+
+    @classmethod
+    def of(cls, spec: TaskSpec, pair: Pair, device: torch.device, aligned: Aligned | None = None) -> "Task":
+        """Unless it is `aligned` already, that is done by the pair's poses, or else by ICP."""
+        everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
+        rigid, standing = np.zeros_like(pair.source), everything
+        if spec.rigid_first or spec.loss == "label_free":
+            if aligned is None and (pair.ego_motion is not None or spec.network.kind == "pillars"):
+                aligned = register(pair, refine=False)
+            aligned = aligned or Aligned.of(pair.source, pair.target, pair.has_ground)
+            rigid = aligned.rigid if spec.rigid_first else rigid
+            standing = list(map(np.flatnonzero, aligned.standing)) if all(map(np.any, aligned.standing)) else everything
+        arrays = pair.source + rigid, pair.target, rigid, *standing, *(standing if spec.rigid_first else everything)
+        source, target, known, *rows = (torch.from_numpy(x).to(device) for x in arrays)
+        return cls(source, target, known, (rows[0], rows[1]), (rows[2], rows[3]))
+
+
+def shown_clouds(tasks: list[Task]) -> tuple[list[Tensor], list[Tensor]]:
+    """The sources and the targets, as a network takes them."""
+    return [task.source[task.shown[0]] for task in tasks], [task.target[task.shown[1]] for task in tasks]
