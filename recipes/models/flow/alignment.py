@@ -88,17 +88,26 @@ class Registration(Aligned):
 
     def whole_flow(self, residual: np.ndarray) -> np.ndarray:
         """[N, 3] from the flow on top of `rigid`, which is zero on the ground and on all that stands still."""
-        residual, moving = residual.astype(np.float32), np.abs(residual).max(axis=1) > 0
-        # Wheels and feet were taken for ground. They go with what is right above them.
-        feet = np.flatnonzero(moving & (self.source_heights < 3 * GROUND_THICKNESS))
-        low = np.flatnonzero(~self.standing[0] & (self.source_heights > GROUND_THICKNESS / 6))
-        if len(feet) and len(low):
-            plan = self.source[:, ::2]
-            distances, above = nearest(tree_of(plan[feet]), plan[low], 2 * GROUND_THICKNESS)
-            under = distances < 2 * self.source_heights[low]  # The lower a point, the likelier it is the road.
-            low, above = low[under], feet[above[under]]
-            residual[low], moving[low] = residual[above], True
-        return np.where(moving[:, None], self.rigid + residual, flow_of(self.source, self.ego_motion))
+        residual = residual.astype(np.float32)
+        low, above = self._under(np.abs(residual).max(axis=1) > 0)
+        residual[low] = residual[above]
+        return np.where(residual.any(axis=1)[:, None], self.rigid + residual, flow_of(self.source, self.ego_motion))
+
+    def _under(self, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of the wheels and feet that were taken for ground, and of the `moving` points right above them."""
+        plan, heights, low = self.source[:, ::2], self.source_heights, np.flatnonzero(~self.standing[0])
+        if not (len(feet := np.flatnonzero(moving & (heights < 3 * GROUND_THICKNESS))) and len(low)):
+            return low[:0], low[:0]
+        distances, above = nearest(tree_of(plan[feet]), plan[low], 6 * GROUND_THICKNESS)
+        # Heights are over the lowest point nearby, so a rough or sloping road has some too.
+        near, road = distances < 2 * GROUND_THICKNESS, low[(distances > GROUND_THICKNESS) & (distances < np.inf)]
+        low, above, distances = low[near], feet[above[near]], distances[near]
+        raised = heights[low].copy()
+        if len(road):
+            around = nearest(tree_of(plan[road]), plan[low], k=np.arange(1, 1 + min(16, len(road))))[1]
+            raised -= np.median(heights[road][around], axis=1).clip(0, GROUND_THICKNESS / 2)
+        under = (raised > GROUND_THICKNESS / 8) & (distances < 2 * raised)
+        return low[under], above[under]
 
 
 def _heights(source: np.ndarray, target: np.ndarray, has_ground: bool) -> list[np.ndarray]:

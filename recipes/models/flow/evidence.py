@@ -14,6 +14,7 @@ BLOCK = 0.2
 """Points this close err alike, and count as one witness."""
 SIGNIFICANT, FURTHER = 2.0, 1.5
 """The standard errors that a gain needs, and how that grows with the motion: a wider search finds more by chance."""
+FEW = 40
 EACH_WAY = 0.4
 """The share of them that each sweep must give by itself."""
 SIGHT, IN_FRONT = 0.012, 0.3
@@ -40,8 +41,9 @@ def has_moved(motions: Motions, resting: Motions, both: list[Probes], min_gain: 
         each_way.append(_significance(_sums(probes, gains, count)))
         in_sight += _sums(probes, np.where(_is_hidden(probes.points, probes.other), gains.clip(max=0), gains), count)
     left = losses[1] / losses[0].clip(min=1e-9)
+    needed = doubt * (SIGNIFICANT + FURTHER * np.log1p(motions.distances / 0.4))
     # A few points cannot give many standard errors, but neither do they often fit far better by chance.
-    needed = doubt * (SIGNIFICANT + FURTHER * np.log1p(motions.distances / 0.4)) * np.minimum(1, 0.5 + left)
+    needed *= np.where(np.bincount(both[0].owners, minlength=count) < FEW, np.minimum(1, 0.5 + left), 1)
     return (_significance(in_sight) > needed) & (np.minimum(*each_way) > EACH_WAY * needed) & (left < 1 - min_gain)
 
 
