@@ -158,7 +158,8 @@ def taught(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
     """What stands on a pair's ground, labelled with the teacher's flow made rigid and fitted to the target."""
     if pair.is_empty:
         return pair
-    flow = estimate(spec, teacher, pair, registration := register(pair))
+    registration = register(pair).without_poses()
+    flow = estimate(spec, teacher, pair, registration)
     flow = label_free.solve(pair.source, pair.target, spec.label_free, registration=registration, guess=flow)
     return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.standing)
 
@@ -201,8 +202,8 @@ def train(run: Run[Spec]) -> None:
     if spec.network.size == "shallow" and spec.points and spec.batch_size * spec.points <= FEW_POINTS:
         set_threads(spec.threads, most=1)
     start = run.starting_point()
-    if spec.loss == "teacher" and not (start or spec.init_from or spec.simulated.streets):
-        raise UserError("loss: teacher needs a network that has learnt. Name its run with --set init_from=RUN.")
+    if spec.loss == "teacher" and not (spec.data and (start or spec.init_from)):
+        raise UserError("loss: teacher adapts a trained network. Give both --set init_from=RUN and --set data=SWEEPS.")
     split = training_split(spec, run.folder, run.lineage(start))
     if not split.train:
         raise UserError(f"{spec.data} has only pairs to score, as KITTI does. Use evaluate, or name other `data`.")

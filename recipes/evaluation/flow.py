@@ -6,14 +6,12 @@ import numpy as np
 
 from common.report.pictures import new_figure, rasterize
 from recipes.data.sweeps.pairs import Pair
+from recipes.models.flow.motions import MOVING
 from recipes.models.flow.rigid import icp_flow, thin
-
-MOVING = 0.05
-"""Metres by which a point's true flow must differ from the scene's for it to count as moving."""
 
 
 def flow_scores(pair: Pair, flow: np.ndarray) -> dict[str, float]:
-    """Gu et al.'s six scores of an [N, 3] flow, the last two only with a camera; and the error on moving points."""
+    """Gu et al.'s six scores of an [N, 3] flow, the last two only with a camera; and the EPE of what moves or not."""
     assert pair.flow is not None
     error = np.linalg.norm(flow - pair.flow, axis=1)
     relative = error / (np.linalg.norm(pair.flow, axis=1) + 1e-4)
@@ -32,6 +30,8 @@ def flow_scores(pair: Pair, flow: np.ndarray) -> dict[str, float]:
         }
     if (moving := moving_points(pair)).any():
         scores["epe3d_moving"] = error[moving]
+    if not moving.all():
+        scores["epe3d_still"] = error[~moving]
     return {name: float(values.mean(dtype=float)) for name, values in scores.items()}
 
 

@@ -14,10 +14,10 @@ from common.console import log
 from common.errors import UserError, reading, some
 from common.files import any_case, natural_order
 from recipes.data.clouds import feather_columns
-from recipes.data.sweeps.pairs import Pair
+from recipes.data.sweeps.pairs import Pair, read_pair
 from recipes.data.sweeps.recordings import drive_of
 from recipes.models.flow.motions import require_rigid
-from recipes.models.flow.odometry import contradiction
+from recipes.models.flow.odometry import contradictions
 
 MAX_BYTES = 256 << 20
 MAX_POSES = 2_000_000
@@ -51,7 +51,7 @@ def ego_motions(pairs: list[Files], choice: Path | str | None) -> tuple[dict[Fil
         if file.suffix.lower() == ".feather":
             poses = _by_time(file, sweeps)
         else:
-            poses = _by_order(file, _listed(file, calibration), sweeps)
+            poses = _of_the_lidar(_by_order(file, _listed(file), sweeps), calibration, sweeps)
         known = dict(zip(sweeps, poses, strict=True))
         motions |= {(first, second): np.linalg.inv(known[second]) @ known[first] for first, second in members}
         sources += [file, *filter(None, [calibration])]
@@ -63,7 +63,8 @@ def ego_motions(pairs: list[Files], choice: Path | str | None) -> tuple[dict[Fil
 def require_fitting_poses(indices: list[int], read: Callable[[int], Pair], sources: list[Path]) -> None:
     """Refuse poses of another frame, unit or drive: those that most of a few pairs plainly contradict."""
     chosen = indices[len(indices) // 6 :: -(-len(indices) // 3) or 1]
-    gaps = [contradiction(pair.source, pair.target, pair.ego_motion) for pair in map(read, chosen)]  # type: ignore[arg-type]
+    pairs = [pair for pair in map(read, chosen) if not pair.is_empty]
+    gaps = [contradictions(x.source, x.target, [x.ego_motion])[0] for x in pairs if x.ego_motion is not None]
     if gaps and (gap := np.median(gaps)) > MAX_ERROR:
         raise UserError(
             f"{some(sources, 2)}: these poses put the scene {gap:.2f} m from where the sweeps show it. They must lead "
@@ -130,8 +131,8 @@ def _lines(file: Path) -> list[list[str]]:
     return [words for line in lines if (words := re.findall(r"[^\s,;:\"]+", line))]
 
 
-def _listed(file: Path, calibration: Path | None) -> np.ndarray:
-    """[T, 4, 4] from the LiDAR's frame to the world's."""
+def _listed(file: Path) -> np.ndarray:
+    """[T, 4, 4] from a sensor's frame to the world's."""
     with reading(file, "poses: a line of 12 or 16 numbers for each sweep, or TUM's 8", MAX_BYTES):
         if file.suffix.lower() == ".npy":
             rows = np.load(file, mmap_mode="r", allow_pickle=False)
@@ -146,15 +147,31 @@ def _listed(file: Path, calibration: Path | None) -> np.ndarray:
             return _matrices(rows[:, 1:4], rows[:, 4:])
         if rows.shape[1] not in (12, 16):
             raise ValueError(f"it has {rows.shape[1]} numbers for each")
-        poses = _completed(rows)
+        return _completed(rows)
+
+
+def _of_the_lidar(poses: np.ndarray, calibration: Path | None, sweeps: list[Path]) -> np.ndarray:
+    """KITTI's poses are its camera's. Those that an odometry has left beside its sweeps may be the LiDAR's already."""
     if not calibration:
         return poses
     with reading(calibration, "KITTI's calibration", MAX_BYTES):
         entries = {words[0].lower(): words[1:] for words in _lines(calibration)}
         numbers = next((entries[x] for x in ("tr", "tr_velo_to_cam", "tr_velo_cam") if x in entries), [])
         if len(numbers) not in (12, 16):
-            raise ValueError("it has no line `Tr:` with 12 numbers, from the LiDAR to the camera")
-        return poses @ _completed(np.array([numbers], float))
+            raise UserError(
+                f"{calibration} has no line `Tr:` with 12 numbers, from the LiDAR to the camera. Use the one of "
+                f"KITTI's data_odometry_calib.zip, {WITHOUT}."
+            )
+        converted = poses @ _completed(np.array([numbers], float))
+    fastest = int(np.linalg.norm(np.diff(poses[:, :3, 3], axis=0), axis=1).argmax())
+    pair = read_pair(tuple(sweeps[fastest : fastest + 2]))
+    if (pair := pair.rows(*pair.finite)).is_empty:
+        return converted
+    motions = [np.linalg.inv(x[fastest + 1]) @ x[fastest] for x in (converted, poses)]
+    as_camera, as_lidar = contradictions(pair.source, pair.target, motions)
+    if as_lidar < as_camera / 3:
+        log.info(f"These poses fit as the LiDAR's own, so {calibration} is not applied.")
+    return poses if as_lidar < as_camera / 3 else converted
 
 
 def _completed(rows: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 # Axes: N source points, M target points.
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class Registration(Aligned):
         heights = _heights(source + rigid, target, has_ground)
         return cls(rigid, heights[0], heights[1], source, fitted, fitted if known is None else known)
 
+    def without_poses(self) -> "Registration":
+        return replace(self, ego_motion=self.fitted)
+
     @property
     def disagreement(self) -> float:
         """The median distance between where the poses and the clouds put a still point."""
@@ -91,7 +94,9 @@ class Registration(Aligned):
         residual = residual.astype(np.float32)
         low, above = self._under(np.abs(residual).max(axis=1) > 0)
         residual[low] = residual[above]
-        return np.where(residual.any(axis=1)[:, None], self.rigid + residual, flow_of(self.source, self.ego_motion))
+        return np.where(
+            residual.any(axis=1, keepdims=True), self.rigid + residual, flow_of(self.source, self.ego_motion)
+        )
 
     def _under(self, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows of the wheels and feet that were taken for ground, and of the `moving` points right above them."""

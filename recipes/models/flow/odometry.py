@@ -45,10 +45,11 @@ def sensor_motion(source: Surface, target: Surface, start: np.ndarray | None = N
     return motion
 
 
-def contradiction(source: np.ndarray, target: np.ndarray, motion: np.ndarray) -> float:
-    """The metres by which a [4, 4] motion is off, if the one that ICP finds fits the clouds much better; else 0."""
+def contradictions(source: np.ndarray, target: np.ndarray, motions: list[np.ndarray]) -> list[float]:
+    """The metres by which each [4, 4] motion is off, if the one that ICP finds fits the clouds much better; else 0."""
     first, second = (Surface(thin(cloud.astype(float), CELL)[0]) for cloud in (source, target))
     sample = first.points[:: -(-len(first.points) // 3000)]
-    given, found = (transform(sample, x) for x in (motion, sensor_motion(first, second)))
-    misses = [np.mean(nearest(second.tree, moved, CELL)[0] == np.inf) for moved in (given, found)]
-    return float(np.median(np.linalg.norm(given - found, axis=1))) * (misses[0] > misses[1] + 0.05)
+    places = [transform(sample, x) for x in (sensor_motion(first, second), *motions)]
+    misses = [np.mean(nearest(second.tree, moved, CELL)[0] == np.inf) for moved in places]
+    gaps = [float(np.median(np.linalg.norm(moved - places[0], axis=1))) for moved in places]
+    return [gap if missed > misses[0] + 0.05 else 0 for gap, missed in zip(gaps[1:], misses[1:], strict=True)]

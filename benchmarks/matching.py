@@ -1,0 +1,88 @@
+"""Whether a flow network learns to match: things go any way, so only the target can tell how.
+
+    python -m benchmarks.matching FOLDER pillars|hplflownet STEPS [KEY=VALUE]...
+
+It trains on such pairs and prints the curve; then scores the network on them, and with their targets shuffled.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import draws
+from recipes import sceneflow
+from recipes.data.sweeps.pairs import Pair
+from recipes.data.sweeps.simulated import write_pair
+
+NUM_THINGS, POINTS_EACH, SPACING, MAX_MOTION = 6, 60, 5.0, 1.0
+NETWORKS: dict[str, dict[str, Any]] = {
+    "pillars": {
+        "network": {"kind": "pillars", "pillars": {"radius": 5}},
+        "rigid_first": True,
+        "lr": {"kind": "cosine", "initial": 3e-3, "ramp": 20},
+    },
+    "hplflownet": {
+        "network": {
+            "size": "shallow",
+            "width": 0.5,
+            "levels": [[2, 1, -1, -1], [1, 1, -1, -1], [0.5, 1, 1, 1], [0.25, 1, 1, 1], [0.125, 1, 1, 1]],
+        },
+        "lr": {"kind": "cosine", "initial": 1e-3, "ramp": 20},
+    },
+}
+
+
+def matching_pair(seed: int, shuffled: bool = False) -> Pair:
+    """Boxes, of which half move. Each cloud has its own points on them.
+
+    A `shuffled` target has the same boxes with their motions dealt out anew, so it looks as right as the true one.
+    """
+    random = draws.generator("matching", seed)
+    places = np.mgrid[-1:2, 0:1, -1:2].reshape(3, -1).T[random.permutation(9)[:NUM_THINGS]]
+    middles = SPACING * places + random.uniform(-0.7, 0.7, places.shape) * [1, 0, 1]
+    halves, angles = random.uniform(0.3, 0.7, places.shape), random.uniform(0, 2 * np.pi, NUM_THINGS)
+    lengths = random.uniform(0.3, 1, NUM_THINGS) * MAX_MOTION * (np.arange(NUM_THINGS) % 2)
+    motions = lengths[:, None] * np.stack([np.sin(angles), 0 * angles, np.cos(angles)], axis=1)
+
+    def cloud(shifts: np.ndarray) -> np.ndarray:
+        rays = random.normal(size=(NUM_THINGS, POINTS_EACH, 3))
+        points = (middles + shifts)[:, None] + halves[:, None] * rays / np.abs(rays).max(axis=2, keepdims=True)
+        return points.reshape(-1, 3).astype(np.float32)
+
+    flow, shown = motions.repeat(POINTS_EACH, axis=0).astype(np.float32), np.roll(motions, 2 * shuffled, axis=0)
+    return Pair(cloud(0 * motions), cloud(shown), flow, flow.any(axis=1), ego_motion=np.eye(4))
+
+
+def write_pairs(folder: Path, seeds: range, shuffled: bool = False) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        write_pair(folder / f"{seed}.npz", matching_pair(seed, shuffled))
+    return folder
+
+
+def errors(folder: Path, network: str, steps: int, *changes: str, held_out: int = 16) -> tuple[float, float]:
+    """The held-out error on what moves, with the true targets and with shuffled ones, after training in `folder`."""
+    write_pairs(folder / "pairs" / "train", range(held_out, held_out + min(2 * steps, 4000)))
+    write_pairs(folder / "pairs" / "val", range(held_out))
+    spec = {"data": str(folder.absolute() / "pairs"), "up": "y", "points": None, "batch_size": 2, "steps": steps}
+    (folder / "matching.json").write_text(json.dumps(spec | {"eval_every": max(steps // 8, 100)} | NETWORKS[network]))
+    run, found = ["--run", str(folder / "run")], []
+    shuffled = write_pairs(folder / "shuffled", range(held_out), shuffled=True)
+    for command in (
+        ["--spec", str(folder / "matching.json"), *(f"--set={change}" for change in changes)],
+        ["evaluate", f"--set=val_data={shuffled}"],
+    ):
+        sceneflow.main([*command, *run])
+        found.append(json.loads((folder / "run" / "results.json").read_text())["metrics"]["epe3d_moving"])
+    return found[0], found[1]
+
+
+if __name__ == "__main__":
+    true, mixed = errors(folder := Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), *sys.argv[4:])
+    for row in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):
+        if "val/epe3d_moving" in row:
+            print(f"step {row['step']}: {row['val/epe3d_moving']:.3f}")
+    print(f"In the end {true:.3f} m on what moves, and {mixed:.3f} m with shuffled targets.")
