@@ -24,6 +24,7 @@ MODELS = {
     "nerf-classic": {"model": "nerf", "loss": "[Color_L2, CoarseColor_L2, Density_Reg]", "rays_from": "one_view"},
     "nerf-spheres": {"model": "spheres", "near": 5, "far": 9},
     "sceneflow-full": {"network__size": "full", "loss": "label_free", "rigid_first": True, "batch_size": 3},
+    "sceneflow-pillars": {"network": "{kind: pillars, pillars: {width: 8, radius: 4}}", "rigid_first": True},
 }
 """The other models, as changes to a recipe's tiny spec."""
 SCORED = {

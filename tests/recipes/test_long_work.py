@@ -62,7 +62,7 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
     call(recipe, *command, "unbroken")
     calls = counted(monkeypatch, recipe, fails_at=3)
     call(recipe, *command, "out")
-    assert len(contents("out")) == 2 or recipe is nerf
+    assert len(contents("out")) == (4 if recipe is sceneflow else 2) or recipe is nerf
     assert "2 of 3 were done" in call(recipe, *command, "out")
     assert len(calls) == 4 and contents("out") == contents("unbroken")
     call(recipe, *command, "out")  # A finished command is done anew, since code outside the recipe may have changed.

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,11 +7,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather
 
+from benchmarks import matching
 from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.meshes import write_ply
+from recipes.data.sweeps.simulated import write_pair
 from recipes.data.sweeps.toy_streets import toy_street
-from tests.helpers import call, contents, losses, refusal, results, rows
+from tests.helpers import assert_identical, call, contents, losses, refusal, results, rows, weights
 
 FREE = ("predict", "--spec", "label_free", "--run", "run")
 
@@ -37,12 +40,53 @@ def save(path, points):
 
 
 @pytest.mark.slow
-def test_the_network_learns(streets):
+def test_the_network_learns_motions_that_only_the_target_can_tell():
+    with_targets, with_shuffled = matching.errors(Path(), "pillars", 150, held_out=6)
+    assert with_targets < 0.2 and with_shuffled > 0.6  # No flow at all leaves 0.7.
+    assert rows("run")[-1]["val/epe3d"] < 0.06 and np.mean(losses("run")[-20:]) < np.mean(losses("run")[:5]) / 2
+
+
+@pytest.mark.slow
+def test_the_demo_lowers_its_loss_and_reports_on_held_out_pairs(streets):
+    """It learns how its streets tend to move, and not to match."""
     settings = {"network__width": 0.25, "points": 256, "steps": 150, "val_share": 0.25, "lr__initial": 3e-3}
     call(sceneflow, "--spec", "demo", "--run", "run", data=streets, **settings)
     scores = results("run")["metrics"]
     assert scores["epe3d"] < 0.7 * scores["epe3d_zero"]
     assert len(results("run")["items"]) == 3 and "data:image/png" in Path("run/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_adapting_reads_no_labels_and_continues_bit_for_bit_with_its_teacher():
+    tiny = {"simulated": "{streets: 1, held_out: 1, sensors: [beams16], per_pair: 1}", "network__pillars__width": 8}
+    call(sceneflow, "--spec", "simulated", "--run", "first", steps=2, **tiny)
+    for folder in ("true", "false"):
+        Path(folder).mkdir()
+        for seed in range(2):
+            pair = matching.matching_pair(seed)
+            write_pair(Path(folder, f"{seed}.npz"), pair if folder == "true" else replace(pair, flow=-pair.flow))
+    adapt, tiny = ("--spec", "adapt", "--run"), tiny | {"up": "y", "steps": 4, "label_free__teacher_decay": 0.5}
+    assert "init_from=RUN" in refusal(sceneflow, *adapt, "a", data="true", **tiny)
+    call(sceneflow, *adapt, "a", data="true", init_from="first", **tiny)
+    call(sceneflow, *adapt, "b", data="false", init_from="first", max_minutes=1e-9, **tiny)
+    assert len(losses("b")) == 1
+    call(sceneflow, *adapt, "b", data="false", init_from="first", **tiny)
+    assert_identical(weights("a"), weights("b"))
+    assert not all(x.equal(weights("first")[name]) for name, x in weights("a").items())
+
+
+@pytest.mark.slow
+def test_a_mean_teacher_stops_a_hardly_trained_network_from_moving_what_is_still():
+    matching.errors(Path(), "pillars", 25, held_out=6)
+    before = rows("run")[-1]["val/epe3d_still"]
+    for seed in range(1000, 1040):
+        write_pair(Path("pairs", f"{seed}.npz"), replace(matching.matching_pair(seed), flow=None, moving=None))
+    shutil.rmtree("pairs/train"), shutil.move("pairs/val", "val")
+    settings = {"init_from": "run", "data": "pairs", "val_data": "val", "up": "y", "network__pillars__radius": 5}
+    settings |= {"simulated__streets": 0, "steps": 80, "eval_every": 80, "lr__initial": 3e-3, "label_free__teacher_decay": 0.8}
+    call(sceneflow, "--spec", "adapt", "--run", "adapted", **settings)
+    after = rows("adapted")[-1]
+    assert after["val/epe3d_still"] < before / 3 and after["val/epe3d_moving"] < 0.2
 
 
 def test_every_format_axis_and_unit_gives_the_same_flow_in_its_own_terms(street):
@@ -57,6 +101,9 @@ def test_every_format_axis_and_unit_gives_the_same_flow_in_its_own_terms(street)
     inputs = save("g.npy", source), save("h.npy", target)
     call(sceneflow, *FREE, "--input", *inputs, "--output", "flow.npy", up="-y", metres_per_unit=1 / 1024, **quick)
     np.testing.assert_allclose(np.load("flow.npy"), flow, atol=1e-3)
+    scene = np.load("flow.scene.npz")
+    ends = source @ scene["ego_motion"][:3, :3].T + scene["ego_motion"][:3, 3] + scene["residual_flow"]
+    np.testing.assert_allclose(ends, source + flow, atol=0.05)
 
 
 @pytest.mark.slow
@@ -67,7 +114,15 @@ def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, 
     assert "1 rows are not finite" in call(sceneflow, "predict", "--run", "run", "--input", *inputs)
     flow = np.load("run/predictions/0.npy")
     assert np.flatnonzero(np.isnan(flow).any(axis=1)).tolist() == [5] and flow.shape == holed.shape
-    assert sorted(x.name for x in Path("run/predictions").iterdir()) == ["0.npy", "1.npy", "report.html"]
+    assert sorted(x.name for x in Path("run/predictions").iterdir()) == [
+        "0.npy",
+        "0.scene.npz",
+        "1.npy",
+        "1.scene.npz",
+        "report.html",
+    ]
+    scene = np.load("run/predictions/0.scene.npz")
+    assert len(scene["ground"]) == len(holed) and not scene["moving"][5] and scene["object_id"][5] == -1
     assert Path("run/report.html").read_bytes() == report
     call(sceneflow, "predict", "--run", "run", "--input", *inputs[:0:-1], "--output", "clean")
     np.testing.assert_array_equal(np.load("clean/2.npy"), np.delete(flow, 5, axis=0))
@@ -140,14 +195,25 @@ def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_sp
 
 
 @pytest.mark.slow
-def test_label_free_meets_its_aims_on_a_real_pair(real_data):
-    call(sceneflow, *FREE, "--input", *sorted((real_data / "sceneflow" / "av2_original").rglob("lidar/*.feather")))
+@pytest.mark.parametrize(("poses", "on_still"), [("auto", 0.005), ("null", 0.02)])
+def test_label_free_meets_its_aims_on_a_real_pair(real_data, poses, on_still):
+    call(sceneflow, *FREE, "--input", real_data / "sceneflow" / "av2_original", poses=poses)
     labels = feather.read_table(next((real_data / "sceneflow" / "av2_original").rglob("flow_labels.feather")))
     truth = np.column_stack([labels[f"flow_t{axis}_m"] for axis in "xyz"])
     errors = np.linalg.norm(np.load(next(Path("run/predictions").glob("*.npy"))) - truth, axis=1)
-    assert errors.mean() <= 0.03 and errors[np.array(labels["dynamic"])].mean() <= 0.15
+    moving = np.array(labels["dynamic"])
+    assert errors[~moving].mean() <= on_still and errors[moving].mean() <= 0.08
     assert results("run")["metrics"]["epe3d"] == pytest.approx(errors.mean(), rel=1e-4)
     assert results("run")["metrics"]["epe3d_zero"] == pytest.approx(0.159, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_label_free_on_other_sensors(real_data):
+    call(sceneflow, "evaluate", *FREE[1:], data=real_data / "sceneflow" / "more" / "hdl32.npz")
+    assert results("run")["metrics"]["epe3d"] < 0.026  # Two people walk in it, whom its labels call still.
+    for file in (real_data / "sceneflow" / "more").glob("kitti*"):
+        call(sceneflow, "evaluate", *FREE[1:], data=file)
+        assert results("run")["metrics"]["epe3d"] < 0.02
 
 
 @pytest.mark.slow
@@ -156,4 +222,4 @@ def test_two_processes_predict_what_one_does(street):
     call(sceneflow, *FREE, "--input", *inputs, "--output", "one")
     with Job(sceneflow.__file__, [*FREE, "--input", *inputs, "--output", "two"], 2) as job:
         assert job.wait() == [0, 0], job.printed
-    assert contents("two") == contents("one") and len(contents("one")) == 3
+    assert contents("two") == contents("one") and len(contents("one")) == 6

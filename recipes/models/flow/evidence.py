@@ -21,6 +21,7 @@ SIGHT, IN_FRONT = 0.012, 0.3
 """A return hides a place if it is within these radians of it, and these metres nearer."""
 NOISE = 0.01
 """Metres of gap between two sweeps of a wall that say nothing of their misfit."""
+LEAST_BENT, MOST_BENT = 0.001, 0.025
 MISFITS = 25
 """A motion must be this many times the median misfit. Most walls hide most of it, as it runs along them."""
 
@@ -47,20 +48,22 @@ def has_moved(motions: Motions, resting: Motions, both: list[Probes], min_gain: 
     return (_significance(in_sight) > needed) & (np.minimum(*each_way) > EACH_WAY * needed) & (left < 1 - min_gain)
 
 
-def least_motions(source: Cloud, target: Cloud, places: np.ndarray) -> np.ndarray:
-    """[C] metres that a thing at these places must go to stand out from the misfit of the sweeps' walls.
+def least_motions(source: Cloud, owners: np.ndarray, target: Cloud, motions: Motions) -> np.ndarray:
+    """[C] metres that each thing must go to stand out from the misfit of the sweeps' walls.
 
     A sensor that sways while it spins bends each sweep in its own way, by an angle that no rigid motion takes out.
+    Traffic must not pass for that, so it is measured on many things, and on none that goes further than it could.
     """
-    ranges = np.linalg.norm(source.points - source.origin, axis=1)
-    rows = np.flatnonzero((ranges > 8) & (ranges < 35))
+    ranges, away = (np.linalg.norm(x - source.origin, axis=1) for x in (source.points, motions.middles))
+    rows = np.flatnonzero((ranges > 8) & (ranges < 35) & (motions.distances < MOST_BENT * away)[owners])
     rows = rows[:: len(rows) // 1500 + 1]
     sharpness, axes = np.linalg.eigh(source.metrics(rows))
     distances, matches = target.match(source.points[rows])
     gaps = np.abs(np.einsum("nd,nd->n", target.points[matches] - source.points[rows], axes[..., 2]))
     walls = (sharpness[:, 2] > 16 * sharpness[:, 1]) & (np.abs(axes[:, 1, 2]) < 0.5) & (distances < np.inf)
-    angle = np.median(((gaps - NOISE) / ranges[rows])[walls]) if walls.sum() >= 60 else 0
-    return np.maximum(MOVING, np.clip(MISFITS * angle, 0.001, 0.025) * np.linalg.norm(places - source.origin, axis=1))
+    is_known = walls.sum() >= 60 and len(np.unique(owners[rows[walls]])) >= 6
+    angle = np.median(((gaps - NOISE) / ranges[rows])[walls]) if is_known else 0
+    return np.maximum(MOVING, np.clip(MISFITS * angle, LEAST_BENT, MOST_BENT) * away)
 
 
 def _significance(sums: np.ndarray) -> np.ndarray:

@@ -62,7 +62,7 @@ def own_motions(
     far, far_costs = things.best_of(probes, suspects, shifts)
     motions = far.where(far_costs < near_costs, near)
 
-    least = least_motions(source, target, motions.middles)
+    least = least_motions(source, clusters, target, motions)
     still = Groups(probes.owners, len(free)).mean(probes.costs())
     wanted = (np.minimum(far_costs, near_costs) < (1 - spec.min_gain / 2) * still) & (motions.distances > least / 2)
     if not wanted.any():

@@ -1,0 +1,107 @@
+import base64
+import io
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.drives import LIDAR_TO_CAMERA, errors, write_drive
+from benchmarks.processes import Job
+from recipes import sceneflow
+from recipes.data.sweeps.lidar import Drive
+from tests.helpers import call, contents, refusal
+
+FREE = ("predict", "--spec", "label_free", "--run", "run", "--input")
+
+
+@pytest.fixture(scope="module")
+def drive(tmp_path_factory):
+    """Its folder, and the labels of its two pairs."""
+    return (folder := tmp_path_factory.mktemp("drive")), write_drive(folder, Drive(0, "beams16", 3), 3)
+
+
+@pytest.fixture(autouse=True)
+def _without_pictures_of_pairs(monkeypatch):
+    monkeypatch.setattr(sceneflow, "NUM_PICTURES", 0)
+
+
+def frames_of(report):
+    pictures = re.findall(r"data:image/png;base64,([\w+/=]+)", Path(report).read_text())
+    return max(Image.open(io.BytesIO(base64.b64decode(x))).n_frames for x in pictures)
+
+
+def ego_motions():
+    return [np.load(file)["ego_motion"] for file in sorted(Path("run/predictions").glob("*.scene.npz"))]
+
+
+@pytest.mark.parametrize("layout", ["kitti", "argoverse"])
+def test_a_drive_gives_each_pairs_flow_and_scene_and_a_film(drive, layout):
+    (folder, pairs), before = drive, contents(drive[0])
+    call(sceneflow, *FREE, folder / layout)
+    for file, pair in zip(sorted(Path("run/predictions").glob("*.npy")), pairs, strict=True):
+        flow, scene = np.load(file), np.load(file.with_suffix(".scene.npz"))
+        np.testing.assert_allclose(scene["ego_motion"], pair.ego_motion, atol=1e-6)
+        ends = pair.source @ scene["ego_motion"][:3, :3].T + scene["ego_motion"][:3, 3] + scene["residual_flow"]
+        np.testing.assert_allclose(ends, pair.source + flow, atol=0.002)
+        assert (scene["moving"] & pair.moving).sum() > 0.7 * (scene["moving"] | pair.moving).sum()
+        assert (scene["ground"] == pair.ground).mean() > 0.9
+        assert np.array_equal(scene["object_id"] >= 0, scene["moving"])
+    assert frames_of("run/report.html") == 2 and contents(folder) == before
+
+
+def test_kittis_download_is_read_as_it_lies_and_other_files_in_it_are_no_sweeps(drive):
+    sequence = Path(shutil.copytree(drive[0] / "kitti", "dataset/sequences/04"))
+    Path("dataset/poses").mkdir(), (sequence / "poses.txt").rename("dataset/poses/04.txt")
+    shutil.copytree(sequence / "velodyne", sequence / "voxels")
+    call(sceneflow, *FREE, sequence, label_free__steps=0)
+    np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=1e-6)
+
+
+def test_the_lidars_own_poses_are_known_for_that_beside_a_calibration(drive):
+    of_camera = np.loadtxt(drive[0] / "kitti" / "poses.txt").reshape(-1, 3, 4)
+    np.savetxt("mine.txt", (of_camera @ LIDAR_TO_CAMERA).reshape(-1, 12))
+    call(sceneflow, *FREE, drive[0] / "kitti", poses="mine.txt", label_free__steps=0)
+    np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=1e-6)
+
+
+def test_poses_that_the_sweeps_contradict_are_refused_and_can_be_done_without(drive):
+    poses = Path(shutil.copytree(drive[0] / "kitti", "kitti"), "poses.txt")
+    poses.write_text("".join(poses.read_text().splitlines(True)[::-1]))
+    assert re.search(r"poses.txt.*from where the sweeps show it.*poses=null", refusal(sceneflow, *FREE, "kitti"))
+    assert not Path("run/predictions").exists()
+    call(sceneflow, *FREE, "kitti", poses="null", label_free__steps=0)
+    np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=0.02)
+
+
+@pytest.mark.slow
+def test_two_hundred_sweeps_in_each_layout_also_after_a_kill_and_on_two_processes():
+    long = Drive(0, "beams16", 200)
+    long.sensor = type(long.sensor)(**vars(long.sensor) | {"num_columns": 500})  # For the test's time.
+    pairs = write_drive(Path(), long, 200)
+    call(sceneflow, *FREE, "argoverse")
+    Path("run").rename("argoverse-run")
+    with Job(sceneflow.__file__, [*FREE, "kitti"], 1) as job:
+        deadline = time.monotonic() + 300
+        while not Path("run/predictions/000030.npy").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        os.kill(job.processes[0].pid, signal.SIGKILL)
+        job.wait()
+    early = Path("run/predictions/000020.npy").stat().st_mtime_ns
+    with Job(sceneflow.__file__, [*FREE, "kitti"], 2) as job:
+        assert job.wait() == [0, 0], job.printed
+    assert Path("run/predictions/000020.npy").stat().st_mtime_ns == early
+    unmoved = np.concatenate([np.linalg.norm(own_flow(pair), axis=1)[pair.moving] for pair in pairs]).mean()
+    for run in ("run", "argoverse-run"):
+        still, moving = errors(Path(run, "predictions"), pairs)
+        assert still < 0.005 and moving < unmoved / 3 and frames_of(f"{run}/report.html") == 199
+
+
+def own_flow(pair):
+    return pair.source + pair.flow - pair.source @ pair.ego_motion[:3, :3].T - pair.ego_motion[:3, 3]
