@@ -158,7 +158,7 @@ def taught(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
     """What stands on a pair's ground, labelled with the teacher's flow made rigid and fitted to the target."""
     if pair.is_empty:
         return pair
-    registration = register(pair).without_poses()
+    registration = register(pair).as_fitted()
     flow = estimate(spec, teacher, pair, registration)
     flow = label_free.solve(pair.source, pair.target, spec.label_free, registration=registration, guess=flow)
     return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.standing)

@@ -83,7 +83,13 @@ def test_a_mean_teacher_stops_a_hardly_trained_network_from_moving_what_is_still
         write_pair(Path("pairs", f"{seed}.npz"), replace(matching.matching_pair(seed), flow=None, moving=None))
     shutil.rmtree("pairs/train"), shutil.move("pairs/val", "val")
     settings = {"init_from": "run", "data": "pairs", "val_data": "val", "up": "y", "network__pillars__radius": 5}
-    settings |= {"simulated__streets": 0, "steps": 80, "eval_every": 80, "lr__initial": 3e-3, "label_free__teacher_decay": 0.8}
+    settings |= {
+        "simulated__streets": 0,
+        "steps": 80,
+        "eval_every": 80,
+        "lr__initial": 3e-3,
+        "label_free__teacher_decay": 0.8,
+    }
     call(sceneflow, "--spec", "adapt", "--run", "adapted", **settings)
     after = rows("adapted")[-1]
     assert after["val/epe3d_still"] < before / 3 and after["val/epe3d_moving"] < 0.2

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from recipes.models.flow.motions import flow_of, transform
-from recipes.models.flow.odometry import sensor_motion
+from recipes.models.flow.odometry import refitted, sensor_motion
 from recipes.models.flow.rigid import CELL, GROUND_THICKNESS, heights_above_ground, icp_flow, thin
 from recipes.models.flow.surfaces import Surface, nearest, tree_of
 
@@ -48,22 +48,30 @@ class Registration(Aligned):
     fitted: np.ndarray
     """[4, 4] the motion that `rigid` is the flow of."""
     ego_motion: np.ndarray
-    """[4, 4] that of the poses; without any, the same."""
+    """[4, 4] that of the poses; without any, the best estimate."""
+    surfaces: tuple[Surface, Surface] | None = None
+    """The clouds as ICP saw them, if there are no poses."""
 
     @classmethod
     def between(
         cls, source: np.ndarray, target: np.ndarray, has_ground: bool, known: np.ndarray | None, refine: bool = True
     ) -> "Registration":
-        fitted = known
+        fitted, surfaces = known, None
         if fitted is None or refine:
             first, second = (Surface(thin(cloud.astype(float), CELL)[0]) for cloud in (source, target))
-            fitted = sensor_motion(first, second, known)
+            fitted, surfaces = sensor_motion(first, second, known), (first, second) if known is None else None
         rigid = flow_of(source, fitted)
         heights = _heights(source + rigid, target, has_ground)
-        return cls(rigid, heights[0], heights[1], source, fitted, fitted if known is None else known)
+        return cls(rigid, heights[0], heights[1], source, fitted, fitted if known is None else known, surfaces)
 
-    def without_poses(self) -> "Registration":
-        return replace(self, ego_motion=self.fitted)
+    def as_fitted(self) -> "Registration":
+        """With the `fitted` motion for what stands still, whatever is known or found later."""
+        return replace(self, ego_motion=self.fitted, surfaces=None)
+
+    def leave_out(self, residual: np.ndarray) -> None:
+        """Estimate `ego_motion` again, without the points that have an [N, 3] flow of their own."""
+        if self.surfaces and len(movers := self.source[np.abs(residual).max(axis=1) > 0]):
+            self.ego_motion = refitted(*self.surfaces, self.fitted, movers)
 
     @property
     def disagreement(self) -> float:

@@ -66,7 +66,7 @@ def solve(
     """[N, 3] flow of each source point.
 
     Args:
-        registration: of this pair. One is made if none is given.
+        registration: of this pair. One is made if none is given. Its `ego_motion` is improved on the way.
         guess: [N, 3] flow to start from. Nothing is then searched for: it is made rigid in each cluster, and fitted to
             the target.
     """
@@ -82,4 +82,5 @@ def solve(
         first, second = Cloud(points, spec.reach, origins[0]), Cloud(others, spec.reach, origins[1])
         guess = None if guess is None else cells.mean(aligned.residual_of(guess)[upright])
         residual[upright] = own_motions(first, cells.least(aligned.source_heights[upright]), second, spec, guess)[rows]
+    aligned.leave_out(residual)
     return aligned.whole_flow(residual)

@@ -3,10 +3,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
 
 from recipes.data.sweeps.toy_streets import SENSOR_HEIGHT, toy_street
 from recipes.models.flow import label_free
+from recipes.models.flow.alignment import Registration
 from recipes.models.flow.label_free import LabelFreeSpec
+from recipes.models.flow.motions import homogeneous, transform
 from recipes.models.flow.rigid import GROUND_THICKNESS, heights_above_ground, icp_flow
 
 
@@ -46,3 +49,11 @@ def test_the_loss_is_the_robust_chamfer_distance_over_all_pairs():
     costs = 0.3 * torch.tanh((gaps**2 + 0.02**2).sqrt() / 0.3)
     expected = costs.amin(dim=0).sum() + costs.amin(dim=1).sum()
     torch.testing.assert_close(label_free.chamfer_costs(moved, target, 0.3).sum(), expected)
+
+
+@pytest.mark.parametrize(("degrees", "ahead"), [(-9, 1), (8, 3), (0, 4)])
+def test_the_sensors_motion_is_found_in_a_sharp_turn_and_on_a_motorway(street, degrees, ahead):
+    further = homogeneous(Rotation.from_euler("y", degrees, degrees=True).as_matrix(), [0, 0, -ahead])
+    found = Registration.between(street.source, transform(street.target, further), True, None)
+    errors = np.linalg.norm(street.source + found.rigid - transform(street.source + street.flow, further), axis=1)
+    assert errors[~street.moving].mean() < 0.01
