@@ -49,6 +49,7 @@ MODELS = {
     "nerf-spheres": "model=spheres roughness_weight=0 spheres.width=64 near=5 far=9 lr=1e-4",
     "sceneflow-shallow": "",
     "sceneflow-full": "network.size=full network.levels=[] network.width=0.25",
+    "sceneflow-pillars": "network.kind=pillars rigid_first=true",
 }
 SCORES = {"deepsdf": "sdf_error", "metasdf": "chamfer_l1", "nerf": "psnr", "sceneflow": "epe3d"}
 LIMITS = {"Loss": 1e-3, "Gradients": 1e-2, "Resume": 2e-2, "Score": 2e-2}

@@ -25,12 +25,8 @@ NETWORKS: dict[str, dict[str, Any]] = {
         "lr": {"kind": "cosine", "initial": 3e-3, "ramp": 20},
     },
     "hplflownet": {
-        "network": {
-            "size": "shallow",
-            "width": 0.5,
-            "levels": [[2, 1, -1, -1], [1, 1, -1, -1], [0.5, 1, 1, 1], [0.25, 1, 1, 1], [0.125, 1, 1, 1]],
-        },
-        "lr": {"kind": "cosine", "initial": 1e-3, "ramp": 20},
+        "network": {"size": "shallow", "width": 0.25, "init": "kaiming"},
+        "lr": {"kind": "cosine", "initial": 4e-4, "ramp": 20},
     },
 }
 

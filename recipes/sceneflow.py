@@ -310,7 +310,7 @@ def predict(run: Run[Spec], model: nn.Module | None) -> None:
     for stem in work.remaining():
         pair, finite = sweeps.read(index := indices[stem])
         flow = estimate(spec, model, pair, registration := register(pair))
-        sweeps.doubt_poses(index, registration.disagreement)
+        sweeps.warn_of_misfit(index, registration)
         flows.write(index, sweeps.as_given(flow, finite))
         flows.write_scene(index, sweeps.scene_as_given(scene := Scene.of(registration, flow), finite))
         scores = {} if pair.flow is None else beside_baselines(pair, flow)[0]

@@ -5,13 +5,14 @@ import re
 import shutil
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.drives import LIDAR_TO_CAMERA, errors, write_drive
+from benchmarks.drives import LIDAR_TO_CAMERA, TO_FILE_AXES, errors, write_drive
 from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.sweeps.lidar import Drive
@@ -79,10 +80,17 @@ def test_poses_that_the_sweeps_contradict_are_refused_and_can_be_done_without(dr
     np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=0.02)
 
 
+def test_sweeps_of_different_streets_are_warned_of(drive):
+    files = sorted((drive[0] / "kitti" / "velodyne").iterdir())[:2]
+    np.save("other.npy", Drive(5, "beams16").sweep(0).points @ TO_FILE_AXES.T)
+    printed = call(sceneflow, *FREE, *files, "other.npy", label_free__steps=0)
+    assert re.findall(r"(\d+).bin: only \d+% of what stands", printed) == ["000001"]
+
+
 @pytest.mark.slow
 def test_two_hundred_sweeps_in_each_layout_also_after_a_kill_and_on_two_processes():
     long = Drive(0, "beams16", 200)
-    long.sensor = type(long.sensor)(**vars(long.sensor) | {"num_columns": 500})  # For the test's time.
+    long.sensor = replace(long.sensor, num_columns=500)  # For the test's time.
     pairs = write_drive(Path(), long, 200)
     call(sceneflow, *FREE, "argoverse")
     Path("run").rename("argoverse-run")

@@ -10,6 +10,7 @@ from pyarrow import feather
 from benchmarks import matching
 from benchmarks.processes import Job
 from recipes import sceneflow
+from recipes.data.clouds import read_rows
 from recipes.data.meshes import write_ply
 from recipes.data.sweeps.simulated import write_pair
 from recipes.data.sweeps.toy_streets import toy_street
@@ -205,12 +206,16 @@ def test_the_label_free_loss_fine_tunes_a_network_on_bare_sweeps(street, tiny_sp
 def test_label_free_meets_its_aims_on_a_real_pair(real_data, poses, on_still):
     call(sceneflow, *FREE, "--input", real_data / "sceneflow" / "av2_original", poses=poses)
     labels = feather.read_table(next((real_data / "sceneflow" / "av2_original").rglob("flow_labels.feather")))
+    source = read_rows(min((real_data / "sceneflow" / "av2_original").rglob("lidar/*.feather")))
     truth = np.column_stack([labels[f"flow_t{axis}_m"] for axis in "xyz"])
     errors = np.linalg.norm(np.load(next(Path("run/predictions").glob("*.npy"))) - truth, axis=1)
     moving = np.array(labels["dynamic"])
     assert errors[~moving].mean() <= on_still and errors[moving].mean() <= 0.08
     assert results("run")["metrics"]["epe3d"] == pytest.approx(errors.mean(), rel=1e-4)
     assert results("run")["metrics"]["epe3d_zero"] == pytest.approx(0.159, abs=1e-3)
+    call(sceneflow, "evaluate", *FREE[1:], data=real_data / "sceneflow" / "av2_original", poses=poses)
+    counted = moving & ~np.array(labels["is_ground_0"]) & (np.abs(source[:, :2]).max(axis=1) <= 50)
+    assert results("run")["metrics"]["threeway_foreground_dynamic"] == pytest.approx(errors[counted].mean(), rel=1e-3)
 
 
 @pytest.mark.slow

@@ -15,8 +15,11 @@ from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
 from recipes.data.sweeps.poses import MAX_ERROR, ego_motions, require_fitting_poses
 from recipes.data.sweeps.recordings import within_logs
+from recipes.models.flow.alignment import Registration
 from recipes.models.flow.motions import in_other_axes
 from recipes.models.flow.scene import Scene
+
+LEAST_OVERLAP = 0.5
 
 
 class Sweeps:
@@ -54,11 +57,18 @@ class Sweeps:
         posed = [index for index, files in enumerate(self.files) if files in self.motions]
         require_fitting_poses(posed, lambda index: self.read(index)[0], self.pose_files)
 
-    def doubt_poses(self, index: int, gap: float) -> None:
-        """Warn if a pair's poses are `gap` metres from what its clouds show, and that is much."""
-        if gap > MAX_ERROR / 2:
+    def warn_of_misfit(self, index: int, registration: Registration) -> None:
+        """If a pair's clouds hardly show one scene, or its poses are far from what they show."""
+        if registration.overlap < LEAST_OVERLAP:
+            message = (
+                f"only {registration.overlap:.0%} of what stands in it is found in the next cloud, so its flow may be "
+                "wrong. Check that they follow each other, and the poses, `up` and metres_per_unit."
+            )
+        elif (gap := registration.disagreement) > MAX_ERROR / 2:
             message = f"its poses put the scene {gap:.2f} m from where the sweeps show it. poses=null does without."
-            log.warning(f"{self.files[index][0]}: {message}", extra={"every_process": True})
+        else:
+            return
+        log.warning(f"{self.files[index][0]}: {message}", extra={"every_process": True})
 
     def read(self, index: int) -> tuple[Pair, np.ndarray]:
         """The finite points in the model's axes, and flags of the source's rows that those are."""

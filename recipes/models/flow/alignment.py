@@ -51,18 +51,23 @@ class Registration(Aligned):
     """[4, 4] that of the poses; without any, the best estimate."""
     surfaces: tuple[Surface, Surface] | None = None
     """The clouds as ICP saw them, if there are no poses."""
+    overlap: float = 1.0
+    """The share of what stands in the source that ICP has put near the target."""
 
     @classmethod
     def between(
         cls, source: np.ndarray, target: np.ndarray, has_ground: bool, known: np.ndarray | None, refine: bool = True
     ) -> "Registration":
-        fitted, surfaces = known, None
-        if fitted is None or refine:
-            first, second = (Surface(thin(cloud.astype(float), CELL)[0]) for cloud in (source, target))
-            fitted, surfaces = sensor_motion(first, second, known), (first, second) if known is None else None
-        rigid = flow_of(source, fitted)
-        heights = _heights(source + rigid, target, has_ground)
-        return cls(rigid, heights[0], heights[1], source, fitted, fitted if known is None else known, surfaces)
+        if known is not None and not refine:
+            rigid = flow_of(source, known)
+            heights = _heights(source + rigid, target, has_ground)
+            return cls(rigid, heights[0], heights[1], source, known, known)
+        first, second = (Surface(thin(cloud.astype(float), CELL)[0]) for cloud in (source, target))
+        found = cls.between(source, target, has_ground, sensor_motion(first, second, known), refine=False)
+        if len(rows := np.flatnonzero(found.standing[0])):
+            sample = transform(source[rows[:: -(-len(rows) // 1000)]], found.fitted)
+            found.overlap = float(np.mean(nearest(second.tree, sample, 2 * CELL)[0] < np.inf))
+        return replace(found, surfaces=(first, second)) if known is None else replace(found, ego_motion=known)
 
     def as_fitted(self) -> "Registration":
         """With the `fitted` motion for what stands still, whatever is known or found later."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from benchmarks.matching import matching_pair
 from recipes.models.flow.pillar_grid import Grid
 from recipes.models.flow.pillars import PillarFlow, PillarSpec
+from recipes.models.flow.shares import flow_in_shares
 
 
 @pytest.fixture(scope="module")
@@ -38,3 +39,15 @@ def test_any_cloud_gets_a_finite_flow_and_every_weight_a_finite_gradient(network
     assert votes.flow.shape == source.shape and votes.flow.isfinite().all()
     gradients = torch.autograd.grad(sum(votes.losses(torch.ones_like(source)).values()), list(network.parameters()))
     assert all(x.isfinite().all() for x in gradients)
+
+
+def test_out_of_memory_a_scene_goes_in_slabs_that_keep_each_points_surroundings():
+    def to_nearest(sources, targets):
+        if len(sources[0]) > 500:
+            raise MemoryError
+        return [targets[0][torch.cdist(sources[0], targets[0]).argmin(dim=1)] - sources[0]]
+
+    source = torch.cartesian_prod(torch.arange(100.0), torch.zeros(1), torch.arange(10.0))
+    rows, step = torch.arange(1000), torch.tensor([0.25, 0, 0])
+    flow = flow_in_shares(to_nearest, source, source + step, (rows[1:], rows), None)
+    assert not flow[0].any() and (flow[1:] == step).all()
