@@ -25,7 +25,7 @@ NETWORKS: dict[str, dict[str, Any]] = {
         "lr": {"kind": "cosine", "initial": 3e-3, "ramp": 20},
     },
     "hplflownet": {
-        "network": {"size": "shallow", "width": 0.25, "init": "kaiming"},
+        "network": {"size": "shallow", "width": 0.25, "init": "kaiming", "start_as_difference": True},
         "lr": {"kind": "cosine", "initial": 4e-4, "ramp": 20},
     },
 }

@@ -75,7 +75,7 @@ Outcome = tuple[dict[str, float], np.ndarray | None, np.ndarray | None]
 class Spec(PairSpec):
     model_keys = tuple(f"network.{key}" for key in NetworkSpec.architecture)
     input_keys = ("rigid_first",)
-    start_keys = ("init_from", "network.init", "network.gain")
+    start_keys = ("init_from", "network.init", "network.gain", "network.start_as_difference")
     inference_keys = ("val_data", "val_dataset")
 
     method: Literal["network", "label_free"] = "network"

@@ -59,6 +59,8 @@ class NetworkSpec(Settings):
     """How the weights start."""
     gain: PositiveFloat = 1.0
     """Scales all of those but kaiming. For normal, it is the standard deviation."""
+    start_as_difference: bool = False
+    """Each correlation starts by subtracting the target's features from the source's. It learns to match far sooner."""
 
     @model_validator(mode="after")
     def _a_row_for_each_level(self) -> Self:
@@ -122,9 +124,14 @@ class HPLFlowNet(nn.Module):
         self.embed = Stack([3, *map(spec.channels, (32, 32, 64))], 0.1 * spec.leaky, True)
         self.stages = nn.ModuleList(Stage(spec, index) for index in range(len(spec.rows)))
         self.head = Stack([*map(spec.channels, (UP_WIDTHS[spec.size][0], 1024, 512)), 3], 0.1 * spec.leaky, False)
+        differences = []
         for layer in self.modules():
             if isinstance(layer, Kernel | nn.Linear):
                 _initialize(layer, spec)
+            if isinstance(layer, Correlation) and spec.start_as_difference:
+                differences.append(layer.match.kernel.weight.detach().split(spec.channels(64), dim=2))
+        for *_, of_source, of_target in differences:
+            of_target.copy_(-of_source)
 
     def forward(self, sources: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """The [N, 3] flow of each [N, 3] source towards its target. Clouds may have any sizes but 0."""

@@ -146,3 +146,9 @@ def test_the_lattice_is_the_same_under_bf16():
     torch.testing.assert_close(
         *([vars(x) for x in levels] for levels in (mixed, lattice.build_levels(*arguments))), rtol=0, atol=0
     )
+
+
+def test_a_correlation_that_starts_as_a_difference_gives_nothing_for_like_features():
+    network = HPLFlowNet(NetworkSpec(size="shallow", width=0.125, start_as_difference=True))
+    weight, features = network.stages[2].correlation.match.kernel.weight, torch.rand(8)
+    assert (weight @ features.repeat(2)).abs().max() < 1e-6 < (weight @ torch.rand(16)).abs().mean()
