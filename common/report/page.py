@@ -1,7 +1,5 @@
 """`report.html`: one file that needs no network, with the outcome, pictures, curves and settings of a run."""
 
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from common.files import write_bytes
+from common.report.pictures import png_text
 from common.report.templates import PLOT_X, PLOT_Y, render
 from common.report.turntable import Panel
 from common.spec import flatten
@@ -121,8 +120,4 @@ def _curve(points: np.ndarray) -> dict[str, Any]:
 
 
 def _embed(picture: np.ndarray) -> str:
-    from PIL import Image
-
-    png = io.BytesIO()
-    Image.fromarray(picture).save(png, "png")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f"data:image/png;base64,{png_text(picture)}"

@@ -31,6 +31,7 @@ MODELS = {
         "splats": "{sketch_steps: 4, grow_every: 3, budget: 200}",
     },
     "sceneflow-full": {"network__size": "full", "loss": "label_free", "rigid_first": True, "batch_size": 3},
+    "sceneflow-pillars": {"network": "{kind: pillars, pillars: {width: 8, radius: 4}}", "rigid_first": True},
 }
 """The other models, as changes to a recipe's tiny spec."""
 SCORED = {

@@ -13,6 +13,7 @@ from common.spec import Settings
 from recipes.models.flow.blocks import is_large
 from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
+from recipes.models.flow.pillars import PillarSpec
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
 UP_WIDTHS = {"full": (1024, 512, 256, 256, 128, 128, 128), "shallow": (128, 64, 64, 64, 64)}
@@ -22,6 +23,10 @@ MAX_RADIUS = 4
 
 class NetworkSpec(Settings):
     architecture: ClassVar[tuple[str, ...]] = (
+        "kind",
+        "pillars.cell",
+        "pillars.radius",
+        "pillars.width",
         "size",
         "width",
         "levels",
@@ -31,6 +36,10 @@ class NetworkSpec(Settings):
         "normalize",
     )
 
+    kind: Literal["hplflownet", "pillars"] = "hplflownet"
+    """HPLFlowNet, which the keys after `pillars` are for; or a small network for LiDAR, which needs rigid_first."""
+    pillars: PillarSpec = PillarSpec()
+    """That small network."""
     size: Literal["full", "shallow"] = "full"
     """full has 7 levels and 19.3 million weights; shallow has 5 and 2.2 million."""
     width: float = Field(default=1.0, ge=1 / 32, le=8)
@@ -50,6 +59,8 @@ class NetworkSpec(Settings):
     """How the weights start."""
     gain: PositiveFloat = 1.0
     """Scales all of those but kaiming. For normal, it is the standard deviation."""
+    start_as_difference: bool = False
+    """Each correlation starts by subtracting the target's features from the source's. It learns to match far sooner."""
 
     @model_validator(mode="after")
     def _a_row_for_each_level(self) -> Self:
@@ -113,9 +124,14 @@ class HPLFlowNet(nn.Module):
         self.embed = Stack([3, *map(spec.channels, (32, 32, 64))], 0.1 * spec.leaky, True)
         self.stages = nn.ModuleList(Stage(spec, index) for index in range(len(spec.rows)))
         self.head = Stack([*map(spec.channels, (UP_WIDTHS[spec.size][0], 1024, 512)), 3], 0.1 * spec.leaky, False)
+        differences = []
         for layer in self.modules():
             if isinstance(layer, Kernel | nn.Linear):
                 _initialize(layer, spec)
+            if isinstance(layer, Correlation) and spec.start_as_difference:
+                differences.append(layer.match.kernel.weight.detach().split(spec.channels(64), dim=2))
+        for *_, of_source, of_target in differences:
+            of_target.copy_(-of_source)
 
     def forward(self, sources: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """The [N, 3] flow of each [N, 3] source towards its target. Clouds may have any sizes but 0."""
