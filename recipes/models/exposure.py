@@ -17,6 +17,8 @@ PRIOR_PIXELS, OFFSET_COST = 20, 0.02
 MOST_GAIN = 8.0
 SAME_GAIN, SAME_OFFSET = 0.02, 0.01
 """So much of each is left to the model, which thus learns what depends on the viewpoint, for new views too."""
+UNEVEN = 0.08
+"""If the gains spread by more, none is: the model could only learn those remainders by heart."""
 
 
 class Exposures:
@@ -63,10 +65,11 @@ class Exposures:
         offsets = (y - gains * x) / count
         gains = gains / gains.log().mean(dim=0).exp()
         offsets = offsets - gains * (offsets / gains).mean(dim=0)
-        self.offsets = F.softshrink(offsets, SAME_OFFSET)
+        even = gains.log().square().mean() < UNEVEN**2
+        self.offsets = torch.where(even, F.softshrink(offsets, SAME_OFFSET), offsets)
         """[V, 3]"""
         gains = (gains + (offsets - self.offsets) * x / xx).clamp(min=1 / MOST_GAIN)
-        self.gains = F.softshrink(gains.log(), SAME_GAIN).exp()
+        self.gains = torch.where(even, F.softshrink(gains.log(), SAME_GAIN).exp(), gains)
         """[V, 3]"""
 
 
