@@ -17,6 +17,7 @@ from recipes.data.photos.cameras import Camera, Cameras
 from recipes.evaluation.images import image_scores
 from recipes.models.splats import plain, similarity
 from recipes.models.splats.cpu import rasteriser as cpu
+from recipes.models.splats.cpu import threads as cpu_threads
 from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
 
 POSE = np.column_stack([Rotation.from_rotvec([0.3, -0.5, 0.2]).as_matrix(), [0.2, -0.1, 0.4]])
@@ -149,11 +150,16 @@ def test_what_goes_to_gsplat_and_comes_back_gives_the_plain_image_and_gradients(
         assert (ours[k] - theirs[k]).abs().sum() <= 1e-3 * theirs[k].abs().sum()
 
 
-def test_threads_change_no_bit():
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_threads_change_no_bit_and_pass_errors_on(monkeypatch, in_a_pool):
+    if in_a_pool:
+        monkeypatch.setattr(cpu_threads, "_openmp", lambda: None)
     splats, before, results = scattered(40_000, 1, seed=0), torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
         results.append(with_gradients(cpu.rasterise, splats, PINHOLE.resized(90, 130)))
+    with pytest.raises(ZeroDivisionError):
+        cpu_threads.in_parallel(lambda x: 1 / x, [1, 2, 0, 3])
     torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
 
