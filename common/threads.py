@@ -50,7 +50,7 @@ def _watch() -> None:
         time.sleep(LOOK_SECONDS)
         now = _scheduled()
         ran, queued = (sum(now[thread][k] - before[thread][k] for thread in now.keys() & before) for k in (0, 1))
-        if not now or queued > CROWDED * ran + 1e6:  # A kernel that does not tell is taken to be busy.
+        if not now or queued > CROWDED * max(ran, LOOK_SECONDS * 1e9):  # A kernel that does not tell may be busy.
             calm = 0
             if not release:
                 threading.Thread(target=_hold_team, args=[release := threading.Event()], daemon=True).start()
