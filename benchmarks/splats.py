@@ -105,6 +105,7 @@ def plot(runs: dict[str, dict[str, dict[str, Any]]], unit: str, file: Path) -> N
         for name, run in own.items():
             axes.semilogx(*zip(*run["curve"], strict=True), ".-", label=name)
         axes.set(title=capture, xlabel=unit, ylabel="held-out PSNR, matched (dB)")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.legend()
     figure.savefig(file)
 

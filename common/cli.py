@@ -61,7 +61,8 @@ def command_line() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except (RuntimeError, MemoryError, OverflowError) as error:
         if lost_a_process(error):
-            how = "has not answered in step_timeout_minutes" if "timed out" in str(error).lower() else "has ended"
+            waited = re.search("timed out|timeout", str(error), re.IGNORECASE)
+            how = "has not answered in step_timeout_minutes" if waited else "has ended"
             sys.exit(f"error: another process {how}. Its own message, if any, says why. The same command continues.")
         if isinstance(error, OverflowError) or "overflow" in str(error).lower():
             print(f"error: a number is too large ({str(error).splitlines()[0]}). Check the spec.", file=sys.stderr)

@@ -24,7 +24,8 @@ class Interrupted(BaseException):
 
 def lost_a_process(error: BaseException | None) -> bool:
     """Whether this is what a collective raises when another process has ended. gloo's errors have no type."""
-    return isinstance(error, DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+    named = any(words in str(error).lower() for words in ("gloo", "caused pair closure"))
+    return isinstance(error, DistError) or (isinstance(error, RuntimeError) and named)
 
 
 class Stop:

@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState
 
 from benchmarks.processes import Job
 from common.checkpointer import Checkpointer
+from common.cli import command_line
 from common.console import logging_to_terminal
 from common.devices import accelerator_options, compile_if_asked, cores_per_process
 from common.errors import UserError
@@ -115,6 +116,11 @@ def test_a_hanging_step_ends_the_other_processes_and_a_long_evaluation_does_not(
         (message,) = [line for line in job.printed.splitlines() if "error" in line.lower()]
         assert "has not answered in step_timeout_minutes" in message and "Traceback" not in job.printed
     assert [row["step"] for row in rows("run") if "test/sdf_error" in row] == [2] and steps("run") == [2, 3]
+
+
+def test_a_collective_that_another_ones_timeout_has_closed_gets_the_same_message():
+    with pytest.raises(SystemExit, match="has not answered"), command_line():
+        raise RuntimeError("Application timeout caused pair closure")
 
 
 def test_an_update_that_fp16_skips_is_logged():

@@ -39,7 +39,8 @@ def draw(rasterise, splats, camera, fade=None, pull=None):
 
 def balls(positions, size, opacities, colors):
     positions, opacities, colors = (
-        torch.tensor(np.array(x), dtype=torch.float32) for x in (positions, opacities, colors)
+        torch.tensor(np.array([np.asarray(row) for row in x]), dtype=torch.float32)
+        for x in (positions, opacities, colors)
     )
     count = len(positions)
     scales, rotations = torch.full((3, count), size).log(), torch.ones(4, count)
