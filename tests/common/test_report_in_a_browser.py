@@ -102,7 +102,8 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
     *_, report, command = call(recipe, *tiny_spec(recipe), "--run", "my run", **settings).splitlines()
     page, outcome = visit(report.removeprefix("Report: ")), results("my run")
 
-    assert page.locator("h2").all_inner_texts() == ["Results", "Curves, by step", "Each item, worst first", "Settings"]
+    headings = ["Results", *["Data"] * (name == "nerf"), "Curves, by step", "Each item, worst first", "Settings"]
+    assert page.locator("h2").all_inner_texts() == headings
     assert page.locator(".score b").first.inner_text() == f"{next(iter(outcome['metrics'].values())):.4g}"
     assert page.locator(".scroll td:first-child").all_inner_texts() == list(outcome["items"])
     if name in ("deepsdf", "metasdf"):
@@ -110,7 +111,7 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
         assert all((pixels(canvas) < 255).mean() > 0.001 for canvas in page.locator("canvas").all())
     else:
         widths = page.locator("img").evaluate_all("(images) => images.map((x) => x.naturalWidth)")
-        assert len(widths) == len(outcome["items"]) and all(widths)
+        assert len(widths) == len(outcome["items"]) + 2 * (name == "nerf") and all(widths)  # The cameras, twice.
 
     _, python, script, *arguments = shlex.split(command)
     assert (Path(shutil.which(python)).parent, script) == (Path(sys.executable).parent, recipe.__file__)
