@@ -46,6 +46,7 @@ from recipes import SPECS
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.finding import scoring_split, simulated_pairs, training_split
+from recipes.data.sweeps.others import GivenFlows
 from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.sequences import Sweeps
 from recipes.data.sweeps.tasks import Task, register, shown_clouds
@@ -76,6 +77,7 @@ class Spec(PairSpec):
     model_keys = tuple(f"network.{key}" for key in NetworkSpec.architecture)
     input_keys = ("rigid_first",)
     start_keys = ("init_from", "network.init", "network.gain", "network.start_as_difference")
+    scores_others = True
     inference_keys = ("val_data", "val_dataset")
 
     method: Literal["network", "label_free"] = "network"
@@ -280,12 +282,16 @@ def evaluate(run: Run[Spec], model: nn.Module | None, step: int, pairs: Pairs, h
     """Score every pair beside zero flow and ICP, and write the report."""
     indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
     pictured, sources = seeded_share(list(indices), NUM_PICTURES, 0), [f for x in pairs.entries for f in x.files]
-    work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources + pairs.pose_files)
+    given = GivenFlows(pairs, run.args.input) if run.args.input else None  # Another method's.
+    sources += pairs.pose_files + (given.files if given else [])
+    work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources)
     for name in work.remaining():
         if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).is_empty:
             work[name] = {}, None, None
             continue
-        scores, rigid = beside_baselines(pair, flow := estimate(run.spec, model, pair))
+        flow = given.draw(indices[name], True, "val", name).flow if given else estimate(run.spec, model, pair)
+        assert flow is not None
+        scores, rigid = beside_baselines(pair, flow)
         picture = picture_from_above(pair, flow, rigid) if name in pictured else None
         work[name] = scores, picture, argoverse.tally(pair, flow, rigid)
     results, example = work.gather(), pairs.example_input()
@@ -353,7 +359,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 split = training_split(spec, run.folder)
                 counts = [len(open_pairs(spec, entries, labelled=False)) for entries in (split.train, split.held_out)]
                 return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")
-            checkpoint = run.checkpoint() if spec.method == "network" else None
+            of_others = args.command == "evaluate" and args.input
+            checkpoint = run.checkpoint() if spec.method == "network" and not of_others else None
             model = restore(spec, checkpoint).to(run.accelerator.device) if checkpoint else None
             if args.command == "evaluate":
                 trained = checkpoint or run.checkpoints.latest()  # The solver is scored on what a network is scored on.

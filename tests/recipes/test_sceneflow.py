@@ -234,3 +234,22 @@ def test_two_processes_predict_what_one_does(street):
     with Job(sceneflow.__file__, [*FREE, "--input", *inputs, "--output", "two"], 2) as job:
         assert job.wait() == [0, 0], job.printed
     assert contents("two") == contents("one") and len(contents("one")) == 6
+
+
+def test_another_methods_flows_are_scored_on_the_same_points_in_the_files_own_units():
+    random = np.random.default_rng(0)
+    Path("pairs").mkdir(), Path("theirs").mkdir()
+    for name in "ab":
+        source, flow = random.uniform(-9000, 9000, (2, 300, 3)) * [[[1]], [[0.1]]]
+        np.save(f"theirs/{name}.npy", flow + np.array([0, 30, 40]))
+        source[7] = np.nan
+        np.savez(f"pairs/{name}.npz", pc1=source, pc2=source + flow, flow=flow)
+    command = "evaluate", "--spec=fast", "--run=run", "--input=theirs"
+    settings = {"data": "pairs", "val_data": "pairs", "metres_per_unit": 0.001, "up": "z", "points": 100}
+    call(sceneflow, *command, **settings)
+    assert results("run")["metrics"]["epe3d"] == pytest.approx(0.05, rel=1e-4)
+    for rows_given, cause in ((np.zeros((299, 3)), "has 299 rows"), (np.full((300, 3), np.nan), "no finite flow")):
+        np.save("theirs/b.npy", rows_given)
+        assert cause in refusal(sceneflow, *command, **settings)
+    Path("theirs/b.npy").unlink()
+    assert "no flow for 1 of the 2" in refusal(sceneflow, *command, **settings)
