@@ -78,7 +78,8 @@ def step_times(recipe: str, contestants: list[tuple[dict[str, str], bool]], roun
 
 def rows(recipes: Iterable[str] = DEMOS, rounds: int = 7) -> Iterator[Row]:
     for recipe in recipes:
-        quiet, spinning, busy = step_times(recipe, [({}, False), (SPINNING, False), ({}, True)], rounds)
-        loss = median(ours / theirs for ours, theirs in zip(quiet, spinning, strict=True)) - 1
+        calm = [({}, False), (SPINNING, False), (SPINNING, False), ({}, False)]  # Processes differ by chance too.
+        quiet, *spinning, again, busy = step_times(recipe, [*calm, ({}, True)], rounds)
+        loss = (median(quiet) + median(again)) / sum(map(median, spinning)) - 1
         remark = f"{fmean(busy) / fmean(quiet):.2f} times its quiet time, which is {loss:+.1%} on threads that spin"
         yield Row(f"`{recipe}` step of `demo`, busy", Result(fmean(busy), 0), Result(fmean(quiet), 0), remark)
