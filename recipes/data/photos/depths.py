@@ -128,8 +128,8 @@ def find_depths(pixels: Pixels, points: Points, origin: list[float]) -> list[Ten
                 swept[index] = stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest / 4)
             advance()
     for index, (depths, matched) in swept.items():
-        camera, agreed = pictures[index].camera, torch.zeros_like(depths)
+        camera, agreed = pictures[index].camera, torch.zeros_like(matched)
         for k in swept.keys() & partners[index]:
-            agreed += stereo.agrees(camera, depths, pictures[k].camera, swept[k][0])
-        maps[index] = torch.where(stereo.without_specks(depths * (matched & (agreed > 0))), depths, maps[index])
+            agreed |= stereo.agrees(camera, depths, pictures[k].camera, swept[k][0])
+        maps[index] = torch.where(stereo.without_specks(depths * (matched & agreed)), depths, maps[index])
     return [depths * (rgba[3] > 0.5) for depths, (_, rgba) in zip(maps, pictures, strict=True)]

@@ -35,10 +35,8 @@ class GivenFlows(Pairs):
         pair, flow = read_pair(entry.files), read_rows(file, MAX_POINTS)
         if len(flow) != len(pair.source):
             raise UserError(f"{file} has {len(flow)} rows, and {entry.files[0]} has {len(pair.source)}. Give one each.")
-        given = as_specified(replace(pair, flow=flow), self.spec, entry.up, None)
-        given = given if all(flags.all() for flags in pair.finite) else given.rows(*pair.finite)
-        if not np.isfinite(
-            flow[pair.finite[0]]
-        ).all():  # Scoring the others alone would reward a method for its failures.
+        finite = pair.finite
+        if not np.isfinite(flow[finite[0]]).all():  # Scoring the others alone would reward a method for its failures.
             raise UserError(f"{file} has no finite flow for some of the points of {entry.files[0]}.")
-        return given
+        given = as_specified(replace(pair, flow=flow), self.spec, entry.up, None)
+        return given if all(flags.all() for flags in finite) else given.rows(*finite)
