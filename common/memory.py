@@ -1,5 +1,8 @@
-"""Running out of memory outside a training step."""
+"""Keeping freed memory at hand, and running out of memory outside a training step."""
 
+import ctypes
+import os
+import platform
 from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
@@ -12,6 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from common.console import log
 
 Result = TypeVar("Result")
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+KEPT_BYTES, LARGEST_KEPT_BYTES = 256 << 20, 32 << 20
+
+
+def keep_freed_memory() -> None:
+    """glibc would give a step's tensors back to the kernel, which clears them page by page for the next step."""
+    users_choice = os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
+    if platform.libc_ver()[0] == "glibc" and not users_choice:
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
 
 
 def ran_out_of_memory(error: BaseException) -> bool:

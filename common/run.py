@@ -25,6 +25,7 @@ from common.devices import set_threads
 from common.errors import UserError
 from common.files import write_bytes, write_json
 from common.hub.download import local
+from common.memory import keep_freed_memory
 from common.ownership import RECORDS, RECORDS_AWAY, OutputGuard, adopt
 from common.report.page import Pictures, grouped, write_report
 from common.scoring import OWN_RESULTS
@@ -70,6 +71,7 @@ class Run(Generic[Spec]):
 
     def __enter__(self) -> Self:
         set_threads(self.spec.threads)
+        keep_freed_memory()
         if self.args.command == "train":
             check_trackers(self.spec.log_with)
         with ExitStack() as opened:
