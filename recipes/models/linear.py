@@ -1,7 +1,8 @@
 """Matrix products by the quickest way that the device has.
 
-PyTorch gives them to Intel's MKL, which is slow on AMD's processors, and convolutions to oneDNN, which is not. So
-there, a large product is posed as a 1×1 convolution.
+PyTorch gives them to Intel's MKL, which runs at half speed on AMD's processors with AVX-512, and convolutions to
+oneDNN, which does not. So there, a large product is posed as a 1×1 convolution. With AVX2 alone, MKL is at full speed,
+and oneDNN's gradient of the weights at a third of it.
 """
 
 import torch
@@ -10,10 +11,15 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 ON_AMD = torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _convolves(x, weight):
+        if bias is not None and _is_large(
+            x, weight
+        ):  # MKL would wait for it to be copied to memory that is not cached.
+            return F.linear(x, weight).add_(bias)
         return F.linear(x, weight, bias)
     rows = F.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
     count = x.shape[:-1].numel()
@@ -34,7 +40,11 @@ class Linear(nn.Linear):
 
 
 def _convolves(x: Tensor, weight: Tensor) -> bool:
-    return ON_AMD and x.is_cpu and min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
+    return ON_AMD and HAS_AVX512 and _is_large(x, weight)
+
+
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
 
 
 def _image(x: Tensor) -> Tensor:
