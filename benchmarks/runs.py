@@ -63,8 +63,7 @@ class Training:
             if step == 1:
                 stopwatch.follow(checkpointer.accelerator, checkpointer.model, checkpointer.optimizer)
             if step == 1 or step % self.steps == 1 % self.steps:
-                stopwatch.lap("data")  # That phase of a step begins where the last update ended.
-                turns.notes["around"] = stopwatch.seconds["data"] / (sum(stopwatch.seconds.values()) or 1)
+                turns.notes = {phase: x / sum(stopwatch.seconds.values()) for phase, x in stopwatch.seconds.items()}
                 if not turns.next():
                     raise SystemExit
                 stopwatch.start()
@@ -91,7 +90,8 @@ def overheads() -> Iterator[Row]:
     """Each `fast` spec up to its first checkpoint, on generated data."""
     for recipe, steps in {"deepsdf": 500, "metasdf": 500, "nerf": 1000, "sceneflow": 500}.items():
         (step,) = steps_of([Training(recipe, "fast", GENERATED[recipe], steps)], rounds=1, warm_ups=0)
-        yield Row(f"`{recipe}` step of `fast`", step, None, f"{step.notes['around']:.1%} is data, logs and checkpoints")
+        shares = ", ".join(f"{phase} {share:.1%}" for phase, share in step.notes.items())
+        yield Row(f"`{recipe}` step of `fast`", step, None, shares)
 
 
 def start_up() -> Iterator[Row]:

@@ -21,7 +21,7 @@ from common.divergence import HOPELESS, LossWatch
 from common.draws import seed_global_generators
 from common.errors import UserError
 from common.extra_state import ExtraState
-from common.profiling import WARM_UP_STEPS, Stopwatch
+from common.profiling import LOGS, WARM_UP_STEPS, Stopwatch
 from common.report.live import LiveReport
 from common.report.page import Pictures
 from common.run import Run
@@ -126,7 +126,9 @@ class Checkpointer:
 
     def save_if_due(self) -> None:
         """The last line of a step. Also the place where a signal or `max_minutes` ends the run."""
+        self.stopwatch.enter(LOGS)
         self._end_step()
+        self.stopwatch.enter("data")
         stop = self.state.stop
         if not stop.polled:
             stop.agree(gather_object([stop.report()]))

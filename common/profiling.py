@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import nn
 
 WARM_UP_STEPS = 10
+LOGS, UNDECIDED = "logs and checkpoints", "after backward"
 
 
 class Stopwatch:
@@ -17,7 +18,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._last: float | None = None
-        self._phase = "data"
+        self._phase: str | None = None
 
     def start(self) -> None:
         self._last = _now()
@@ -27,33 +28,47 @@ class Stopwatch:
             before, self._last = self._last, _now()
             self.seconds[name] += self._last - before
 
-    def follow(self, accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Take the laps unasked: at the first module that a pass enters, and around `backward` and the update."""
-        backward = accelerator.backward
+    def enter(self, phase: str) -> None:
+        """End the phase that `follow` is in. What came after a backward pass is data, unless the update comes next."""
+        if self._phase and self._phase != phase:
+            self.lap(self._phase if self._phase != UNDECIDED else "data" if phase == "forward" else "update")
+            self._phase = phase
 
-        def enter(phase: str) -> None:
-            if phase != self._phase:
-                self.lap(self._phase)
-                self._phase = phase
+    def follow(self, accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Take the laps unasked: at the first module that a pass enters, and around Accelerate's calls.
+
+        The update lasts from the last backward pass until the step is logged, so it has the exchange of gradients.
+        """
+        self._phase, backward, log, zero_grad = "data", accelerator.backward, accelerator.log, optimizer.zero_grad
 
         def timed_backward(*args: Any, **kwargs: Any) -> None:
-            enter("backward")
+            self.enter("backward")
             backward(*args, **kwargs)
-            enter("data")
+            self.enter(UNDECIDED)
 
-        accelerator.backward = timed_backward
+        def timed_log(*args: Any, **kwargs: Any) -> None:
+            if self._phase == "update":
+                self.enter(LOGS)
+            log(*args, **kwargs)
+
+        def timed_zero_grad(*args: Any, **kwargs: Any) -> None:
+            phase = self._phase or "data"
+            self.enter("update")
+            zero_grad(*args, **kwargs)
+            self.enter(phase)
+
+        vars(accelerator).update(backward=timed_backward, log=timed_log)
+        vars(optimizer).update(zero_grad=timed_zero_grad)
         for module in (model, *model.children()):
-            module.register_forward_pre_hook(torch.compiler.disable(lambda *_: enter("forward")))
-        model.register_forward_hook(torch.compiler.disable(lambda *_: enter("loss")))
-        optimizer = getattr(optimizer, "optimizer", optimizer)
-        optimizer.register_step_pre_hook(lambda *_: enter("update"))
-        optimizer.register_step_post_hook(lambda *_: enter("data"))
+            module.register_forward_pre_hook(torch.compiler.disable(lambda *_: self.enter("forward")))
+        model.register_forward_hook(torch.compiler.disable(lambda *_: self.enter("loss")))
+        getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(lambda *_: self.enter("update"))
 
     def table(self, num_steps: int) -> str:
-        names = {"data": "data and all else"}
-        phases = {names.get(name, name): x for name, x in self.seconds.items()}
-        phases["whole step"] = sum(self.seconds.values())
-        lines = [f"  {name:<18} {1000 * seconds / num_steps:10.2f} ms" for name, seconds in phases.items()]
+        """A profiled run writes no logs or checkpoints, so those have no line."""
+        phases = {name: x for name, x in self.seconds.items() if name != LOGS}
+        phases["whole step"] = sum(phases.values())
+        lines = [f"  {name:<12} {1000 * seconds / num_steps:10.2f} ms" for name, seconds in phases.items()]
         return "\n".join([f"Mean of {num_steps} steps, after {WARM_UP_STEPS} to warm up:", *lines])
 
 

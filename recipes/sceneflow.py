@@ -241,7 +241,9 @@ def train(run: Run[Spec]) -> None:
             for position in micro_batches.share(len(indices)):
                 labels = spec.seed, "train", state.step, position
                 drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher, simulated)
+                checkpointer.stopwatch.lap("data")  # For profile_steps, which knows the other phases by itself.
                 examples[position] = [(x, Task.of(spec, x, accelerator.device)) for x in drawn if not x.is_empty]
+                checkpointer.stopwatch.lap("align")
             optimizer.zero_grad()
             losses = forward_backward(spec, model, indices, examples, micro_batches)
             optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state, since)
