@@ -17,7 +17,7 @@ from common import draws
 from common.buffers import FIRST_STEPS, BufferWatch, weight_sums
 from common.console import log
 from common.errors import UserError, some
-from common.gradients import GradientExchange, prepared_parameters
+from common.gradients import GradientExchange, prepared_modules, prepared_parameters
 from common.memory import ran_out_of_memory
 from common.state import TrainState
 from common.stopping import Interrupted, lost_a_process
@@ -45,6 +45,8 @@ class MicroBatch:
     """[B] of its items in the data, on the device."""
     positions: Tensor
     """[B] where those stand in the whole batch. Random draws depend on these, never on the process."""
+    span: slice
+    """The same as a slice, which takes its rows of the whole batch's tensors without copying them."""
     share: float
     """Its size over that of the whole batch."""
     weight: float
@@ -117,7 +119,7 @@ class MicroBatches:
         indices, self.means = indices.to(accelerator.device), {}
         self._leaves = [*prepared_parameters(accelerator), *leaves]
         labels = self._labels()
-        self._buffers.begin(accelerator._models)
+        self._buffers.begin(prepared_modules(accelerator))
         self._no_sync.enter_context(self._exchange.no_sync())
         for part in parts:
             if state.stop.is_overdue:
@@ -126,9 +128,9 @@ class MicroBatches:
                 self._exchange.start()
             draws.seed_global_generators(accelerator.device, *labels, part.start)
             self._size, fraction = len(part), len(part) / len(indices)
-            positions = torch.arange(part.start, part.stop, device=accelerator.device)
+            positions, span = torch.arange(part.start, part.stop, device=indices.device), slice(part.start, part.stop)
             weight = fraction * accelerator.num_processes
-            yield MicroBatch(indices[part.start : part.stop], positions, fraction, weight, state, totals)
+            yield MicroBatch(indices[span], positions, span, fraction, weight, state, totals)
         draws.seed_global_generators(accelerator.device, *labels, "update")
         self._conclude(totals, was_split=len(parts) > 1)
         self._loops = state.step, labels[-1] + 1
@@ -177,7 +179,7 @@ class MicroBatches:
             scaler.scale(torch.zeros((), device=accelerator.device))  # Sets it up, also on a process with no share.
         else:
             sums = [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]
-            if sums and not torch.stack(sums).sum().isfinite():
+            if sums and not math.isfinite(torch.stack(sums).sum()):
                 raise Diverged("a gradient is not finite")
         self._buffers.num_steps += 1
 

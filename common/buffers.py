@@ -16,10 +16,10 @@ class BufferWatch:
         self._changing: set[tuple[nn.Module, str]] = set()
         self._before: list[tuple[nn.Module, str, Tensor, int, Tensor | None]] = []
 
-    def begin(self, models: list[nn.Module]) -> None:
+    def begin(self, modules: list[nn.Module]) -> None:
         self._before = [
             (module, name, x, x._version, x.clone() if self._is_copied(module, name) else None)
-            for module in dict.fromkeys(module for model in models for module in model.modules())
+            for module in modules
             for name, x in module._buffers.items()
             if x is not None and name not in module._non_persistent_buffers_set
         ]

@@ -28,11 +28,23 @@ def _note_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
         _WRAPPERS.add(parent)
 
 
+def prepared_modules(accelerator: Accelerator) -> list[nn.Module]:
+    """All prepared models and their parts, each once. `modules()` would work out every name, in every step."""
+    modules = list(dict.fromkeys(accelerator._models))
+    known = {None, *modules}
+    for module in modules:
+        for child in module._modules.values():
+            if child not in known:
+                known.add(child)
+                modules.append(child)
+    return modules
+
+
 def prepared_parameters(accelerator: Accelerator) -> list[Tensor]:
     """Those of all prepared models and optimisers, each once, in the same order on every process."""
-    of_models = (x for model in accelerator._models for x in model.parameters())
-    groups = (group for optimizer in accelerator._optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys([*of_models, *(x for group in groups for x in group["params"])]))
+    found = [x for module in prepared_modules(accelerator) for x in module._parameters.values() if x is not None]
+    found += [x for optimizer in accelerator._optimizers for group in optimizer.param_groups for x in group["params"]]
+    return list({id(x): x for x in found}.values())
 
 
 def keep_own_buffers() -> None:

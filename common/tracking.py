@@ -122,7 +122,8 @@ class Tracker(GeneralTracker):
         recent = sorted(folder.glob(f"tensorboard/{prefix}*"))
         for events in recent[-1:]:
             events.rename(events.with_name(f"{prefix}-{len(recent):04}"))
-        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=redo_from if history is None else None)
+        purge_step = redo_from if history is None else None
+        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step, max_queue=MAX_DRAWN_ROWS)
         with atomic(folder / "metrics.jsonl") as file:
             if history is None:
                 file.writelines(self._lines_up_to(folder / "metrics.jsonl", step, redo_from))

@@ -24,6 +24,7 @@ import common.threads  # noqa: F401  Before torch: keeps its threads from spinni
 
 # isort: split
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
@@ -217,15 +218,16 @@ def forward_backward(
     for batch in micro_batches(shape_ids, leaves=[codes]):  # All but the last run under no_sync.
         keys = batch.integers(spec.samples_per_shape, "samples")  # [B, N]
         samples = store.draw(batch.indices, keys)  # [B, N, 4]
-        code_shifts = torch.zeros_like(codes[batch.positions])  # [B, L]
+        code_shifts: Tensor | float = 0.0
         if spec.warp:
             # The code is told how its shape was bent, so the space comes to hold all such bent shapes.
             bends = spec.warp * (2 * batch.uniform(NUM_BENDS, "warp") - 1)
-            samples[..., :3], code_shifts[:, -NUM_BENDS:] = bent(samples[..., :3], bends), bends
+            samples[..., :3] = bent(samples[..., :3], bends)
+            code_shifts = F.pad(bends, (spec.code_length - NUM_BENDS, 0))  # [B, L]
         # A key's remainder chose the sample; its high bits choose the dropout masks.
         for rows, masks in zip(samples.split(chunk, 1), (keys >> 24).split(chunk, 1), strict=True):
             with accelerator.autocast():
-                own_codes = codes[batch.positions] + code_shifts
+                own_codes = codes[batch.span] + code_shifts
                 sums = loss_terms(spec, decoder, own_codes, rows.detach(), masks, state.epochs_done + 1)
             terms = {name: total / keys.numel() for name, total in sums.items()}
             loss = sum(terms.values())

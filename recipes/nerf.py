@@ -212,17 +212,17 @@ def forward_backward(
 
     for batch in micro_batches(ids):  # All but the last run under no_sync.
         with accelerator.autocast():
-            rendering = model(rays[batch.positions], batch.uniform)
-        photo = rgba[batch.positions]
+            rendering = model(rays[batch.span], batch.uniform)
+        photo = rgba[batch.span]
         if exposures:
             views = pixels.view_of(batch.indices)
-            measured.append(exposures.measure(views, rendering.on(0.5), photo, counted[batch.positions]))
+            measured.append(exposures.measure(views, rendering.on(0.5), photo, counted[batch.span]))
             rendering = rendering.exposed(exposures.gains[views], exposures.offsets[views])
             rendering = replace(rendering, color=clipped_like(rendering.color, photo[:, :3]))
         losses = ray_losses(spec, field, rendering, photo, batch.uniform, state.step)
         if depths:
             losses["depth"] = depths.weight(state) * depths.error_of_rays(batch.indices, rendering)
-        terms = {name: (values * counted[batch.positions]).mean() for name, values in losses.items()}
+        terms = {name: (values * counted[batch.span]).mean() for name, values in losses.items()}
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
         batch.record(loss=loss, **terms)

@@ -17,8 +17,14 @@ from recipes.models.linear import linear
 SINE_FREQUENCY = 30
 LATENT_DROPOUT_PROB = 0.2
 NUM_DROPOUT_MASKS = 1 << 16
-NUM_BENDS = 60
-"""Three axes times the 20 monomials of degree up to 3."""
+MONOMIALS = (
+    *("1", "x", "y", "z", "xx", "yy", "zz", "xxx", "yyy", "zzz"),
+    *("xy", "xz", "yz", "xxy", "xxz", "xyy", "yyz", "xzz", "yzz", "xyz"),
+)
+NUM_BENDS = 3 * len(MONOMIALS)
+_FACTORS = torch.tensor(["1xyz".index(term.rjust(3, "1")[k]) for k in range(3) for term in MONOMIALS])
+_SIZES = torch.tensor([[0.3 if term == "1" else 1 if len(set(term)) == 1 else 2] for term in MONOMIALS])
+"""They bring all terms to a like effect on a shape in the unit sphere."""
 
 Nonlinearity = Literal["relu", "sine", "sine_relu_line", "sine_relu_plane"]
 Layers = tuple[NonNegativeInt, ...]
@@ -125,7 +131,9 @@ class Layer(nn.Module):
         if position_width:
             with torch.autocast(position.device.type, enabled=False):  # Half precision would blur positions.
                 total = F.linear(position, on_position).add_(total)
-        return total if previous is None else linear(previous, on_previous) + total
+            return total if previous is None else total.add_(linear(previous, on_previous))
+        assert previous is not None
+        return linear(previous, on_previous) + total
 
     def activate(self, x: Tensor) -> Tensor:
         if self.norm is not None:
@@ -159,36 +167,41 @@ class KeyedDropout(nn.Module):
         super().__init__()
         kept = torch.rand(NUM_DROPOUT_MASKS + max_width, generator=torch.Generator().manual_seed(0)) >= prob
         self.register_buffer("strip", kept / kept.float().mean(), persistent=False)
-        self.scale = self.strip.max().item()
+        self.scale, self._scratch = self.strip.max().item(), torch.empty(0)
 
     def forward(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
         """`x` is [B, N, W] or [B, 1, W], and `keys` are [B, N] large random integers."""
         return x * self.masks(x, keys, layer)
 
-    def after_relu(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
-        """The same for the ReLU of an [B, N, W] `x`, in a third of the memory."""
-        return _MaskedRelu.apply(x, keys, layer, self)
+    def after_relu(self, x: Tensor, keys: Tensor, layer: int, inplace: bool = False) -> Tensor:
+        """The same for the ReLU of an [B, N, W] `x`, in a third of the memory. If `inplace`, `x` may be overwritten."""
+        return _MaskedRelu.apply(x, keys, layer, self, inplace and x.is_cpu and not torch.compiler.is_compiling())
 
-    def masks(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
+    def masks(self, x: Tensor, keys: Tensor, layer: int, scratch: bool = False) -> Tensor:
+        """With `scratch`, they overwrite the last ones, whose memory is still in the processor's cache."""
         starts = keys % (NUM_DROPOUT_MASKS - layer)  # Another modulus gives each layer another window.
         windows = self.strip.to(x.dtype).unfold(0, x.shape[-1], 1)
-        return windows.index_select(0, starts.flatten()).unflatten(0, keys.shape)
+        if scratch:
+            self._scratch = self._scratch.to(x.dtype).resize_(keys.numel(), x.shape[-1])
+        masks = torch.index_select(windows, 0, starts.flatten(), out=self._scratch if scratch else None)
+        return masks.unflatten(0, keys.shape)
 
 
 class _MaskedRelu(torch.autograd.Function):
     """A unit has a gradient just where the result is positive, so only that is kept, which the next layer does too."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, keys: Tensor, layer: int, dropout: KeyedDropout) -> Tensor:
-        result = dropout.masks(x, keys, layer).mul_(x).relu_()
+    def forward(context: Any, x: Tensor, keys: Tensor, layer: int, dropout: KeyedDropout, inplace: bool) -> Tensor:
+        masks = dropout.masks(x, keys, layer, scratch=inplace)
+        result = (x.detach().mul_(masks) if inplace else masks.mul_(x)).relu_()
         context.scale = dropout.scale
         context.save_for_backward(result)
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         passed = torch.ops.aten.threshold_backward(gradient, *context.saved_tensors, 0)
-        return passed.mul_(context.scale), None, None, None
+        return passed.mul_(context.scale), None, None, None, None
 
 
 class Decoder(nn.Module):
@@ -229,7 +242,7 @@ class Decoder(nn.Module):
             if dropout_keys is None or not spec.dropout_prob or index not in spec.dropout:
                 x = layer.activate(x)
             elif layer.norm is None and spec.nonlinearity == "relu":
-                x = self.dropout.after_relu(x, dropout_keys, index)
+                x = self.dropout.after_relu(x, dropout_keys, index, inplace=True)
             else:
                 x = self.dropout(layer.activate(x), dropout_keys, index)
         sdf = last_layer(x, codes, position).squeeze(-1).float()
@@ -248,19 +261,12 @@ class ShapeSpace(nn.Module):
 
 def bounded(codes: Tensor, bound: float | None) -> Tensor:
     """[..., L] codes scaled back to norm `bound` where they are longer."""
-    if bound is None:
-        return codes
-    norms = codes.norm(dim=-1, keepdim=True)
-    return torch.where(norms > bound, codes * (bound / (norms + 1e-7)), codes)
+    return codes if bound is None else codes.reshape(-1, codes.shape[-1]).renorm(2, 0, bound).view(codes.shape)
 
 
 def bent(points: Tensor, bends: Tensor) -> Tensor:
     """[B, N, 3] points, each moved by a cubic polynomial of its position with [B, NUM_BENDS] coefficients."""
-    x, y, z = points.unbind(dim=-1)
-    pure = torch.cat([points, points**2, points**3], dim=-1)
-    mixed = torch.stack(
-        [x * y, x * z, y * z, x * x * y, x * x * z, x * y * y, y * y * z, x * z * z, y * z * z, x * y * z], -1
-    )
-    # The factors bring all terms to a like effect on a shape in the unit sphere.
-    monomials = torch.cat([torch.full_like(x, 0.3)[..., None], pure, 2 * mixed], dim=-1)  # [B, N, 20]
-    return points + monomials @ bends.view(len(bends), -1, 3)
+    factors = F.pad(points.mT, (0, 0, 1, 0), value=1).index_select(1, _FACTORS.to(points.device))
+    first, second, third = factors.chunk(3, dim=1)
+    monomials = (first * second).mul_(third)  # [B, 20, N]
+    return points + ((bends.view(len(bends), -1, 3) * _SIZES.to(bends)).mT @ monomials).mT

@@ -1,6 +1,7 @@
 """The choice of a device, launchers' settings that would change results, and processes that stop answering."""
 
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -201,3 +202,24 @@ def test_an_idle_team_stops_the_spinning_only_while_threads_queue_and_changes_no
     environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "OMP_"))}
     printed = subprocess.check_output([sys.executable, "-c", CROWDING], env=environment, cwd=ROOT, text=True)
     assert printed == "True True True\n"
+
+
+FAULTS_OF_A_STEP = """
+import resource, sys
+from common.memory import keep_freed_memory
+if sys.argv[1:]:
+    keep_freed_memory()
+for _ in range(5):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len([bytearray(1 << 20) for _ in range(40)])
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc")
+def test_a_step_reuses_the_memory_of_the_last():
+    plain, kept = (
+        int(subprocess.check_output([sys.executable, "-c", FAULTS_OF_A_STEP, *x], cwd=ROOT)) for x in ([], ["keep"])
+    )
+    assert kept < plain / 10

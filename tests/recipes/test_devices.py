@@ -15,7 +15,7 @@ from benchmarks.deepsdf import trainer
 from common import draws
 from recipes import deepsdf, metasdf, nerf
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.sdf_samples import SampleStore
+from recipes.data.shapes.sdf_samples import SampleStore, _places
 from recipes.data.splits import read_split
 from recipes.models import linear
 from recipes.models.deepsdf import Decoder
@@ -63,8 +63,18 @@ def test_deepsdf_exchanges_the_decoder_and_the_batchs_codes_however_many_shapes_
     assert sent == [4 * (1_843_195 + 4 * 256)] * 2
 
 
-def test_a_product_posed_as_a_convolution_is_the_product(monkeypatch):
+def test_a_device_finds_the_samples_that_numpy_does():
+    starts, counts, shape_ids = torch.tensor([[0, 5], [12, 15]]), torch.tensor([[5, 7], [3, 9]]), torch.tensor([1, 0])
+    tables = starts, counts, shape_ids, torch.tensor([[4, 10, 2], [11, 6, 5]])
+    expected = [[12 + 1, 15 + 1, 12 + 2], [1, 5 + 6, 0]]
+    assert _places(*tables).tolist() == _places(*(x.numpy() for x in tables)).tolist() == expected
+    assert _places(*(x.to("meta") for x in tables)).shape == (2, 3)
+
+
+@pytest.mark.parametrize("as_convolution", [False, True])
+def test_a_large_product_is_the_product(monkeypatch, as_convolution):
     monkeypatch.setattr(linear, "ON_AMD", True)
+    monkeypatch.setattr(linear, "HAS_AVX512", as_convolution)
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(x, generator=generator, requires_grad=True) for x in ((2, 300, 130), (140, 130), (140,))]
     found, expected = (
@@ -77,8 +87,11 @@ def test_a_product_posed_as_a_convolution_is_the_product(monkeypatch):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN")
-def test_that_convolution_reaches_onednn_on_one_thread_too(monkeypatch):
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_it_reaches_onednn_only_with_avx512_and_on_one_thread_too(monkeypatch, has_avx512):
     monkeypatch.setattr(linear, "ON_AMD", True)
+    monkeypatch.setattr(linear, "HAS_AVX512", has_avx512)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         linear.linear(torch.ones(512, 128), torch.ones(128, 128))
-    assert torch.get_num_threads() == 1 and "aten::mkldnn_convolution" in {x.name for x in profile.events()}
+    assert torch.get_num_threads() == 1
+    assert ("aten::mkldnn_convolution" in {x.name for x in profile.events()}) == has_avx512

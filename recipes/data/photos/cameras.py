@@ -145,8 +145,16 @@ class Cameras:
 
     def rays(self, views: Tensor, pixels: Tensor) -> Rays:
         """The rays of [R] pixels, counted row by row, of [R] views."""
-        fx, fy, cx, cy, *coefficients, fisheye = self.lenses[views].T
-        widths, poses = self.widths[views], self.poses[views]
+        return self.turned(views, self.own_directions(views, pixels))
+
+    def turned(self, views: Tensor, own_directions: Tensor) -> Rays:
+        """The rays of [R] views that have [R, 3] directions along their camera's own axes."""
+        poses = self.poses.index_select(0, views)
+        directions = (poses[..., :3] * own_directions[:, None]).sum(dim=2)
+        return Rays(poses[..., 3], directions, self._remainders.index_select(0, views))
+
+    def own_directions(self, views: Tensor, pixels: Tensor) -> Tensor:
+        (fx, fy, cx, cy, *coefficients, fisheye), widths = self.lenses[views].T, self.widths[views]
         x, y = (pixels % widths + self.pixel_center - cx) / fx, (pixels // widths + self.pixel_center - cy) / fy
         if self._distorted:
             x, y = _undistort(x, y, coefficients[:4], coefficients[4:])
@@ -154,8 +162,7 @@ class Cameras:
         if self._fisheye:  # There, (x, y) is as long as the angle from the axis.
             angle = torch.hypot(x, y) * fisheye
             x, y, ahead = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
-        directions = (poses[..., :3] * torch.stack([x, -y, -ahead], dim=1)[:, None]).sum(dim=2)
-        return Rays(poses[..., 3], directions, self._remainders[views])
+        return torch.stack([x, -y, -ahead], dim=1)
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 # Axes: V views, R rays.
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from recipes.data.photos.images import Fitted
 from recipes.data.photos.views import View
 from recipes.models.radiance.rendering import Rays
 
+MAX_SHARED_PIXELS = 1 << 22
+
 
 class Pixels:
     """Pixels are numbered view after view, row by row. Making it reads and checks every image."""
@@ -26,7 +29,9 @@ class Pixels:
         self.views, self.cameras, self.device, self._spec = views, [x.camera for x in fitted], device, spec
         self._cameras = Cameras(self.cameras, spec.pixel_center, device)
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
-        self._ends = torch.tensor(self._starts[1:], device=device)
+        self._firsts, self._ends = (torch.tensor(x, device=device) for x in (self._starts[:-1], self._starts[1:]))
+        sizes = {camera.width * camera.height for camera in self.cameras}
+        self._view_size = sizes.pop() if len(sizes) == 1 else None
         self._rgba = torch.empty(len(self), 4, dtype=torch.uint8, device=device)
         masks = [mask for view in views for mask in (view.mask, view.dynamic_mask) if mask]
         self._counted = torch.empty(len(self), dtype=torch.bool, device=device) if masks else None
@@ -50,10 +55,22 @@ class Pixels:
 
     def __getitem__(self, ids: Tensor) -> tuple[Rays, Tensor, Tensor]:
         """Rays, [R, 4] RGBA in [0, 1], and [R] ones, or zeros where a mask says to ignore the pixel."""
-        views = self.view_of(ids)
-        within = ids - self._ends[views] + self._cameras.widths[views] * self._cameras.heights[views]
-        counted = torch.ones_like(ids) if self._counted is None else self._counted[ids]
-        return self._cameras.rays(views, within), self._rgba[ids] / 255, counted.float()
+        views, rgba = self.view_of(ids), self._rgba.index_select(0, ids) / 255
+        within = ids - self._firsts.index_select(0, views)
+        counted = rgba.new_ones(len(ids)) if self._counted is None else self._counted.index_select(0, ids).float()
+        if (directions := self._shared_directions) is None:
+            return self._cameras.rays(views, within), rgba, counted
+        return self._cameras.turned(views, directions.index_select(0, within)), rgba, counted
+
+    @cached_property
+    def _shared_directions(self) -> Tensor | None:
+        """[H · W, 3] if all views have one lens. Looking a ray up is far quicker than undoing its distortion."""
+        if not self._view_size or self._view_size > MAX_SHARED_PIXELS:
+            return None
+        if len({(camera.width, *camera.lens) for camera in self.cameras}) > 1:
+            return None
+        pixels = torch.arange(self._view_size, device=self.device).split(1 << 16)
+        return torch.cat([self._cameras.own_directions(torch.zeros_like(part), part) for part in pixels])
 
     def on_cpu(self) -> "Pixels":
         return self if self._rgba.is_cpu else Pixels(self.views, self._spec, "cpu")
@@ -62,11 +79,11 @@ class Pixels:
         """[R] numbers of the cells that pixels lie in, if each view is cut into side² of them."""
         views = self.view_of(ids)
         widths, heights = self._cameras.widths[views], self._cameras.heights[views]
-        within = ids - self._ends[views] + widths * heights
+        within = ids - self._firsts[views]
         return (views * side + within // widths * side // heights) * side + within % widths * side // widths
 
     def view_of(self, ids: Tensor) -> Tensor:
-        return torch.searchsorted(self._ends, ids, right=True)
+        return ids // self._view_size if self._view_size else torch.searchsorted(self._ends, ids, right=True)
 
     def reduced(self, index: int, factor: int) -> tuple[Camera, Tensor, Tensor]:
         """A view with blocks of factor² pixels averaged: its camera, [4, H, W] RGBA and [1, H, W] ones or zeros."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from recipes.data.shapes.prepared import Shape
 
 DISK_READERS = 8
 CPU_GB = 2.0
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 class SampleStore:
@@ -34,26 +37,36 @@ class SampleStore:
             return
         groups = [torch.from_numpy(rows) for shape in shapes for rows in read(shape)]
         home = device if gigabytes <= room else torch.device("cpu")
-        self._counts = torch.tensor([len(rows) for rows in groups], device=device).view(len(shapes), -1)
+        self._counts = torch.tensor([len(rows) for rows in groups], device=home).view(len(shapes), -1)
         self._starts = self._counts.flatten().cumsum(0).view_as(self._counts) - self._counts
-        self._rows = torch.empty(int(self._counts.sum()), 4, device=home)
+        # NumPy asks for huge pages, in which a random row is found sooner.
+        self._rows = torch.from_numpy(np.empty((int(self._counts.sum()), 4), np.float32)).to(home)
         for start in reversed(self._starts.flatten().tolist()):  # Unlike `cat`, this never holds them twice.
             self._rows[start:][: len(groups[-1])] = groups[-1]
             groups.pop()
 
     def draw(self, shape_ids: Tensor, keys: Tensor) -> Tensor:
         """[B, N, 4] rows of x, y, z and distance, from each group in turn, chosen by [B, N] random integers."""
-        if self._rows is not None:
-            group = torch.arange(keys.shape[1], device=keys.device) % self._counts.shape[1]  # [N]
-            index = self._starts[shape_ids][:, group] + keys % self._counts[shape_ids][:, group]
-            drawn = self._rows.index_select(0, index.flatten().to(self._rows.device))
-            return drawn.unflatten(0, keys.shape).to(self.device)
-        with ThreadPoolExecutor(DISK_READERS) as readers:
-            rows = list(readers.map(self._draw_from_disk, shape_ids.tolist(), keys.cpu().numpy()))
-        return torch.from_numpy(np.stack(rows)).to(self.device)
+        if self._rows is None:
+            with ThreadPoolExecutor(DISK_READERS) as readers:
+                drawn = np.stack(list(readers.map(self._draw_from_disk, shape_ids.tolist(), keys.cpu().numpy())))
+        elif self._rows.is_cpu:  # For so few numbers, NumPy's calls take a third of the time.
+            tables = (x.cpu().numpy() for x in (self._starts, self._counts, shape_ids, keys))
+            drawn = self._rows.numpy().take(_places(*tables), axis=0)
+        else:
+            return self._rows[_places(self._starts, self._counts, shape_ids, keys)]
+        return torch.from_numpy(drawn).to(self.device)
 
     def _draw_from_disk(self, shape_id: int, keys: np.ndarray) -> np.ndarray:
         drawn, groups = np.empty((len(keys), 4), np.float32), self.read(self.shapes[shape_id])
         for index, rows in enumerate(groups):
             drawn[index :: len(groups)] = rows[keys[index :: len(groups)] % len(rows)]
         return drawn
+
+
+def _places(starts: Array, counts: Array, shape_ids: Array, keys: Array) -> Array:
+    """[B, N] rows of the store, given where each group of each shape starts and how many rows it has."""
+    places, starts, counts, num_groups = keys + 0, starts[shape_ids], counts[shape_ids], counts.shape[1]
+    for group in range(num_groups):
+        places[:, group::num_groups] = keys[:, group::num_groups] % counts[:, group, None] + starts[:, group, None]
+    return places

@@ -302,6 +302,16 @@ def test_the_box_of_an_object_holds_it_closely_and_a_room_is_left_open():
     assert not find_scene(pixels_of("scene"), None).is_object
 
 
+@pytest.mark.parametrize("second", [{}, {"fl_x": 12}, {"k1": -0.05}, {"cx": 5}])
+def test_a_batch_has_the_rays_of_its_cameras_whether_or_not_they_share_a_lens(second):
+    turned = [[0, 0, 1, 4], [0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1]]
+    write_capture([{}, {"transform_matrix": turned} | second], {"fl_x": 10, "w": 12, "h": 8, "k1": 0.1})
+    pixels, ids = pixels_of("data", pixel_center=0.5), torch.from_numpy(np.random.default_rng(0).permutation(192))
+    for part in ("origins", "directions"):
+        expected = torch.cat([getattr(camera.rays(), part) for camera in pixels.cameras])
+        torch.testing.assert_close(getattr(pixels[ids][0], part), expected[ids])
+
+
 def test_one_views_batch_stays_in_its_middle_without_repeats():
     ids = pixels_of(write_capture([{}] * 3)).from_one_view(24, 0.5, "any")
     assert sorted((ids % 96).tolist()) == [12 * row + column for row in range(2, 6) for column in range(3, 9)]
