@@ -44,15 +44,14 @@ from common.schedules import Schedule
 from common.spec import Interval, Settings
 from common.state import TrainState
 from recipes import SPECS
-from recipes.data.clouds import GEOMETRY_SUFFIXES
-from recipes.data.listing import list_inputs
+from recipes.commands.fits import fit_each, predict_without_prior, shape_inputs
+from recipes.commands.meshes import evaluate_as_deepsdf
 from recipes.data.meshes import RADIUS, Frame
 from recipes.data.shapes.codes import GenerateSpec, generated, trained
 from recipes.data.shapes.collection import ShapeSet, ShapeSpec, example_file, require_same_shapes, shapes_of_codes
 from recipes.data.shapes.observations import Observations, observe
-from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan, require_scan
+from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import FIT_CLASSES, Fit
@@ -427,7 +426,7 @@ def reconstruct(spec: Spec, model: ShapeSpace, prior: ShapePrior, seen: Scan | O
 
 def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     """A mesh for each input at its own position and scale, and those that `generate` and `blend` ask for."""
-    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
+    spec, inputs = run.spec, shape_inputs(run)
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
     prior, names = prior_of(spec, model), list(map(str, inputs))
@@ -443,11 +442,7 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     }
     files = FitFiles(meshes, spec, "Is it like the training shapes? If not, try --spec single.")
 
-    fitting = Results[Fit](run, "Fitting", names, model, inputs, FIT_CLASSES)
-    seen = {name: read_input(spec, Path(name)) for name in fitting.to_do}
-    for name in fitting.remaining():
-        fitting[name] = files.write_mesh(name, *reconstruct(spec, model, prior, seen.pop(name)))
-    fits = fitting.gather()
+    fits = fit_each(run, model, inputs, partial(read_input, spec), partial(reconstruct, spec, model, prior), files)
     known |= {name: fits[first].towards(fits[second], share) for name, (first, second, share) in blends.items()}
 
     sources = [*inputs, spec.generate.codes] if spec.generate.codes else inputs
@@ -457,33 +452,6 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
         mesh = mesh_of(spec, model, code, spec.resolution)
         meshing[name] = files.write_mesh(name, mesh, Fit(frame, code).rate_code(prior))
     files.finish(fits | meshing.gather())
-
-
-def predict_without_prior(run: Run[Spec]) -> None:
-    """A mesh for each input, from its own points alone."""
-    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
-    if run.args.command != "predict" or not inputs:
-        raise UserError("With prior: false there is no model. Run predict with --input and one or more clouds.")
-    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    files = FitFiles(meshes, spec, "A sparse or partial scan needs a model trained on shapes like it.")
-    fitting = Results[Fit](run, "Fitting", list(map(str, inputs)), None, inputs, FIT_CLASSES)
-    scans = {name: require_scan(Path(name), spec.scan, spec.viewpoint) for name in fitting.to_do}
-    for name in fitting.remaining():
-        mesh, noise = surface_of(scan := scans.pop(name), None, spec.resolution)
-        fitting[name] = files.write_mesh(name, mesh, Fit(scan.frame).measure(scan, mesh, noise, whole=True))
-    files.finish(fitting.gather())
-
-
-def evaluate_others(run: Run[Spec]) -> None:
-    """Score another method's meshes of the held-out shapes."""
-    spec, split = run.spec, ShapeSet(run.spec, run.folder, past=run.past()).scoring_split()
-    files, results = match_meshes(run.args.input, split.held_out), {}
-    pictured = seeded_share(list(files), NUM_PICTURES, spec.split_seed)
-    for shape in run.share(split.held_out):
-        mesh = read_others(files[shape.name], shape, Frame() if spec.normalized else shape.frame() or Frame())
-        results[shape.name] = ShapeScores.of(mesh, shape, spec.f_score_distance, [], shape.name in pictured)
-    results, captions = run.gather(results), {name: str(file) for name, file in files.items()}
-    run.finish(0, summarize(list(results.values())), worst_first(results), pictures_of(results, captions))
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> ShapeSpace:
@@ -505,7 +473,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if not spec.prior:
                 return predict_without_prior(run)
             if args.command == "evaluate" and args.input:
-                return evaluate_others(run)
+                split = ShapeSet(spec, run.folder, past=run.past()).scoring_split()
+                return evaluate_as_deepsdf(run, split.held_out, NUM_PICTURES)
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":

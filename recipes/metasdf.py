@@ -42,18 +42,17 @@ from common.schedules import Schedule
 from common.spec import Interval, Location
 from common.state import TrainState
 from recipes import SPECS
-from recipes.data.clouds import GEOMETRY_SUFFIXES
-from recipes.data.listing import list_inputs
+from recipes.commands.fits import fit_each, shape_inputs
+from recipes.commands.meshes import evaluate_as_metasdf
 from recipes.data.meshes import Frame
 from recipes.data.shapes.alignment import Alignment
 from recipes.data.shapes.collection import example_file
 from recipes.data.shapes.contexts import context_of, read_context
-from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan
 from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
 from recipes.data.splits import seeded_share
-from recipes.evaluation.fits import FIT_CLASSES, Fit
+from recipes.evaluation.fits import Fit
 from recipes.evaluation.surfaces import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
 from recipes.models.ifnet import EncoderSpec
@@ -385,31 +384,14 @@ def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape], hel
 
 def predict(run: Run[Spec], model: MetaSDF) -> None:
     """A mesh for each input, at its own position and scale."""
-    spec, inputs = run.spec, list(dict.fromkeys(list_inputs(run.args.input, GEOMETRY_SUFFIXES)))
+    spec, inputs = run.spec, shape_inputs(run)
     if not inputs:
         raise UserError("predict needs --input with one or more point clouds or meshes.")
     meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
     files = FitFiles(meshes, spec, "Does it show a whole shape, turned like the training shapes?")
     alignment = Alignment.find([run.folder / "prepared", spec.data]) if spec.align else None
-    work = Results[Fit](run, "Meshing", list(map(str, inputs)), model, inputs, FIT_CLASSES)
-    seen = {name: read_input(spec, Path(name)) for name in work.to_do}
-    for name in work.remaining():
-        work[name] = files.write_mesh(name, *fit(spec, model, seen.pop(name), alignment))
-    files.finish(work.gather())
-
-
-def evaluate_others(run: Run[Spec]) -> None:
-    """Score another method's meshes of the held-out shapes."""
-    spec, shapes = run.spec, load_parts(run.spec, run.folder, run.past(), training=False).test
-    files, results = match_meshes(run.args.input, shapes), {}
-    pictured = seeded_share(list(files), NUM_PICTURES, spec.split_seed)
-    for shape in run.share(shapes):
-        mesh = read_others(files[shape.name], shape, Frame() if spec.normalized else shape.frame() or Frame())
-        (scores,) = occupancy_scores(shape, solid := shape.solid(), [mesh], spec.f_score_distance)
-        results[shape.name] = scores, panels_beside(solid, mesh) if shape.name in pictured else []
-    results = dict(sorted(run.gather(results).items(), key=lambda item: -item[1][0]["chamfer_l1"]))
-    items = {name: scores for name, (scores, _) in results.items()}
-    run.finish(0, means(items.values()), items, {str(files[name]): x for name, (_, x) in results.items() if x})
+    fit_one = partial(fit, spec, model, alignment=alignment)
+    files.finish(fit_each(run, model, inputs, partial(read_input, spec), fit_one, files))
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
@@ -430,7 +412,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), read_original) as run:
             if args.command == "evaluate" and args.input:
-                return evaluate_others(run)
+                return evaluate_as_metasdf(run, load_parts(spec, run.folder, run.past(), False).test, NUM_PICTURES)
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":
