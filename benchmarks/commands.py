@@ -88,26 +88,26 @@ class Bench:
 def meshes(bench: Bench) -> Iterator[Row]:
     folder = bench.folder
     line = "deepsdf prepare --spec fast --set data=meshes-{n} --run prepare-{n}"
-    yield bench.row("`deepsdf prepare`, {n} meshes", 3, line, lambda n: write_toy_shapes(folder / f"meshes-{n}", n))
+    yield bench.row("`deepsdf prepare`, {n} meshes", 10, line, lambda n: write_toy_shapes(folder / f"meshes-{n}", n))
 
 
 def shapes(bench: Bench) -> Iterator[Row]:
     folder = bench.folder
     with toy_shapes(8) as few:
-        for count in (3000, 30_000):
+        for count in (30_000, 300_000):
             points, _ = trimesh.sample.sample_surface(trimesh.load_mesh(few[-1].mesh), count, seed=0)
             np.save(folder / f"scan-{count}.npy", points)
         linked_shapes(few[:4], folder / "trained", 4)
-        linked_shapes(few[4:], folder / "unseen", 10)
+        linked_shapes(few[4:], folder / "unseen", 20)
         for recipe, steps in (("deepsdf", 300), ("metasdf", 100)):  # Enough for a surface, on which the time depends.
             bench.do(f"{recipe} --spec fast --set data=trained --set test_share=0 --set steps={steps} --run {recipe}")
             line = f"{recipe} evaluate --resume {recipe} --set data=unseen --run {recipe}-scored-{{n}}"
             line += " --set test_split=split-{n}.json"
-            yield bench.row(f"`{recipe} evaluate`, {{n}} shapes", 1, line, partial(_write_split, folder))
+            yield bench.row(f"`{recipe} evaluate`, {{n}} shapes", 2, line, partial(_write_split, folder))
             line = f"{recipe} predict --resume {recipe} --input scan-{{n}}.npy --run {recipe}-fitted-{{n}}"
-            yield bench.row(f"`{recipe} predict`, a scan of {{n}} points", 3000, line)
+            yield bench.row(f"`{recipe} predict`, a scan of {{n}} points", 30_000, line)
     line = "deepsdf predict --spec single --input scan-{n}.npy --run single-{n}"
-    yield bench.row("`deepsdf predict --spec single`, {n} points", 3000, line)
+    yield bench.row("`deepsdf predict --spec single`, {n} points", 30_000, line)
 
 
 def _write_split(folder: Path, count: int) -> None:
@@ -130,9 +130,9 @@ def poses(bench: Bench) -> Iterator[Row]:
 
     if find_spec("pycolmap"):
         line = "nerf prepare --spec fast --set data=photos-{n} --run posed-{n}"
-        yield bench.row("`nerf prepare`, {n} bare photos of 320×240", 4, line, photograph)
+        yield bench.row("`nerf prepare`, {n} bare photos of 320×240", 15, line, photograph)
         line = "nerf prepare --spec fast --set data={n}.mp4 --set prepared_frames=8 --run filmed-{n}"
-        yield bench.row("`nerf prepare`, 8 of a video's {n} frames of 320×240", 150, line, film)
+        yield bench.row("`nerf prepare`, 8 of a video's {n} frames of 320×240", 300, line, film)
 
 
 def scenes(bench: Bench) -> Iterator[Row]:
@@ -149,39 +149,39 @@ def scenes(bench: Bench) -> Iterator[Row]:
     bench.do("nerf --spec fast --set data=scene --set steps=150 --set grid.growth_steps=100 --run grid")
     line = "nerf evaluate --resume grid --set data=views-{n} --set holdout_every=2 --run scored-{n}"
     yield bench.row(
-        "`nerf evaluate`, grid, half of {n} views of 200×200", 4, line, partial(repeated_views, folder / "scene")
+        "`nerf evaluate`, grid, half of {n} views of 200×200", 16, line, partial(repeated_views, folder / "scene")
     )
     line = "nerf predict --resume grid --set video_frames={n} --output {n}-frames.mp4 --run flown-{n}"
-    yield bench.row("`nerf predict`, grid, a video of {n} frames", 4, line)
+    yield bench.row("`nerf predict`, grid, a video of {n} frames", 24, line)
 
     splats = "--spec splats --set data=scene --resume {n}.splat.ply --run splats-{n}"
     line = f"nerf predict {splats} --output {{n}}-again.splat.ply"
-    yield bench.row("`nerf predict`, {n} splats from and to PLY", 50_000, line, scatter)
-    bench.do(f"nerf evaluate {splats.format(n=50_000)}")  # Compiles the rasteriser.
+    yield bench.row("`nerf predict`, {n} splats from and to PLY", 100_000, line, scatter)
+    bench.do(f"nerf evaluate {splats.format(n=100_000)}")  # Compiles the rasteriser.
     line = f"nerf predict {splats} --set resolution=64 --output {{n}}.glb"
-    yield bench.row("`nerf predict`, {n} splats to a GLB of 64³", 50_000, line)
+    yield bench.row("`nerf predict`, {n} splats to a GLB of 64³", 100_000, line)
     if find_spec("viser"):
-        yield bench.row("`nerf view`, until {n} splats are served", 50_000, f"nerf view {splats} --port 0")
+        yield bench.row("`nerf view`, until {n} splats are served", 100_000, f"nerf view {splats} --port 0")
 
 
 def flows(bench: Bench) -> Iterator[Row]:
     def scan(count: int) -> None:
-        pair = toy_street(0, beams=64, columns=3600, length=40.0, ground=True)
+        pair = toy_street(0, beams=64, columns=count // 40, length=40.0, ground=True)
         for name, cloud in (("a", pair.source), ("b", pair.target)):
             np.save(bench.folder / f"{name}-{count}.npy", np.random.default_rng(0).permutation(cloud)[:count])
 
     bench.do("sceneflow --spec fast --set generated_pairs=4 --set steps=2 --run flow")
     line = "sceneflow evaluate --resume flow --set data=pairs-{n} --set val_share=0.5 --run flow-scored-{n}"
     yield bench.row(
-        "`sceneflow evaluate`, half of {n} pairs", 8, line, lambda n: write_toy_streets(bench.folder / f"pairs-{n}", n)
+        "`sceneflow evaluate`, half of {n} pairs", 16, line, lambda n: write_toy_streets(bench.folder / f"pairs-{n}", n)
     )
     line = "sceneflow predict --spec label_free --input a-{n}.npy b-{n}.npy --run solved-{n}"
-    yield bench.row("`sceneflow predict --spec label_free`, {n} points", 10_000, line, scan)
+    yield bench.row("`sceneflow predict --spec label_free`, {n} points", 100_000, line, scan)
 
 
 def experiments(bench: Bench) -> Iterator[Row]:
     starter = "starter --spec demo --set steps=2"
-    yield bench.row("`--sweep`, {n} runs of two steps", 1, f"{starter} --sweep seed={{numbers}} --run sweep-{{n}}")
+    yield bench.row("`--sweep`, {n} runs of two steps", 3, f"{starter} --sweep seed={{numbers}} --run sweep-{{n}}")
 
     def train_many(count: int) -> None:
         bench.do(
