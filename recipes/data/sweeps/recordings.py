@@ -9,7 +9,8 @@ from statistics import median_low
 from common.console import log
 from common.errors import some
 
-BINARY_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+BINARY_SUFFIXES = (".bin", ".feather", ".npz", ".ply", ".npy")
+"""Of several files with one stem, the first of these is the sweep. An NPY may well be its flow or its labels."""
 EXTRAS = ("voxels", "labels", "map", "calibration")
 """Folders of a drive that hold no sweeps."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -22,18 +23,21 @@ STAMPED = re.compile(r"(.+__lidar\w*__|host-.+_lidar\d+_)(\d+)", re.IGNORECASE)
 
 def sweeps_among(files: list[Path]) -> list[Path]:
     """The clouds of a data folder, less the tables, maps and copies in other formats that lie beside its sweeps."""
+    flows = {x.with_name(f"{x.name[: -len(SCENE_SUFFIX)]}.npy") for x in files if x.name.lower().endswith(SCENE_SUFFIX)}
     files = _within_drives([file for file in files if not file.name.lower().endswith(SCENE_SUFFIX)])
+    stems = Counter(file.with_suffix("") for file in files)
+    files = [file for file in files if file not in flows or stems[file.with_suffix("")] == 1]
     others = any(file.suffix.lower() not in TABLE_SUFFIXES for file in files)
     clouds = [x for x in files if not others or x.suffix.lower() not in TABLE_SUFFIXES or _bare(x) in ("pc1", "pc2")]
     numbered = Counter(file.parent for file in clouds if _has_number(file))
-    binary = {(file.parent, _bare(file)) for file in clouds if file.suffix.lower() in BINARY_SUFFIXES}
+    binary = {(x.parent, _bare(x)): y for y in reversed(BINARY_SUFFIXES) for x in clouds if x.suffix.lower() == y}
     kinds = {(file.parent, file.suffix.lower()) for file in clouds if _has_number(file)}
     kept: dict[object, Path] = {}
     for file in clouds:
         name, suffix = (file.parent, _bare(file)), file.suffix.lower()
         is_stray = numbered[file.parent] > 1 and not _has_number(file)
         if suffix in BINARY_SUFFIXES:
-            if not is_stray or (file.parent, suffix) in kinds:
+            if suffix == binary[name] and (not is_stray or (file.parent, suffix) in kinds):
                 kept[file] = file
         elif not is_stray and name not in binary:
             kept.setdefault(name, file)

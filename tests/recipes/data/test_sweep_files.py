@@ -86,6 +86,15 @@ def test_labels_and_copies_beside_sweeps_are_no_sweeps():
     assert paired(["0.bin", "1.bin", "0.pcd", "1.pcd", "poses.npy", "labels/0.txt", "labels/1.txt"]) == [(0, 1)]
 
 
+@pytest.mark.parametrize(("sweep", "other"), [("bin", "npy"), ("bin", "ply"), ("ply", "npy")])
+def test_a_sweep_is_not_paired_with_its_own_copy(sweep, other):
+    assert paired([f"{k}.{suffix}" for suffix in (sweep, other) for k in range(3)]) == [(0, 1), (1, 2)]
+
+
+def test_another_runs_flows_beside_the_sweeps_are_no_sweeps():
+    assert paired(["0.pcd", "1.pcd", "2.pcd", "0.npy", "1.npy", "0.scene.npz", "1.scene.npz"]) == [(0, 1), (1, 2)]
+
+
 @pytest.mark.parametrize(
     "names",
     [
