@@ -22,7 +22,7 @@ from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
-from recipes.data.sweeps.recordings import successive, sweeps_among
+from recipes.data.sweeps.recordings import in_time_order, successive, sweeps_among
 from recipes.data.sweeps.simulated import write_simulated
 from recipes.data.sweeps.toy_streets import write_toy_streets
 
@@ -178,8 +178,8 @@ def pairs_among(files: list[Path], root: Path) -> list[Entry]:
     files = sweeps_among(files) if len(files) > 1 else files
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
     entries = []
-    for folder, group in groupby(sorted(files, key=lambda x: (x.parent, natural_order(x))), key=lambda x: x.parent):
-        members = list(group)
+    for folder, group in groupby(sorted(files, key=lambda x: x.parent), key=lambda x: x.parent):
+        members = in_time_order(group)
         named = {file.stem.lower(): file for file in members}
         if {"pc1", "pc2"} & named.keys():
             clouds = tuple(named.get(name, folder / f"{name}.npy") for name in ("pc1", "pc2"))

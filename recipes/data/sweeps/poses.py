@@ -12,10 +12,10 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, natural_order
+from common.files import any_case
 from recipes.data.clouds import feather_columns
 from recipes.data.sweeps.pairs import Pair, read_pair
-from recipes.data.sweeps.recordings import drive_of
+from recipes.data.sweeps.recordings import drive_of, in_time_order
 from recipes.models.flow.motions import require_rigid
 from recipes.models.flow.odometry import contradictions
 
@@ -183,7 +183,7 @@ def _by_order(file: Path, poses: np.ndarray, sweeps: list[Path]) -> np.ndarray:
     """A pose for each sweep of the folder in turn; or else at each sweep's number; or else for each that is given."""
     suffix = sweeps[0].suffix.lower()
     beside = (x for x in sweeps[0].parent.iterdir() if x.suffix.lower() == suffix and x.name[0] != ".")
-    places = {x.name: k for k, x in enumerate(sorted((x for x in beside if not x.samefile(file)), key=natural_order))}
+    places = {x.name: k for k, x in enumerate(in_time_order(x for x in beside if not x.samefile(file)))}
     if len(places) == len(poses) and all(x.name in places for x in sweeps):
         return poses[[places[x.name] for x in sweeps]]
     if all(x.stem.isdecimal() and int(x.stem) < len(poses) for x in sweeps):

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import median_low
 
 from common.console import log
 from common.errors import some
+from common.files import natural_order
 
 BINARY_SUFFIXES = (".bin", ".feather", ".npz", ".ply", ".npy")
 """Of several files with one stem, the first of these is the sweep. An NPY may well be its flow or its labels."""
@@ -19,6 +21,7 @@ SCENE_SUFFIX = ".scene.npz"
 """What `predict` writes beside a flow."""
 STAMPED = re.compile(r"(.+__lidar\w*__|host-.+_lidar\d+_)(\d+)", re.IGNORECASE)
 """How nuScenes and Lyft name a sweep: its log or vehicle, its sensor, and its time."""
+FRACTION = re.compile(r"(?<=\d\.)\d+(?=\D*$)")
 
 
 def sweeps_among(files: list[Path]) -> list[Path]:
@@ -61,6 +64,20 @@ def _within_drives(files: list[Path]) -> list[Path]:
         x for x in folders if drive_of(x) == x and (x in drives or (x.parent in drives and x.name.lower() in EXTRAS))
     }
     return [x for x in files if x.parent not in others or (x.parent in drives and _has_number(x))]
+
+
+def in_time_order(files: Iterable[Path]) -> list[Path]:
+    """By folder, and then by number. Names may be times in seconds, where 7.15 comes before 7.2."""
+    files = list(files)
+    fractions = [match[0] for file in files if (match := FRACTION.search(file.stem))]
+    width = max(map(len, fractions), default=0)
+    # After the point may also come a count, such as ROS's nanoseconds. Decimals of varying length never end in a zero.
+    is_count = any(x[1:].endswith("0") for x in fractions) or (width == 9 and not any(x[0] == "0" for x in fractions))
+
+    def padded(file: Path) -> Path:
+        return file if is_count else Path(FRACTION.sub(lambda x: x[0].ljust(width, "0"), file.stem) + file.suffix)
+
+    return sorted(files, key=lambda file: (file.parent, natural_order(padded(file))))
 
 
 def successive(sweeps: list[Path]) -> list[tuple[Path, Path]]:

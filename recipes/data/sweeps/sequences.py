@@ -8,13 +8,13 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, is_own, natural_order, protect
+from common.files import any_case, is_own, protect
 from recipes.data.listing import list_inputs
 from recipes.data.sweeps.collection import PairSpec, as_specified, require_near
 from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
 from recipes.data.sweeps.poses import MAX_ERROR, ego_motions, require_fitting_poses
-from recipes.data.sweeps.recordings import within_logs
+from recipes.data.sweeps.recordings import in_time_order, within_logs
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.motions import in_other_axes
 from recipes.models.flow.scene import Scene
@@ -97,7 +97,7 @@ class Sweeps:
 def _pairs_of(paths: list[Path]) -> list[tuple[Path, ...]]:
     if archives := [path for path in paths if is_archive_of_a_pair(path)]:
         return [(path,) for path in archives] if len(archives) == len(paths) else []
-    if paths == sorted(paths) != sorted(paths, key=lambda x: (x.parent, natural_order(x))):
+    if paths == sorted(paths) != in_time_order(paths):
         log.warning("The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?")
     pairs: list[tuple[Path, ...]] = list(within_logs(paths))
     if len(pairs) < len(paths) - 1:

@@ -116,6 +116,19 @@ def test_other_names_are_one_recording(stems):
     assert paired([f"{stem}.bin" for stem in stems]) == [(0, 1), (1, 2), (2, 3)]
 
 
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["1317384506.15", "1317384506.2", "1317384506.25", "1317384507.0"],
+        ["scan_7.05s", "scan_7.1s", "scan_7.15s", "scan_7.2s"],
+        ["1.8", "1.9", "1.10", "1.11"],
+        ["1317384506.951234567", "1317384507.51234567", "1317384507.151234567", "1317384507.251234567"],
+    ],
+)
+def test_what_follows_a_point_is_read_as_decimals_or_as_a_count(stems):
+    assert paired([f"{stem}.bin" for stem in stems]) == [(0, 1), (1, 2), (2, 3)]
+
+
 def test_predict_does_not_cross_logs(caplog):
     content = np.pad(CLOUD, ((0, 0), (0, 2))).astype("<f4").tobytes()
     paths = [saved(f"{log}__LIDAR_TOP__{k}.pcd.bin", content) for log in LOGS for k in range(2)]
