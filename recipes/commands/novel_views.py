@@ -58,7 +58,8 @@ class Studio:
     ) -> Iterator[Shot]:
         """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
         named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
-        work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model)
+        files = list_inputs(self.run.args.input, (".json",))  # A camera may be turned, or resized, after a stop.
+        work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model, files)
         for name in work.remaining():
             shot = self.render(named[name], center)
             work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)

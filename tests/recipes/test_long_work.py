@@ -86,6 +86,16 @@ def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatc
     assert len(calls) == 4
 
 
+def test_a_stopped_film_takes_over_no_frame_of_a_camera_that_was_turned_since(tiny_spec, monkeypatch):
+    call(nerf, *tiny_spec(nerf), "--run", "run", steps=1)
+    calls, command = counted(monkeypatch, nerf, fails_at=2), ("predict", "--run", "run", "--input", "path.json")
+    for axes in ([1, 1, 1, 1], [-1, -1, 1, 1]):
+        frames = [{"file_path": name, "transform_matrix": np.diag(axes).tolist()} for name in "ab"]
+        Path("path.json").write_text(json.dumps({"camera_angle_x": 1, "w": 8, "h": 8, "frames": frames}))
+        call(nerf, *command, "--output", "tour.mp4")
+    assert len(calls) == 4
+
+
 def test_a_stopped_evaluation_continues_to_the_same_scores(tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1, test_share=0.17)
     expected, calls = results("run"), counted(monkeypatch, deepsdf, fails_at=2)
