@@ -35,6 +35,9 @@ from recipes.outputs.splats import for_browser, names_splats, write_splats
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
 
+UNWRITTEN_SUFFIXES = (".mov", ".mkv", ".webm", ".avi", ".gif", ".png", ".jpg", ".jpeg", ".splat", ".ksplat", ".spz")
+"""An `--output` with one of these is meant as a file, and would become a folder."""
+
 
 @dataclass
 class Studio:
@@ -46,6 +49,11 @@ class Studio:
     """For a camera, and a pixel centre if it is not to be the spec's."""
 
     def predict(self, output: Path) -> None:
+        if output.suffix.lower() in UNWRITTEN_SUFFIXES and not output.is_dir():
+            raise UserError(
+                f"--output {output}: predict writes no such file. Name an .mp4 for a video, a .splat.ply for splats, "
+                "or a folder for images."
+            )
         if self.run.args.input:
             self.write_views(output)
         elif names_splats(output):
