@@ -35,6 +35,9 @@ from recipes.outputs.splats import for_browser, names_splats, write_splats
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
 
+UNWRITTEN_SUFFIXES = (".mov", ".mkv", ".webm", ".avi", ".gif", ".png", ".jpg", ".jpeg", ".splat", ".ksplat", ".spz")
+"""An `--output` with one of these is meant as a file, and would become a folder."""
+
 
 @dataclass
 class Studio:
@@ -46,6 +49,11 @@ class Studio:
     """For a camera, and a pixel centre if it is not to be the spec's."""
 
     def predict(self, output: Path) -> None:
+        if output.suffix.lower() in UNWRITTEN_SUFFIXES and not output.is_dir():
+            raise UserError(
+                f"--output {output}: predict writes no such file. Name an .mp4 for a video, a .splat.ply for splats, "
+                "or a folder for images."
+            )
         if self.run.args.input:
             self.write_views(output)
         elif names_splats(output):
@@ -58,7 +66,8 @@ class Studio:
     ) -> Iterator[Shot]:
         """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
         named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
-        work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model)
+        files = list_inputs(self.run.args.input, (".json",))  # A camera may be turned, or resized, after a stop.
+        work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model, files)
         for name in work.remaining():
             shot = self.render(named[name], center)
             work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)

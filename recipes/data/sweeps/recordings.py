@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import median_low
 
 from common.console import log
 from common.errors import some
+from common.files import natural_order
 
-BINARY_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather")
+BINARY_SUFFIXES = (".bin", ".feather", ".npz", ".ply", ".npy")
+"""Of several files with one stem, the first of these is the sweep. An NPY may well be its flow or its labels."""
 EXTRAS = ("voxels", "labels", "map", "calibration")
 """Folders of a drive that hold no sweeps."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -18,22 +21,26 @@ SCENE_SUFFIX = ".scene.npz"
 """What `predict` writes beside a flow."""
 STAMPED = re.compile(r"(.+__lidar\w*__|host-.+_lidar\d+_)(\d+)", re.IGNORECASE)
 """How nuScenes and Lyft name a sweep: its log or vehicle, its sensor, and its time."""
+FRACTION = re.compile(r"(?<=\d\.)\d+(?=\D*$)")
 
 
 def sweeps_among(files: list[Path]) -> list[Path]:
     """The clouds of a data folder, less the tables, maps and copies in other formats that lie beside its sweeps."""
+    flows = {x.with_name(f"{x.name[: -len(SCENE_SUFFIX)]}.npy") for x in files if x.name.lower().endswith(SCENE_SUFFIX)}
     files = _within_drives([file for file in files if not file.name.lower().endswith(SCENE_SUFFIX)])
+    stems = Counter(file.with_suffix("") for file in files)
+    files = [file for file in files if file not in flows or stems[file.with_suffix("")] == 1]
     others = any(file.suffix.lower() not in TABLE_SUFFIXES for file in files)
     clouds = [x for x in files if not others or x.suffix.lower() not in TABLE_SUFFIXES or _bare(x) in ("pc1", "pc2")]
     numbered = Counter(file.parent for file in clouds if _has_number(file))
-    binary = {(file.parent, _bare(file)) for file in clouds if file.suffix.lower() in BINARY_SUFFIXES}
+    binary = {(x.parent, _bare(x)): y for y in reversed(BINARY_SUFFIXES) for x in clouds if x.suffix.lower() == y}
     kinds = {(file.parent, file.suffix.lower()) for file in clouds if _has_number(file)}
     kept: dict[object, Path] = {}
     for file in clouds:
         name, suffix = (file.parent, _bare(file)), file.suffix.lower()
         is_stray = numbered[file.parent] > 1 and not _has_number(file)
         if suffix in BINARY_SUFFIXES:
-            if not is_stray or (file.parent, suffix) in kinds:
+            if suffix == binary[name] and (not is_stray or (file.parent, suffix) in kinds):
                 kept[file] = file
         elif not is_stray and name not in binary:
             kept.setdefault(name, file)
@@ -57,6 +64,20 @@ def _within_drives(files: list[Path]) -> list[Path]:
         x for x in folders if drive_of(x) == x and (x in drives or (x.parent in drives and x.name.lower() in EXTRAS))
     }
     return [x for x in files if x.parent not in others or (x.parent in drives and _has_number(x))]
+
+
+def in_time_order(files: Iterable[Path]) -> list[Path]:
+    """By folder, and then by number. Names may be times in seconds, where 7.15 comes before 7.2."""
+    files = list(files)
+    fractions = [match[0] for file in files if (match := FRACTION.search(file.stem))]
+    width = max(map(len, fractions), default=0)
+    # After the point may also come a count, such as ROS's nanoseconds. Decimals of varying length never end in a zero.
+    is_count = any(x[1:].endswith("0") for x in fractions) or (width == 9 and not any(x[0] == "0" for x in fractions))
+
+    def padded(file: Path) -> Path:
+        return file if is_count else Path(FRACTION.sub(lambda x: x[0].ljust(width, "0"), file.stem) + file.suffix)
+
+    return sorted(files, key=lambda file: (file.parent, natural_order(padded(file))))
 
 
 def successive(sweeps: list[Path]) -> list[tuple[Path, Path]]:

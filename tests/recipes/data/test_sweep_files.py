@@ -86,6 +86,15 @@ def test_labels_and_copies_beside_sweeps_are_no_sweeps():
     assert paired(["0.bin", "1.bin", "0.pcd", "1.pcd", "poses.npy", "labels/0.txt", "labels/1.txt"]) == [(0, 1)]
 
 
+@pytest.mark.parametrize(("sweep", "other"), [("bin", "npy"), ("bin", "ply"), ("ply", "npy")])
+def test_a_sweep_is_not_paired_with_its_own_copy(sweep, other):
+    assert paired([f"{k}.{suffix}" for suffix in (sweep, other) for k in range(3)]) == [(0, 1), (1, 2)]
+
+
+def test_another_runs_flows_beside_the_sweeps_are_no_sweeps():
+    assert paired(["0.pcd", "1.pcd", "2.pcd", "0.npy", "1.npy", "0.scene.npz", "1.scene.npz"]) == [(0, 1), (1, 2)]
+
+
 @pytest.mark.parametrize(
     "names",
     [
@@ -104,6 +113,19 @@ def test_no_pair_spans_two_recordings(names):
     "stems", [[*"abcd"], ["t9.8", "t9.9", "t10.0", "t10.1"], ["1-0-58", "1-0-59", "1-1-0", "1-1-1"]]
 )
 def test_other_names_are_one_recording(stems):
+    assert paired([f"{stem}.bin" for stem in stems]) == [(0, 1), (1, 2), (2, 3)]
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["1317384506.15", "1317384506.2", "1317384506.25", "1317384507.0"],
+        ["scan_7.05s", "scan_7.1s", "scan_7.15s", "scan_7.2s"],
+        ["1.8", "1.9", "1.10", "1.11"],
+        ["1317384506.951234567", "1317384507.51234567", "1317384507.151234567", "1317384507.251234567"],
+    ],
+)
+def test_what_follows_a_point_is_read_as_decimals_or_as_a_count(stems):
     assert paired([f"{stem}.bin" for stem in stems]) == [(0, 1), (1, 2), (2, 3)]
 
 
