@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--captures", type=Path, nargs="+", default=[], help="for the curves of splats")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
-    parser.add_argument("--shapes", type=Path, metavar="RUN", help="a deepsdf run, whose held-out meshes are scanned")
+    parser.add_argument("--shapes", type=Path, metavar="RUN", help="a shape recipe's run, to scan its held-out meshes")
     args = parser.parse_args()
     groups: dict[str, Callable[[], Iterator[Row]]] = {
         "deepsdf": partial(deepsdf.rows, args.mesh),

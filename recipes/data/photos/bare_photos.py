@@ -57,7 +57,7 @@ def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int, i
             "to use them, start another --run."
         )
     capture = transforms.read_transforms(poses, 1, root=folder, only=unchanged)
-    return replace(capture, unplaced=sorted(unchanged - placed))
+    return replace(capture, unplaced=sorted(unchanged - placed), poses_are_found=True)
 
 
 def on_the_main_process(work: Callable[[], None]) -> None:

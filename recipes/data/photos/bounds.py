@@ -59,6 +59,11 @@ def choose_scene(
         pixels = pixels or Pixels(capture.train, spec, "cpu")
         scene = find_scene(pixels, learnt or capture.bounds)
         scene = replace(scene, origin=origin) if state else scene
+        if state and capture.poses_are_found:
+            log.warning(
+                f"{spec.data} has no cameras, and those found for it are in a frame of their own. Weights from another "
+                "tool will not fit them. Set `data` to the capture, with its cameras, that they were trained on."
+            )
     scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
     if not 0 < scene.near < scene.far:
         raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")

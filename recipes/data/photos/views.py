@@ -55,6 +55,8 @@ class Capture:
     points: Points | None = None
     unplaced: list[str] = field(default_factory=list)
     """The photos for which COLMAP found no pose."""
+    poses_are_found: bool = False
+    """Whether the data has none. Found ones are in a frame of their own."""
 
 
 @contextmanager
