@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from common import checkpoints
 from common.changes import OPERATIONAL_KEYS
 from common.console import logging_to_terminal
-from common.errors import UserError
+from common.errors import UserError, some
 from common.hub.download import fetch, local
 from common.hub.export import export
 from common.memory import ran_out_of_memory
@@ -180,6 +180,7 @@ def _spec(
 ) -> Spec:
     """It also fills in `run` and `spec_file`."""
     names = _bundled_names(bundled)
+    choice = f"a file, or {', '.join(names)}"
     run_was_named, resumed = args.run is not None, _own_checkpoint(args.resume)
     args.run = run_folder(args)
     if args.spec in names and not Path(args.spec).is_file():
@@ -194,8 +195,10 @@ def _spec(
         source = checkpoint
     elif args.resume and not args.resume.isdecimal() and args.resume not in ("latest", "best"):
         raise UserError(f"--resume {args.resume}: no checkpoint with a spec there. Check the path, or give --spec.")
+    elif run_was_named:
+        raise UserError(f"--run {args.run}: no run there. Check the path, or give --spec to begin one: {choice}.")
     else:
-        raise UserError(f"Give --spec (a file, or {', '.join(names)}), or --run with the folder of an existing run.")
+        raise UserError(f"Give --spec ({choice}), or --run with the folder of an existing run.")
     args.spec_file = str(source.resolve()) if args.spec and source.parent != bundled else None
     if args.spec_file and not run_was_named:
         _refuse_anothers_run(args)
@@ -203,7 +206,11 @@ def _spec(
     if source.is_dir():
         spec = _stored_spec(spec_type, checkpoints.read_state(source), args.set, source)
     else:
-        spec = make_spec(spec_type, (legacy and legacy.read_spec(source)) or read_settings(source), args.set, source)
+        settings = (legacy and legacy.read_spec(source)) or read_settings(source)
+        if (recipe := _provenance(source, "recipe")) and recipe != args.recipe:
+            spec = _foreign_spec(spec_type, settings, args.set, f"{source}, of the recipe {recipe!r}")
+        else:
+            spec = make_spec(spec_type, settings, args.set, source)
     if args.command not in commands and spec.format != "hub":
         raise UserError(f"{args.recipe} has no original to export for. To share its model, add --set format=hub.")
     return spec
@@ -212,9 +219,28 @@ def _spec(
 def _stored_spec(spec_type: type[Spec], state: dict[str, Any], overrides: list[str], path: Path) -> Spec:
     """A stranger's model has no say in how this machine runs, such as which trackers get the curves."""
     if "shared" not in state:
-        return make_spec(spec_type, state["spec"], overrides, path)
+        return _foreign_spec(spec_type, state["spec"], overrides, path)
     settings = {key: x for key, x in state["spec"].items() if key not in OPERATIONAL_KEYS}
-    return make_spec(spec_type, settings, overrides, f"{path}, a model of the recipe {state['shared'].get('recipe')!r}")
+    source = f"{path}, a model of the recipe {state['shared'].get('recipe')!r}"
+    return _foreign_spec(spec_type, settings, overrides, source)
+
+
+def _foreign_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[str], source: object) -> Spec:
+    """For settings that a script wrote, and perhaps not this one: an unknown key in them is no misspelling."""
+    try:
+        return make_spec(spec_type, settings, overrides, source)
+    except UserError:
+        if unknown := [key for key in settings if key not in spec_type.model_fields]:
+            problem = f"it has keys that this script lacks ({some(unknown, 3)})"
+            raise UserError(f"{source}: {problem}. Use the script that made it.") from None
+        raise
+
+
+def _provenance(spec_file: Path, key: str) -> Any:
+    """What a run's `spec.json` notes of its origin; None for any other file."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads(spec_file.read_bytes())["provenance"][key] if spec_file.suffix == ".json" else None
+    return None
 
 
 def _launch(script: str) -> list[str]:
@@ -269,8 +295,6 @@ def run_folder(args: argparse.Namespace) -> Path:
 
 def _refuse_anothers_run(args: argparse.Namespace) -> None:
     """Two spec files of one name would otherwise share a default folder, and one would continue the other."""
-    other = None
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        other = json.loads((args.run / "spec.json").read_bytes())["provenance"]["spec_file"]
+    other = _provenance(args.run / "spec.json", "spec_file")
     if other and other != args.spec_file and Path(other).is_file():
         raise UserError(f"{args.run} holds a run of {other}, not of {args.spec_file}. Choose a folder with --run.")

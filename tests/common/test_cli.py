@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from common.spec import fields, make_spec, read_settings
-from recipes import deepsdf, metasdf
+from recipes import deepsdf, metasdf, starter
 from tests.helpers import ROOT, call, refusal, steps
 
 
@@ -77,6 +77,7 @@ def test_a_bad_spec_gets_one_message_before_any_work(text, told):
     ("args", "told"),
     [
         ([], "Give --spec"),
+        (["predict", "--run", "typo"], "--run typo: no run there"),
         (["--spec", "fats"], "demo, fast, paper"),
         (["--spec", "fast"], "--set data=DIR"),
         (["--spec", "fast", "--set", "data=nowhere"], "no folder"),
@@ -97,6 +98,14 @@ def test_a_bad_command_says_what_to_do(args, told):
 )
 def test_bundled_specs_are_valid(path):
     assert make_spec(import_module(f"recipes.{path.parent.name}").Spec, read_settings(path), [], path).description
+
+
+def test_another_recipes_run_is_not_taken_for_a_misspelt_spec():
+    call(starter, "--spec", "demo", "--run", "run", steps=1)
+    assert "of the recipe 'starter'" in refusal(deepsdf, "predict", "--run", "run")
+    for flag in ("--run", "--resume"):
+        assert "Use the script that made it" in refusal(deepsdf, "predict", flag, "run")
+    assert "Did you mean 'steps'?" in refusal(starter, "--resume", "run", stpes=2)
 
 
 def test_a_run_remembers_its_spec_and_can_be_moved(tiny):
