@@ -59,7 +59,8 @@ def translate_flags(args: argparse.Namespace) -> None:
         if config.get("resume") and not (args.resume or CheckpointFolder(run_folder(args) / "checkpoints").steps()):
             args.resume = str(config["resume"])
             if not Path(args.resume).exists():
-                advice = "Name it with --resume, or give --resume latest to start a new run."
+                anew = ", or give --resume latest to start a new run" * (args.command in ("train", "prepare"))
+                advice = f"Name it with --resume{anew}."
                 raise UserError(f"{args.spec} resumes from {args.resume}: no such checkpoint. {advice}")
 
 

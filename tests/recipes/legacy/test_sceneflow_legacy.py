@@ -95,7 +95,9 @@ def test_an_evaluating_config_only_evaluates_and_needs_its_checkpoint():
     call(sceneflow, "--spec", config(resume="checkpoint.pth.tar", **changes), "--run", "run")
     assert list(results("run")["items"]) == ["000002"] and not Path("run/checkpoints").exists()
     assert json.loads(Path("run/spec.json").read_text())["datasets"]["kitti_reversed"]
-    assert "gone.pth.tar: no such" in refusal(sceneflow, "--spec", config(resume="gone.pth.tar", **changes))
+    message = refusal(sceneflow, "--spec", config(resume="gone.pth.tar", **changes))
+    assert "gone.pth.tar: no such" in message and "new run" not in message
+    assert "new run" in refusal(sceneflow, "--spec", config(resume="gone.pth.tar"))
 
 
 def test_a_checkpoint_alone_predicts_the_originals_flow():
