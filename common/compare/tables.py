@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +54,14 @@ def to_markdown(comparison: Comparison, brief: bool = False) -> str:
     # Of a name, keys are left out when there are many.
     is_told = all(f"{key}=" in x.name for x in comparison.groups for key in x.settings if key != "source")
     tables += [] if brief and is_told else [settings_table(comparison)]
-    parts = [f"{markdown(table.title)}:\n\n{markdown_table(table.header, table.rows)}" for table in tables]
+    parts = [f"{markdown(table.title)}:\n\n{_markdown_rows(table)}" for table in tables]
     parts += [] if brief else [f"**Warning:** {markdown(warning)}" for warning in comparison.warnings]
     return "\n\n".join(filter(None, [*parts, markdown(other_scores(comparison))])) + "\n"
+
+
+def _markdown_rows(table: Table) -> str:
+    """An interval's brackets are left bare: escaped, they clutter a terminal, and MathJax takes them for a formula."""
+    return re.sub(r"\\\[([-+][\w.+-]+, [-+][\w.+-]+)\\\]", r"[\1]  ", markdown_table(table.header, table.rows))
 
 
 def to_latex(comparison: Comparison) -> str:

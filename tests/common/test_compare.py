@@ -101,7 +101,7 @@ def test_groups_have_their_mean_and_deviation_and_are_paired_by_seed_and_by_name
     assert (base["group"], base["seeds"], base["mean"], base["difference"]) == ("lr=1", "3", "8.0", "")
     assert float(base["deviation"]) == pytest.approx(7**0.5)
     assert [float(new[key]) for key in ("lr", "difference", "low", "high", "paired_items")] == [2, 0.5, 0.5, 0.5, 2]
-    assert "8.0 ± 2.6" in printed and "warning" not in printed
+    assert "8.0 ± 2.6" in printed and "+0.5 [+0.5, +0.5]" in printed and "warning" not in printed
     assert table("new", "base", "new/0")[0][1]["difference"] == "-0.5"
 
 
