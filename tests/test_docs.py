@@ -33,11 +33,12 @@ def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_proces
     assert re.search(
         r"(?s)step 10 on \w+, 2 processes.*Continuing from step 10.*Next: python my_method.py", done.stdout
     )
+    assert trimesh.load_mesh("runs/my_method/demo/predictions/mesh.ply").euler_number == 0  # A torus.
     trained = [row for row in rows("runs/my_method/demo") if "loss" in row]
-    assert [row["step"] for row in trained] == list(range(1, 21))
+    assert [row["step"] for row in trained] == list(range(1, 1001))
     for row in trained:
         assert 0 < row["eikonal"] < row["loss"]
-        assert row["lr"] == pytest.approx(3e-3 * 0.9 ** (row["step"] - 1))
+        assert row["lr"] == pytest.approx(3e-3 * 0.999 ** (row["step"] - 1))
 
 
 @pytest.mark.parametrize("name", TINY)
