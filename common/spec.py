@@ -266,10 +266,14 @@ def _parse_override(spec_type: type[Settings], override: str) -> tuple[str, Any]
         raise UserError(f"--set: {_unknown_key(spec_type, key)}")
     if text.lower() in ("", "null", "none") and NoneType in get_args(field.annotation):
         return key, None
-    if key != "log_with" and {str, Location} & {field.annotation, *get_args(field.annotation)}:
+    of_names = field.annotation == tuple[str, ...]
+    if of_names and not re.search(r"^\[|,", text):
+        return key, [] if text.lower() in ("", "null") else [text]
+    if not of_names and {str, Location} & {field.annotation, *get_args(field.annotation)}:
         return key, text  # A folder may well be called 010, or have a # in its name.
     try:
-        return key, yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, _Loader)
+        listed = f"[{text}]" if "," in text and text[0] not in "[{" else text
+        return key, yaml.load(listed, yaml.BaseLoader if of_names else _Loader)  # The first leaves all values text.
     except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         raise UserError(f"--set {key}: cannot read {reprlib.repr(text)}. Write a list as [1, 2, 3].") from None
 

@@ -33,6 +33,14 @@ def test_a_spec_reads_alike_however_it_was_saved(encoding, name):
     assert (spec.description, spec.code_weight, spec.decoder_lr.initial) == ("größe", 0.001, 0.0002)
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [("a,010", ("a", "010")), ("[00, no]", ("00", "no")), ("['a,b']", ("a,b",)), ("010 #a", ("010 #a",)), ("", ())],
+)
+def test_set_takes_a_list_of_names_as_they_are_typed(text, names):
+    assert spec_of("steps: 1", f"generate.shapes={text}").generate.shapes == names
+
+
 def test_set_reaches_nested_keys_and_keeps_their_neighbours():
     spec = spec_of(
         "epochs: 5\ncode_lr: 0.5",
