@@ -108,7 +108,7 @@ def _absolute_indices(obj: bytes) -> bytes:
         raise ValueError("a face refers to vertex 0, and OBJ counts from 1")
     if not re.search(rb"\nf [^\n-]*-", obj):
         return obj
-    lines, count = obj.lstrip().split(b"\n"), 0
+    lines, count = obj.split(b"\n"), 0
     for number, line in enumerate(lines):
         count += line.startswith(b"v ")
         if line.startswith(b"f "):

@@ -15,7 +15,7 @@ from recipes.data.meshes import read_mesh
 from recipes.data.polygons import Polygons
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
-KINDS = ["obj", "off", "ascii.ply", "binary_little_endian.ply", "binary_big_endian.ply"]
+KINDS = ["obj", "negative.obj", "off", "ascii.ply", "binary_little_endian.ply", "binary_big_endian.ply"]
 U = [(0, 0), (3, 0), (3, 3), (2, 3), (2, 1), (1, 1), (1, 3), (0, 3)]
 DART = [(0, 0), (2, 1), (4, 0), (2, 3)]
 BOX = trimesh.creation.box([1, 2, 3])
@@ -31,8 +31,10 @@ def prism(outline):
 
 def written(kind, vertices, faces):
     """In PLY, other lists and values surround the indices."""
-    if kind == "obj":
-        return saved("a.obj", lines(vertices, start="v ") + "".join(lines([np.add(x, 1)], start="f ") for x in faces))
+    if kind.endswith("obj"):
+        first = 1 if kind == "obj" else -len(vertices)
+        rows = "".join(lines([np.add(x, first)], start="f ") for x in faces)
+        return saved("a.obj", lines(vertices, start="v ") + rows)
     if kind == "off":
         rows = "".join(lines([[len(x), *x, 255, 0, 0]]) for x in faces)
         return saved("a.off", f"OFF\n{len(vertices)} {len(faces)} 0\n{lines(vertices)}{rows}")
