@@ -18,7 +18,11 @@ def placeholders(points: np.ndarray) -> np.ndarray:
     sample = sample[np.isfinite(sample).all(axis=1)]
     values, counts = np.unique(sample.astype(float), axis=0, return_counts=True)
     frequent = values[np.argsort(-counts)[: min(2, (counts > 2).sum())]]
-    for value in (np.zeros(3), *frequent[frequent.any(axis=1)]):
+    # A sample misses a rare one, but that has one number three times.
+    alike = points[(points[:, 0] == points[:, 1]) & (points[:, 0] == points[:, 2]) & np.isfinite(points[:, 0])]
+    rare = np.sort(alike, axis=0)[[0, -1] if len(alike) else []]
+    suspects = np.unique(np.vstack([frequent, rare]), axis=0)
+    for value in (np.zeros(3), *sorted(suspects[suspects.any(axis=1)], key=lambda x: -np.abs(x).max())):
         rows = np.flatnonzero(points[:, 0] == value[0])
         rows = rows[(points[rows] == value).all(axis=1)]
         if len(rows) > value.any() and _stand_out(value, len(rows), points[~flags], len(points)):

@@ -106,6 +106,13 @@ def test_other_placeholders_are_left_out_too(shift, row, count):
     np.testing.assert_array_equal(read_cloud(Path("a.npy")).points, CLOUD + shift)
 
 
+@pytest.mark.parametrize("value", [-9999, np.finfo(np.float32).max])
+def test_so_are_a_few_among_many_points(value):
+    points = np.random.default_rng(0).normal(size=(50_000, 3)).astype(np.float32)
+    np.save("a.npy", np.insert(points, [7, 30_000], value, axis=0))
+    np.testing.assert_array_equal(read_cloud(Path("a.npy")).points, points)
+
+
 def test_a_real_point_at_the_origin_stays(caplog):
     box = trimesh.creation.box(bounds=[[0, 0, 0], [1, 2, 3]])
     for points in (box.vertices, box.triangles.reshape(-1, 3), np.vstack([CLOUD, [0, 0, 0]]), np.tile(CLOUD, (9, 1))):
