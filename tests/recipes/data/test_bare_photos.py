@@ -1,11 +1,14 @@
 """Photos without cameras, whose poses are found once and kept."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from common.errors import UserError
+from recipes import nerf
+from recipes.data.photos.bounds import choose_scene
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.inherited import inherit_poses
 from tests.recipes.data.test_captures import write_capture
@@ -33,6 +36,15 @@ def test_photos_that_differ_from_those_that_were_trained_on_are_named_and_left_o
     assert kept_views() == ["00.png", "03.png"]
     (warning,) = caplog.messages
     assert "deleted: 01.png; added: new.png; changed: 02.png" in warning
+
+
+def test_another_tools_weights_on_found_poses_get_a_warning(caplog):
+    write_photos_with_kept_poses(4)
+    spec = nerf.Spec(data="data", steps=1)
+    capture = replace(read_capture(spec, Path("run"), True), bounds=(2, 6))
+    for state, warns in (({}, False), ({"step": 0}, True)):
+        choose_scene(spec, state, lambda: capture)
+        assert ("frame of their own" in caplog.text) == warns
 
 
 def test_kept_poses_are_refused_when_none_of_their_photos_is_left():
