@@ -14,6 +14,7 @@ from statistics import median
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.memory import keep_freed_memory
 from recipes.models.linear import linear
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -128,6 +129,7 @@ def products() -> Callable[[], object]:
 
 
 def _compete(contestant: Callable[[Turns], None], connection: Connection) -> None:
+    keep_freed_memory()  # As a recipe's command does. Baselines get it too.
     contestant(turns := Turns(connection))
     connection.send(turns.notes)
 
