@@ -67,7 +67,7 @@ from recipes.outputs.meshes import MeshFiles
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
-CPU_CHUNK_BYTES = 4 << 20
+CPU_CHUNK_BYTES = 8 << 20
 """On a CPU, samples go through the decoder in chunks whose activations, per layer, stay in the cache."""
 NUM_PICTURES = 12
 

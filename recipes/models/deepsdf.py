@@ -131,9 +131,7 @@ class Layer(nn.Module):
         if position_width:
             with torch.autocast(position.device.type, enabled=False):  # Half precision would blur positions.
                 total = F.linear(position, on_position).add_(total)
-            return total if previous is None else total.add_(linear(previous, on_previous))
-        assert previous is not None
-        return linear(previous, on_previous) + total
+        return total if previous is None else linear(previous, on_previous) + total
 
     def activate(self, x: Tensor) -> Tensor:
         if self.norm is not None:
@@ -167,41 +165,36 @@ class KeyedDropout(nn.Module):
         super().__init__()
         kept = torch.rand(NUM_DROPOUT_MASKS + max_width, generator=torch.Generator().manual_seed(0)) >= prob
         self.register_buffer("strip", kept / kept.float().mean(), persistent=False)
-        self.scale, self._scratch = self.strip.max().item(), torch.empty(0)
+        self.scale = self.strip.max().item()
 
     def forward(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
         """`x` is [B, N, W] or [B, 1, W], and `keys` are [B, N] large random integers."""
         return x * self.masks(x, keys, layer)
 
-    def after_relu(self, x: Tensor, keys: Tensor, layer: int, inplace: bool = False) -> Tensor:
-        """The same for the ReLU of an [B, N, W] `x`, in a third of the memory. If `inplace`, `x` may be overwritten."""
-        return _MaskedRelu.apply(x, keys, layer, self, inplace and x.is_cpu and not torch.compiler.is_compiling())
+    def after_relu(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
+        """The same for the ReLU of an [B, N, W] `x`, in a third of the memory."""
+        return _MaskedRelu.apply(x, keys, layer, self)
 
-    def masks(self, x: Tensor, keys: Tensor, layer: int, scratch: bool = False) -> Tensor:
-        """With `scratch`, they overwrite the last ones, whose memory is still in the processor's cache."""
+    def masks(self, x: Tensor, keys: Tensor, layer: int) -> Tensor:
         starts = keys % (NUM_DROPOUT_MASKS - layer)  # Another modulus gives each layer another window.
         windows = self.strip.to(x.dtype).unfold(0, x.shape[-1], 1)
-        if scratch:
-            self._scratch = self._scratch.to(x.dtype).resize_(keys.numel(), x.shape[-1])
-        masks = torch.index_select(windows, 0, starts.flatten(), out=self._scratch if scratch else None)
-        return masks.unflatten(0, keys.shape)
+        return windows.index_select(0, starts.flatten()).unflatten(0, keys.shape)
 
 
 class _MaskedRelu(torch.autograd.Function):
     """A unit has a gradient just where the result is positive, so only that is kept, which the next layer does too."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, keys: Tensor, layer: int, dropout: KeyedDropout, inplace: bool) -> Tensor:
-        masks = dropout.masks(x, keys, layer, scratch=inplace)
-        result = (x.detach().mul_(masks) if inplace else masks.mul_(x)).relu_()
+    def forward(context: Any, x: Tensor, keys: Tensor, layer: int, dropout: KeyedDropout) -> Tensor:
+        result = dropout.masks(x, keys, layer).mul_(x).relu_()
         context.scale = dropout.scale
         context.save_for_backward(result)
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         passed = torch.ops.aten.threshold_backward(gradient, *context.saved_tensors, 0)
-        return passed.mul_(context.scale), None, None, None, None
+        return passed.mul_(context.scale), None, None, None
 
 
 class Decoder(nn.Module):
@@ -242,7 +235,7 @@ class Decoder(nn.Module):
             if dropout_keys is None or not spec.dropout_prob or index not in spec.dropout:
                 x = layer.activate(x)
             elif layer.norm is None and spec.nonlinearity == "relu":
-                x = self.dropout.after_relu(x, dropout_keys, index, inplace=True)
+                x = self.dropout.after_relu(x, dropout_keys, index)
             else:
                 x = self.dropout(layer.activate(x), dropout_keys, index)
         sdf = last_layer(x, codes, position).squeeze(-1).float()

@@ -16,10 +16,6 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _convolves(x, weight):
-        if bias is not None and _is_large(
-            x, weight
-        ):  # MKL would wait for it to be copied to memory that is not cached.
-            return F.linear(x, weight).add_(bias)
         return F.linear(x, weight, bias)
     rows = F.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
     count = x.shape[:-1].numel()
@@ -40,11 +36,7 @@ class Linear(nn.Linear):
 
 
 def _convolves(x: Tensor, weight: Tensor) -> bool:
-    return ON_AMD and HAS_AVX512 and _is_large(x, weight)
-
-
-def _is_large(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
+    return ON_AMD and HAS_AVX512 and x.is_cpu and min(weight.shape) >= 128 and x.shape[:-1].numel() >= 512
 
 
 def _image(x: Tensor) -> Tensor:

@@ -14,13 +14,10 @@ def test_dropout_is_unbiased_and_independent_between_units_points_and_layers():
     assert correlations.abs().max() < 0.05
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_relu_and_dropout_in_one_give_the_same_values_and_first_and_second_derivatives(inplace):
+def test_relu_and_dropout_in_one_give_the_same_values_and_first_and_second_derivatives():
     dropout, keys = KeyedDropout(0.2, 32), draws.integers(torch.arange(2), 50, "test") >> 24
     x, found = torch.randn(2, 50, 32, requires_grad=True), []
-    results = dropout(x.relu(), keys, 3), dropout.after_relu(x.clone(), keys, 3, inplace)
-    dropout.after_relu(torch.ones(2, 50, 32), keys, 4, inplace)  # The next layer reuses the masks' memory.
-    for result in results:
+    for result in (dropout(x.relu(), keys, 3), dropout.after_relu(x, keys, 3)):
         (slopes,) = torch.autograd.grad(result.sin().sum(), x, create_graph=True)
         found.append([result, slopes, *torch.autograd.grad(slopes.square().sum(), x)])
     torch.testing.assert_close(*found, rtol=0, atol=0)
