@@ -25,7 +25,7 @@ def gaps_to(truth: Surface, mesh: "Trimesh", count: int) -> Gaps:
 
     if not len(mesh.faces):
         return Gaps.between(Surface(np.zeros((1, 3)), np.zeros((1, 3))), truth)
-    # trimesh places each point by itself, so a mesh that differs by rounding gets the same points and scores.
+    # trimesh places each point by itself, so a mesh that differs by rounding keeps all but a few of its points.
     points, faces = sample_surface(mesh, count, seed=1)
     return Gaps.between(Surface(points, areas_and_normals(mesh.vertices, mesh.faces)[1][faces]), truth)
 
