@@ -117,9 +117,10 @@ class MicroBatches:
         count = max(state.spec.gradient_accumulation_steps, math.ceil(len(share) / (self.max_size or len(indices))))
         parts = split_evenly(share, min(count, len(share)))
         indices, self.means = indices.to(accelerator.device), {}
-        self._leaves = [*prepared_parameters(accelerator), *leaves]
+        modules = prepared_modules(accelerator)
+        self._leaves = [*prepared_parameters(accelerator, modules), *leaves]
         labels = self._labels()
-        self._buffers.begin(prepared_modules(accelerator))
+        self._buffers.begin(modules)
         self._no_sync.enter_context(self._exchange.no_sync())
         for part in parts:
             if state.stop.is_overdue:
@@ -257,7 +258,7 @@ def retry_on_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Ar
         (micro_batches,) = (x for x in (*args, *kwargs.values()) if isinstance(x, MicroBatches))
         accelerator, loops, failed = micro_batches.accelerator, micro_batches._loops, False
         # A step may have other losses, whose gradients a retry must keep.
-        parameters = prepared_parameters(accelerator)
+        parameters = prepared_parameters(accelerator, prepared_modules(accelerator))
         micro_batches._earlier_gradients = {x: x.grad.clone() for x in parameters if x.grad is not None}
         while True:
             try:

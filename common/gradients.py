@@ -40,9 +40,9 @@ def prepared_modules(accelerator: Accelerator) -> list[nn.Module]:
     return modules
 
 
-def prepared_parameters(accelerator: Accelerator) -> list[Tensor]:
-    """Those of all prepared models and optimisers, each once, in the same order on every process."""
-    found = [x for module in prepared_modules(accelerator) for x in module._parameters.values() if x is not None]
+def prepared_parameters(accelerator: Accelerator, modules: list[nn.Module]) -> list[Tensor]:
+    """Those of the `prepared_modules` and of all prepared optimisers, each once, in the same order on every process."""
+    found = [x for module in modules for x in module._parameters.values() if x is not None]
     found += [x for optimizer in accelerator._optimizers for group in optimizer.param_groups for x in group["params"]]
     return list({id(x): x for x in found}.values())
 

@@ -412,7 +412,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), read_original) as run:
             if args.command == "evaluate" and args.input:
-                return evaluate_as_metasdf(run, load_parts(spec, run.folder, run.past(), False).test, NUM_PICTURES)
+                parts = load_parts(spec, run.folder, run.past(), training=False)
+                return evaluate_as_metasdf(run, parts.test, NUM_PICTURES)
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":

@@ -39,8 +39,11 @@ class SampleStore:
         home = device if gigabytes <= room else torch.device("cpu")
         self._counts = torch.tensor([len(rows) for rows in groups], device=home).view(len(shapes), -1)
         self._starts = self._counts.flatten().cumsum(0).view_as(self._counts) - self._counts
-        # NumPy asks for huge pages, in which a random row is found sooner.
-        self._rows = torch.from_numpy(np.empty((int(self._counts.sum()), 4), np.float32)).to(home)
+        size = int(self._counts.sum()), 4
+        if home.type == "cpu":  # NumPy asks for huge pages, in which a random row is found sooner.
+            self._rows = torch.from_numpy(np.empty(size, np.float32))
+        else:
+            self._rows = torch.empty(size, device=home)
         for start in reversed(self._starts.flatten().tolist()):  # Unlike `cat`, this never holds them twice.
             self._rows[start:][: len(groups[-1])] = groups[-1]
             groups.pop()
