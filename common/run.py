@@ -53,7 +53,7 @@ class Run(Generic[Spec]):
         """`read_original` reads a checkpoint that is not one of ours."""
         self.args, self.spec, self.accelerator, self.read_original = args, spec, accelerator, read_original
         self.folder: Path = args.run
-        self.checkpoints = self.shelf = CheckpointFolder(self.folder / "checkpoints")  # `shelf` is its former name.
+        self.checkpoints = CheckpointFolder(self.folder / "checkpoints")
         self.is_main: bool = accelerator.is_main_process
         self.resume: str | None = None if args.resume == "latest" else args.resume
         self.resume = self.resume and checkpoints.resume_key(self.resume)
@@ -143,8 +143,7 @@ class Run(Generic[Spec]):
             data[Path(json.loads((self.folder / "spec.json").read_bytes())["data"])] = self.spec.data_suffixes
         data |= {Path(x): CHECKPOINT_SUFFIXES for x in (args.spec_file, self.resume) if x}
         inputs = [*args.input, *(path for path in data if path.is_file())]
-        overwrite, rank = getattr(args, "overwrite", False), self.accelerator.process_index
-        guard = OutputGuard(self.folder, records, inputs, data, overwrite, rank)
+        guard = OutputGuard(self.folder, records, inputs, data, args.overwrite, self.accelerator.process_index)
         if args.output and args.command != "prepare":
             guard.check_output(args.output)
         return guard

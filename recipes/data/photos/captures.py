@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from accelerate import PartialState
@@ -26,11 +26,6 @@ from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.video_files import VIDEO_SUFFIXES
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
-
-COLMAP_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
-"""The usual places of a COLMAP model. `find_models` also knows of other numbers than 0."""
-LATER_KEYS = {"splats", "fit_exposure", "depth_weight"}
-"""The keys that the recipe's own spec has gained since release 0.1."""
 
 
 class PhotoSpec(RunSpec):
@@ -62,13 +57,6 @@ class PhotoSpec(RunSpec):
     """The least depth that is sampled; by default, what the data suggests. The grid starts at half of it."""
     far: PositiveFloat | None = None
     """The greatest. The grid has no need of one."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_later_keys(cls, settings: Any) -> Any:
-        """A copy of the recipe from release 0.1 lacks these keys, and can still open a run that has them."""
-        unknown = LATER_KEYS - cls.model_fields.keys()
-        return {key: x for key, x in settings.items() if key not in unknown} if isinstance(settings, dict) else settings
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

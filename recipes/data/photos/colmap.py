@@ -16,16 +16,12 @@ from recipes.data.photos.colmap_stages import MIN_PHOTOS
 from recipes.data.photos.colmap_worker import Described, Posed
 from recipes.data.photos.image_files import Orientation, read_header
 from recipes.data.photos.listing import photos_in
-from recipes.data.photos.pairs import MAX_EXHAUSTIVE
 from recipes.data.photos.points import checked_points, renamed, split_by_view
-from recipes.data.photos.poses import THOROUGH, best_model, copy_name
+from recipes.data.photos.poses import best_model, copy_name
 from recipes.data.photos.views import Capture, Finder, Points, View, describing, report_missing
-
-__all__ = ["MATCHING_SIDE", "MAX_EXHAUSTIVE", "MIN_PHOTOS", "capture_of", "find_poses", "read_colmap", "read_models"]
 
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
-MATCHING_SIDE = THOROUGH.side
 STAGES = ".colmap"
 
 
@@ -41,11 +37,6 @@ class Model:
         with np.load(folder / described["points"]) as arrays:
             seen_in = split_by_view([x["name"] for x in described["photos"]], arrays["counts"], arrays["seen"])
             return cls(described["photos"], checked_points(arrays["positions"], arrays["colors"], seen_in))
-
-
-def read_colmap(listing: Path, images: Path) -> Capture:
-    """`listing` is a model's `cameras.bin` or `cameras.txt`, and `images` the folder of its photos."""
-    return capture_of(read_models([listing])[listing], listing.parent, images)
 
 
 def read_models(listings: list[Path]) -> dict[Path, Model]:

@@ -9,10 +9,8 @@ from PIL import Image
 
 from common.errors import UserError
 from recipes.data.photos.cameras import Camera
-from recipes.data.photos.image_files import QUARTER_TURNS, Orientation, image_size, read_header, read_image, read_zeros
+from recipes.data.photos.image_files import Orientation, image_size, read_header, read_image, read_zeros
 from recipes.data.photos.views import View
-
-__all__ = ["QUARTER_TURNS", "Fitted", "image_size", "read_image"]
 
 
 @dataclass(frozen=True)

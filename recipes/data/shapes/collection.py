@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from common.checkpoints import Checkpoint
 from common.console import log, progress
@@ -53,13 +53,6 @@ class ShapeSpec(RunSpec):
     memory_gb: NonNegativeFloat | None = None
     """Samples are held in memory if they take no more than this, and are otherwise read from disk at each step.
     By default 2, or on a GPU a third of its free memory."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_later_keys(cls, settings: Any) -> Any:
-        """A copy of a recipe from release 0.1 lacks these keys of `predict`, and can still open a run that has them."""
-        unknown = {"scan", "generate", "prior"} - cls.model_fields.keys()
-        return {key: x for key, x in settings.items() if key not in unknown} if isinstance(settings, dict) else settings
 
 
 class ShapeSet:

@@ -1,7 +1,6 @@
 """Raw sweeps of any width, folders of them, and beams without a return."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +10,8 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from recipes.data.clouds import read_rows
 from recipes.data.sweeps.collection import PairSpec
-from recipes.data.sweeps.finding import find_pairs
-from recipes.data.sweeps.sequences import Inputs
+from recipes.data.sweeps.finding import training_split
+from recipes.data.sweeps.sequences import Sweeps
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, lines, saved
 
 LOGS = ["n008-2018-08-01-15-16-36-0400", "n008-2018-08-27-11-48-51-0400"]
@@ -31,7 +30,7 @@ def paired(names, content="x"):
     np.save("cloud.npy", CLOUD)
     for file in Path("data").rglob("*.npy"):
         file.write_bytes(Path("cloud.npy").read_bytes())
-    entries, _ = find_pairs(SimpleNamespace(spec=PairSpec(data="data", up="z", val_share=0)))
+    entries = training_split(PairSpec(data="data", up="z", val_share=0), Path()).train
     return [tuple(names.index(file.name) for file in entry.files) for entry in entries]
 
 
@@ -68,7 +67,7 @@ def test_a_sweep_that_may_be_read_two_ways_is_refused():
 
 def test_rows_of_zeros_are_hidden_from_the_solver_and_keep_their_place_in_the_flow(caplog):
     holed = np.insert(CLOUD, np.arange(0, 40, 4), 0, axis=0)
-    inputs = Inputs([saved(f"{k}.xyz", lines(holed)) for k in range(2)], Path("out"), PairSpec(up="y"))
+    inputs = Sweeps([saved(f"{k}.xyz", lines(holed)) for k in range(2)], Path("out"), PairSpec(up="y"))
     pair, finite = inputs.read(0)
     np.testing.assert_array_equal([pair.source, pair.target], np.float32([CLOUD, CLOUD]))
     inputs.write(0, pair.source, finite)
@@ -132,7 +131,7 @@ def test_what_follows_a_point_is_read_as_decimals_or_as_a_count(stems):
 def test_predict_does_not_cross_logs(caplog):
     content = np.pad(CLOUD, ((0, 0), (0, 2))).astype("<f4").tobytes()
     paths = [saved(f"{log}__LIDAR_TOP__{k}.pcd.bin", content) for log in LOGS for k in range(2)]
-    assert Inputs(paths, Path("out"), PairSpec()).files == [tuple(paths[:2]), tuple(paths[2:])]
+    assert Sweeps(paths, Path("out"), PairSpec()).files == [tuple(paths[:2]), tuple(paths[2:])]
     assert f"No flow for {paths[1]}" in caplog.text
     with pytest.raises(UserError, match="different logs"):
-        Inputs(paths[1:3], Path("out"), PairSpec())
+        Sweeps(paths[1:3], Path("out"), PairSpec())

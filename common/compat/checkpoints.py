@@ -1,5 +1,0 @@
-"""`Shelf`, which is now `CheckpointFolder`."""
-
-from common.checkpoints import CheckpointFolder
-
-Shelf = CheckpointFolder

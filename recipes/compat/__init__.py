@@ -1,1 +1,0 @@
-"""Names of earlier releases, for programs that were written against them. No current recipe imports this."""
