@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-slurm gpu-check bench
+.PHONY: demo test test-all test-lowest test-slurm gpu-check bench
 
 demo: .venv/.installed
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -15,6 +15,13 @@ test: .venv/.installed
 
 test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(MAKE) test-lowest
+
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install --quiet -c .venv-lowest/pins.txt -e '.[test,colmap,draco,e57]'
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-slurm: .venv/.installed
 	$(BIN)/pytest -rs tests/slurm

@@ -200,18 +200,13 @@ class MicroBatches:
             log.warning(
                 "Batch normalisation sees one micro-batch at a time, so results depend on how a batch is split."
             )
-        if not changed:
-            return
-        message = (
-            f"{some(sorted(changed))} is changed by each micro-batch or process for itself, so it depends on how the "
-            "batch is split. Sum its increments in a local tensor, and after the loop add accelerator.reduce of that."
-        )
-        if len(reports) > 1:
+        if changed and (len(reports) > 1 or reports[0].get("was_split")):
             self._undo()
-            raise UserError(message)
-        if reports[0].get("was_split") and not self._warned:
-            self._warned = True
-            log.warning(message)
+            raise UserError(
+                f"{some(sorted(changed))} is changed by each micro-batch or process for itself, so it depends on how "
+                "the batch is split. Sum its increments in a local tensor, and after the loop add accelerator.reduce "
+                "of that."
+            )
 
     def _recover(self, error: BaseException) -> bool:
         """Whether the step may be tried again after this error in a micro-batch."""
@@ -221,7 +216,7 @@ class MicroBatches:
                 self._buffers.undo()
                 raise UserError(f"Out of memory on a single item. Lower {self.item_size_key}.") from None
             self.max_size = size // 2
-            log.warning(
+            log.info(
                 f"Out of memory on process {self.accelerator.process_index}: repeating the step in micro-batches of "
                 f"{self.max_size}. Results do not change.",
                 extra={"every_process": True},

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpoints import Checkpoint
-from common.console import log
 from common.errors import UserError, some
 from common.spec import RunSpec, hub_address, is_among
 
@@ -25,21 +24,22 @@ BOOKKEEPING_KEYS = {
 Changes = dict[str, tuple[Any, Any]]
 
 
-def refuse_futile(start: Checkpoint, spec: RunSpec, changes: Changes, went_back: bool) -> None:
-    """A change that cannot take effect would make the run's spec say what is not so."""
+def refuse_futile(start: Checkpoint, spec: RunSpec, changes: Changes, edited: list[str]) -> None:
+    """A change that cannot take effect, to a key or to the `edited` files, would make the run say what is not so."""
     changes = {key: pair for key, pair in changes.items() if not _has_moved(spec, key, pair[0])}
     if late := [key for key, (_, now) in changes.items() if is_among(key, spec.start_keys) and now is not None]:
         raise UserError(f"{some(late)} acts only when a run begins, and {start.path} is past that. Name a new --run.")
     epochs_done = start.state["clock"]["epochs_done"]
     finished = epochs_done >= spec.epochs if spec.epochs else start.step >= (spec.steps or 0)
-    if "data" in changes and changes["data"][0] and not went_back:
-        message = f"{start.path.parent.parent} was trained on {changes['data'][0]}, not on {spec.data}."
-        if finished:
-            raise UserError(f"{message} Name another --run to train on that, or evaluate to score on it.")
-        log.warning(f"{message} Its training goes on; for a new model, name another --run.")
     if not finished or spec.profile_steps:
         return
-    free = {*OPERATIONAL_KEYS, *BOOKKEEPING_KEYS, *spec.start_keys, *(spec.inference_keys or ())}
+    if edited:
+        raise UserError(
+            f"The code has changed ({some(edited)}) since it trained {start.path}, which has no step left to take. "
+            "Name a new --run to train with this code, or use evaluate to score the old weights with it."
+        )
+    # Whether `data` is the same is told by its content.
+    free = {"data", *OPERATIONAL_KEYS, *BOOKKEEPING_KEYS, *spec.start_keys, *(spec.inference_keys or ())}
     if spec.steps == start.step or (spec.epochs == epochs_done and not start.state["clock"]["items_done"]):
         free |= {"steps", "epochs"}  # The run ends where it stands.
     judged = [key for key in changes if spec.inference_keys is not None or key in RunSpec.model_fields]

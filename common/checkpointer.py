@@ -21,6 +21,7 @@ from common.divergence import HOPELESS, LossWatch
 from common.draws import seed_global_generators
 from common.errors import UserError
 from common.extra_state import ExtraState
+from common.fingerprints import other_data, same_files, sample_files
 from common.profiling import LOGS, WARM_UP_STEPS, Stopwatch
 from common.report.live import LiveReport
 from common.report.page import Pictures
@@ -74,6 +75,8 @@ class Checkpointer:
         run, state, accelerator = self.run, self.state, self.accelerator
         self._refuse_loaders()
         self._extras = ExtraState(accelerator, self.model, self.optimizer)
+        self._extras.refuse_unprepared()
+        self._note_data()
         self._restore()
         self._extras.pack({})  # What cannot be saved is refused now, not hours later.
         self._scale = accelerator.scaler.get_scale() if accelerator.scaler else 0.0
@@ -159,7 +162,8 @@ class Checkpointer:
     def record_evaluation(
         self, error: float | None, items: dict[str, dict[str, float]] | None = None, pictures: Pictures | None = None
     ) -> None:
-        """The checkpoint with the lowest `error` is the best. The report shows `items`, worst first, and `pictures`."""
+        """The checkpoint with the lowest `error` is the best, so give one only for validation data, never for the test
+        split. The report shows `items`, worst first, and `pictures`."""
         self.tracker.end_row(self.state.step, self.state.epoch)
         self.tracker.flush()
         if self.run.is_main and self._saved_step == self.state.step:
@@ -183,7 +187,7 @@ class Checkpointer:
         if state.step == self._losses.step:
             raise UserError("The step was not counted. Call state.advance(loss) before checkpointer.save_if_due().")
         self._refuse_loaders()
-        self._extras.warn_of_what_is_lost()
+        self._extras.refuse_what_would_be_lost()
         self._log_skipped_update()
         self._losses.update(state.step, state.loss)
         self._seconds += time.perf_counter() - self._step_began
@@ -197,6 +201,17 @@ class Checkpointer:
         seed_global_generators(self.accelerator.device, spec.seed, state.step)
         self._step_began = time.perf_counter()
 
+    def _note_data(self) -> None:
+        """For a recipe that keeps no record of its own items: know `data` again by some of its files."""
+        data, start = self.spec.data, self.start
+        if not data or "split" in self.notes:
+            return
+        if start and start.is_continued:
+            known = start.state.get("data_files")
+            if not (same_files(known, data) if known else start.state["spec"]["data"] == str(data)):
+                raise other_data(start, data)
+        self.notes = self.notes | {"data_files": sample_files(data, self.spec.data_suffixes, self.run.folder)}
+
     def _restore(self) -> None:
         start, scaler = self.start, self.accelerator.scaler
         if start is None:
@@ -205,14 +220,14 @@ class Checkpointer:
                 source.load_weights_that_fit(self.model)
                 for key, (was, now) in source.changes(self.spec).items():
                     if key in self.spec.model_keys + self.spec.input_keys:
-                        log.warning(f"{key} is {now}, and the weights of init_from learnt with {was}.")
+                        log.info(f"{key} is {now}, and the weights of init_from learnt with {was}.")
             return
         start.load_weights(self.model)
         already_reset = start.state.get("spec", {}).get("reset_optimizer") and not self.run.went_back
         if reset := self.spec.reset_optimizer and not already_reset:
             log.info("The optimiser starts afresh.")
         elif "shared" in start.state:
-            log.warning("A shared model has no optimiser state, so the optimiser starts afresh.")
+            log.info("A shared model has no optimiser state, so the optimiser starts afresh.")
         else:
             start.load_moments(self.model, self.optimizer)
         self._extras.restore(start, optimizer_state=not reset)
@@ -291,7 +306,7 @@ class Checkpointer:
         if losses.stays_blown and losses.excess > HOPELESS:
             raise self._diverged(f"by step {losses.step}: {found}")
         if losses.stays_blown:
-            log.warning(f"Training may have diverged: {found}.")
+            self.run.reject_model(f"training has diverged: {found}. Lower the learning rate, or check the data.")
 
     def _diverged(self, what: str) -> UserError:
         steps = self.run.checkpoints.steps()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import atomic_folder, write_bytes, write_json
-from common.serialization import to_safetensors, unpack
+from common.serialization import pack, to_safetensors, unpack
 from common.spec import RunSpec, flatten, hub_address
 from common.tracking import read_rows
 
@@ -44,6 +44,8 @@ class Checkpoint:
     extras: dict[str, Tensor] = field(default_factory=dict)
     """The tensors of `extra_state`."""
     extras_were_read: bool = False
+    is_continued: bool = False
+    """Whether it is of the run that goes on training from it."""
 
     @property
     def step(self) -> int:
@@ -59,9 +61,13 @@ class Checkpoint:
         self.extras_were_read = True
         return unpack(self.state.get("extras"), self.extras) or {"weights": {}, "optimizers": [], "registered": []}
 
-    def warn_of_unread_weights(self) -> None:
+    def set_extra_state(self, extras: dict[str, Any]) -> None:
+        self.extras = {}
+        self.state["extras"] = pack(extras, self.extras)
+
+    def tell_of_unread_weights(self) -> None:
         if not self.extras_were_read and (weights := self.extra_state()["weights"]):
-            log.warning(
+            log.info(
                 f"{self.path} has {len(weights)} trained tensors outside the model, which this command did not load. "
                 "If it needs them, take them from checkpoint.extra_state(), or make them part of the model."
             )
@@ -78,7 +84,8 @@ class Checkpoint:
         """The old and the new value of each key in which a spec differs from this checkpoint's."""
         old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
         if "format_version" in self.state:  # A key that was added since then had its default.
-            old = flatten(type(spec).model_construct().model_dump(mode="json", warnings=False)) | old
+            defaults = type(spec).model_construct().model_dump(mode="json", warnings=False)
+            old = flatten(defaults) | flatten(spec.upgraded(self.state["spec"]))
         return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
 
     def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
@@ -111,7 +118,7 @@ class Checkpoint:
         model.load_state_dict(fitting, strict=False)
         log.info(f"Starting from {len(fitting)} tensors of {self.path}.")
         if misfits:
-            log.warning(f"init_from left out: {'; '.join(misfits.values())}.")
+            log.info(f"init_from left out: {'; '.join(misfits.values())}.")
 
     def load_moments(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         moments: dict[str, dict[str, Tensor]] = {}
@@ -216,7 +223,10 @@ class CheckpointFolder:
     def best(self) -> Checkpoint:
         if checkpoint := self._first_whole(self._ranking()):
             return checkpoint
-        raise UserError(f"{self.folder}: no checkpoint has been scored, so none is best. Train with eval_every set.")
+        raise UserError(
+            f"{self.folder}: no checkpoint has been scored on validation data, so none is best. Train with eval_every "
+            "and with validation data apart from the test split, or name a step."
+        )
 
     def at(self, step: int) -> Checkpoint:
         if step not in self.steps():

@@ -16,10 +16,11 @@ from typing import Any, Protocol
 from common import checkpoints
 from common.changes import OPERATIONAL_KEYS
 from common.console import logging_to_terminal
-from common.errors import UserError, some
+from common.errors import FailedChecks, UserError, some
 from common.hub.download import fetch, local
 from common.hub.export import export
 from common.memory import ran_out_of_memory
+from common.source import Source
 from common.spec import Spec, describe, hub_address, make_spec, read_settings
 from common.stopping import Interrupted, Stop, lost_a_process
 from common.sweep.processes import end_with
@@ -44,8 +45,13 @@ class Legacy(Protocol):
 def command_line() -> Iterator[None]:
     """Show messages on the terminal, and end on a foreseeable failure with one message and no traceback."""
     stop, report = Stop(), threading.excepthook
-    # TensorBoard's thread passes a full disk on to this one, and would print a traceback as well.
-    threading.excepthook = lambda failure: None if issubclass(failure.exc_type, OSError) else report(failure)
+
+    def report_once(failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's thread passes a full disk on to the main one, which then says so."""
+        if not (issubclass(failure.exc_type, OSError) and type(failure.thread).__module__.startswith("tensorboard.")):
+            report(failure)
+
+    threading.excepthook = report_once
     try:
         # Outside the training loop there is nothing to save, so a signal ends the command at once.
         with logging_to_terminal(is_main=os.environ.get("RANK", "0") == "0"), stop.listening(), stop.at_once():
@@ -55,6 +61,8 @@ def command_line() -> Iterator[None]:
             error = UserError(f"{error.filename or 'System'}: {error.strerror or error}. Mend that and run again.")
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.exit(2)
+    except FailedChecks:
+        sys.exit(3)
     except Interrupted as stop:
         sys.exit(128 + stop.signum if stop.signum else 0)
     except KeyboardInterrupt:
@@ -91,6 +99,7 @@ def parse(
     parser, words = _parser(spec_type, script, usage, bundled, legacy, commands), list(argv or sys.argv[1:])
     fetch.cache_clear()
     args = _arguments(parser, argv, spec_type, legacy)
+    args.source = Source.of(Path(script))
     run_was_named = args.run is not None
 
     def read(words: Sequence[str]) -> tuple[argparse.Namespace, Spec]:
@@ -146,9 +155,7 @@ def _parser(
         parser.add_argument("--port", type=int, default=8080, help="view: on 127.0.0.1; a free one if it is taken")
     parser.add_argument("--swept-by", type=int, help=argparse.SUPPRESS)  # A sweep gives these to its runs.
     parser.add_argument("--prepare-in", type=Path, help=argparse.SUPPRESS)
-    parser.set_defaults(recipe=Path(script).stem, launch=_launch(script), source=b"")
-    if Path(script).is_file():
-        parser.set_defaults(source=Path(script).read_bytes())
+    parser.set_defaults(recipe=Path(script).stem, launch=_launch(script))
     if legacy:
         legacy.add_flags(parser)
     return parser
@@ -172,6 +179,8 @@ def _arguments(
         raise UserError(f"--port is {args.port}. Give a number up to 65535, or 0 for any free port.")
     if legacy:
         legacy.translate_flags(args)
+    if (count := os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")) != "1":  # The launcher's flag.
+        args.set.insert(0, f"gradient_accumulation_steps={count}")
     return args
 
 
@@ -207,20 +216,39 @@ def _spec(
         spec = _stored_spec(spec_type, checkpoints.read_state(source), args.set, source)
     else:
         settings = (legacy and legacy.read_spec(source)) or read_settings(source)
+        if _provenance(source, "recipe") or _is_of_a_shared_model(source):
+            settings = spec_type.upgraded(settings)
         if (recipe := _provenance(source, "recipe")) and recipe != args.recipe:
             spec = _foreign_spec(spec_type, settings, args.set, f"{source}, of the recipe {recipe!r}")
         else:
             spec = make_spec(spec_type, settings, args.set, source)
     if args.command not in commands and spec.format != "hub":
         raise UserError(f"{args.recipe} has no original to export for. To share its model, add --set format=hub.")
+    if unset := [key for key in spec.lasting_keys if getattr(spec, key) is None]:
+        began = _settings_of(resumed or _own_checkpoint(args.run), spec_type)
+        spec = spec.model_copy(update={key: began.get(key) for key in unset})
     return spec
+
+
+def _settings_of(checkpoint: Path | None, spec_type: type[Spec]) -> dict[str, Any]:
+    """The spec of a checkpoint, or of the one before it if that is damaged."""
+    older = checkpoints.CheckpointFolder(checkpoint.parent) if checkpoint else None
+    for folder in [checkpoint, *map(older.path, reversed(older.steps()))] if checkpoint and older else []:
+        with suppress(UserError):
+            return spec_type.upgraded(checkpoints.read_state(folder)["spec"])
+    return {}
+
+
+def _is_of_a_shared_model(spec_file: Path) -> bool:
+    return spec_file.name == "spec.json" and spec_file.with_name("state.json").is_file()
 
 
 def _stored_spec(spec_type: type[Spec], state: dict[str, Any], overrides: list[str], path: Path) -> Spec:
     """A stranger's model has no say in how this machine runs, such as which trackers get the curves."""
+    settings = spec_type.upgraded(state["spec"])
     if "shared" not in state:
-        return _foreign_spec(spec_type, state["spec"], overrides, path)
-    settings = {key: x for key, x in state["spec"].items() if key not in OPERATIONAL_KEYS}
+        return _foreign_spec(spec_type, settings, overrides, path)
+    settings = {key: x for key, x in settings.items() if key not in OPERATIONAL_KEYS}
     source = f"{path}, a model of the recipe {state['shared'].get('recipe')!r}"
     return _foreign_spec(spec_type, settings, overrides, source)
 

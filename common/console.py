@@ -19,7 +19,8 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up each time, as a progress bar replaces them while it is drawn.
         if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            kind = "warning" if record.levelno == logging.WARNING else "failed"
+            print(f"{kind}: {record.getMessage()}", file=sys.stderr, flush=True)
         else:
             print(record.getMessage(), flush=True)
 

@@ -55,7 +55,7 @@ def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
                 f"Accelerate is set up for {name}, and the recipes need the whole model on each process. Launch with "
                 "--config_file and a file from accelerate_configs, or answer no to it in `accelerate config`."
             )
-    # It would make `accelerator.backward` divide losses that are already weighted by their share.
+    # The spec has taken it over. `accelerator.backward` would divide losses that are already weighted by their share.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
     keep_float32()
     _look_for_lomo_once()
@@ -104,9 +104,9 @@ def announce(accelerator: Accelerator, last_step: int, batch_size: int) -> None:
     processes = f"{accelerator.num_processes} process{'es' * (accelerator.num_processes > 1)}"
     log.info(f"Training to step {last_step} on {accelerator.device.type}, {processes}.")
     if batch_size < accelerator.num_processes:
-        log.warning(f"batch_size is the whole batch, so with {batch_size} some of the {processes} are idle.")
+        log.info(f"batch_size is the whole batch, so with {batch_size} some of the {processes} are idle.")
     if accelerator.mixed_precision == "bf16" and emulates_bf16(accelerator.device):
-        log.warning("This processor has no bf16 instructions, so --mixed_precision no is much faster.")
+        log.info("This processor has no bf16 instructions, so --mixed_precision no is much faster.")
 
 
 def emulates_bf16(device: torch.device) -> bool:

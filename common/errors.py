@@ -1,6 +1,6 @@
 """Failures that the user can mend, each told in one message."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,15 @@ PLAIN_CAUSES: dict[type | str, str] = {
 
 class UserError(Exception):
     """Ends a command with status 2. The message names the file or key, what was found and what to do."""
+
+
+class FailedChecks(Exception):
+    """Ends a command with status 3: it did all that it could, and these results failed their own check."""
+
+    def __init__(self, causes: Mapping[str, str]) -> None:
+        """By the name of each result, why it cannot be used."""
+        super().__init__(some(causes))
+        self.causes = dict(causes)
 
 
 class OverLimit(ValueError):

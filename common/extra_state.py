@@ -3,6 +3,7 @@
 `accelerator.save_state` saves the same things, but pickles them, and for a fixed number of processes.
 """
 
+import gc
 from itertools import zip_longest
 from typing import Any
 from weakref import WeakSet
@@ -31,8 +32,8 @@ class ExtraState:
         self._first_shapes = {name: list(x.shape) for name, x in self._all_weights().items()}
         self._first_settings = [_settings(x) for x in self.registered()]
         self._stepped: list[Optimizer] = []
-        self._strangers: WeakSet[Optimizer] = WeakSet()
-        self._told: set[str] = set()
+        self._strangers = WeakSet(x for x in gc.get_objects() if issubclass(type(x), Optimizer))
+        """Those that outlive a step: all that are there before the first, and any that has stepped before."""
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -91,7 +92,10 @@ class ExtraState:
             grown = {name.removeprefix("extra/"): shape for name, shape in start.state.get("grown", {}).items()}
             Checkpoint(weights, {}, {"grown": grown}, start.path).load_weights(self._others())
         elif fresh := list(self._others().state_dict()):
-            log.warning(f"{start.path} has nothing for {len(fresh)} weights outside the model, which start afresh.")
+            raise UserError(
+                f"{start.path} has nothing for {len(fresh)} weights outside the model. Use the recipe that it was "
+                "trained with, or start another --run with init_from."
+            )
         scheduled = False
         for optimizer, saved in zip(self.optimizers, stored["optimizers"], strict=False):
             if saved["state"] and optimizer_state:
@@ -99,8 +103,9 @@ class ExtraState:
                 merged = {k: whole["state"].get(k, {}) | x for k, x in saved["state"].items()}
                 optimizer.load_state_dict(whole | {"state": whole["state"] | merged})
             if len(saved["groups"]) > len(optimizer.param_groups):
-                log.warning(
-                    f"{start.path} has more parameter groups than the optimiser begins with. Their state is lost."
+                raise UserError(
+                    f"{start.path} has more parameter groups than the optimiser begins with. Give it all of them from "
+                    "the start, or start another --run with init_from."
                 )
             for group, options in zip(optimizer.param_groups, saved["groups"], strict=False):
                 group.update(options)
@@ -115,7 +120,7 @@ class ExtraState:
         for registered, today in zip(self.registered(), self._first_settings, strict=True):
             kind = type(registered).__name__
             if (index := next((k for k, ((name, _), _) in enumerate(waiting) if name == kind), None)) is None:
-                log.warning(f"{start.path} has nothing for the {kind}, which starts afresh.")
+                log.info(f"{start.path} has nothing for the {kind}, which starts afresh.")
                 continue
             (_, state), first = waiting.pop(index)
             # What training left alone and the recipe now builds otherwise, such as a schedule's length, is today's.
@@ -123,24 +128,30 @@ class ExtraState:
             registered.load_state_dict(state | changed if changed else state)
         unused = [name for (name, _), _ in waiting] + ["optimiser"] * (len(stored["optimizers"]) - len(self.optimizers))
         for name in unused:
-            log.warning(f"The {name} in {start.path} is not restored. Prepare or register it before the Checkpointer.")
+            log.info(f"The {name} in {start.path} is no longer used.")
 
     def watch_optimizers(self) -> torch.utils.hooks.RemovableHandle:
-        """Lets `warn_of_what_is_lost` see optimisers that Accelerate does not know."""
+        """Lets `refuse_what_would_be_lost` see optimisers that Accelerate does not know."""
         return register_optimizer_step_post_hook(lambda optimizer, *_: self._stepped.append(optimizer))
 
-    def warn_of_what_is_lost(self) -> None:
-        """After each step. An optimiser that lives for less than a step loses nothing."""
+    def refuse_unprepared(self) -> None:
+        """Before the first step."""
+        if self._optimizers[0] not in map(_inner, self.accelerator._optimizers):
+            raise _lost(f"The {type(self._optimizers[0]).__name__} optimiser")
+        self.refuse_what_would_be_lost()
+
+    def refuse_what_would_be_lost(self) -> None:
+        """Before a step is counted. An optimiser that lives for less than a step loses nothing."""
         stepped, self._stepped = [x for x in self._stepped if x not in self.optimizers], []
-        lost = [f"A {type(x).__name__} optimiser" for x in stepped if x in self._strangers]
+        if lost := [x for x in stepped if x in self._strangers]:
+            raise _lost(f"A {type(lost[0]).__name__} optimiser")
         self._strangers.update(stepped)
         if any("initial_lr" in x.param_groups[0] for x in self.optimizers) and not self.registered():
-            lost.append("A learning rate scheduler")
-        for name in set(lost) - self._told:
-            self._told.add(name)
-            log.warning(
-                f"{name} is not in the checkpoints, so a resumed run will differ. Pass it to accelerator.prepare."
-            )
+            raise _lost("A learning rate scheduler")
+        if late := self.registered()[len(self._first_settings) :]:
+            raise _lost(f"A {type(late[0]).__name__}")
+        if any(len(x.param_groups) > len(first) for x, first in zip(self.optimizers, self._first_groups, strict=False)):
+            raise UserError("A parameter group was added in training, and a resumed run would lack it. Add it first.")
 
     def registered(self) -> list[Any]:
         schedulers = (x.scheduler for x in self.accelerator._schedulers)
@@ -162,6 +173,13 @@ class ExtraState:
 
     def moments(self) -> dict[str, Tensor]:
         return checkpoints.moments(self.model, self.optimizers[0])
+
+
+def _lost(name: str) -> UserError:
+    return UserError(
+        f"{name} was not prepared, so a resumed run would differ. Pass it to accelerator.prepare, or register it for "
+        "checkpointing, before the Checkpointer."
+    )
 
 
 def _inner(optimizer: Any) -> Optimizer:

@@ -8,8 +8,11 @@ import shutil
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
+
+import webencodings
 
 from common.errors import UserError
 
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from common.ownership import OutputGuard
 
 PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
+FORMAT = re.compile(r"(\.(splat|compressed)(?=\.ply$))?\.(?!v\d+$)([a-z][a-z\d]{0,7}|3[a-z]{2}|7z)$")
+"""The end of a name that tells a format, as that of `lr=0.01` or `scans.v2` does not."""
 GUARDS: list["OutputGuard"] = []
 """That of the run that is open, if one is. All writes thus obey it, also those that a copy of a recipe adds."""
 
@@ -58,10 +63,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def require_writable(*paths: Path, labels: Iterable[Path] = ()) -> None:
-    """Before the work: that the command's run may write these. Outside of a command, that nothing is there."""
+def require_writable(*paths: Path, labels: Iterable[Path] = (), made_from: Sequence[Path] | None = None) -> None:
+    """Before the work: that the command's run may write these. Outside of a command, that nothing is there.
+
+    They will replace only results that were `made_from` files of the same content. By default, that is `--input`.
+    """
     if GUARDS:
         GUARDS[-1].check(paths, labels)
+        GUARDS[-1].made_from |= {} if made_from is None else dict.fromkeys(paths, made_from)
     elif taken := [path for path in paths if path.exists()]:
         raise UserError(f"{taken[0]} exists. Name another output, or delete it.")
 
@@ -77,8 +86,31 @@ def is_own(path: Path) -> bool:
     return any(guard.is_own(path) for guard in GUARDS[-1:])
 
 
+def is_of_other_input(path: Path) -> bool:
+    """Whether the command's run wrote this file, from other input than `require_writable` has been told of."""
+    return any(guard.is_own(path) and not guard.may_replace(path) for guard in GUARDS[-1:])
+
+
+def move_aside(path: Path) -> Path:
+    """To `<name>.old-N`, which is returned."""
+    return path.rename(next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}"))))
+
+
+def names_a_file(output: Path, written: Sequence[str]) -> bool:
+    """Whether `--output` is a file that ends in one of `written`, rather than a folder. Other formats are refused."""
+    if output.is_dir() or not (match := FORMAT.search(output.name.lower())):
+        return False
+    if match[0] not in written:
+        files = f"a file that ends in {' '.join(written)}, or " * bool(written)
+        raise UserError(
+            f"--output {output}: this command writes no {match[0]} file. Name {files}a folder. "
+            "If that is the name of a folder, make it first."
+        )
+    return True
+
+
 def clear(path: Path) -> None:
-    """In a command, leave no file at `path`: delete the run's own, and move another aside."""
+    """In a command, leave no file at `path`: delete the run's own of this input, and move another aside."""
     for guard in GUARDS[-1:]:
         guard.make_room(path)
 
@@ -109,6 +141,11 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def text_of(content: bytes) -> str:
+    """A user's text file: UTF-8, or what its byte-order mark says."""
+    return webencodings.decode(content, "utf-8", errors="replace")[0]
 
 
 def write_bytes(path: Path, content: bytes) -> None:

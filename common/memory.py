@@ -73,6 +73,4 @@ class Chunks:
 
 @cache
 def _tell_once(size: int) -> None:
-    log.warning(
-        f"Out of memory: going on with {size:,} at a time. Results do not change.", extra={"every_process": True}
-    )
+    log.info(f"Out of memory: going on with {size:,} at a time. Results do not change.", extra={"every_process": True})

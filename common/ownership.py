@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import PARTIAL, write_json
+from common.files import PARTIAL, move_aside, write_json
 
 RECORDS = ".written"
 RECORDS_AWAY = ".written-here"
@@ -88,13 +88,19 @@ class OutputGuard:
         data: dict[Path, tuple[str, ...]] | None = None,
         overwrite: bool = False,
         rank: int = 0,
+        given: Sequence[Path] = (),
     ) -> None:
-        """`inputs` are never replaced. Nor, unless the run wrote them, are files in `data` with the suffixes there."""
+        """`inputs` are never replaced. Nor, unless the run wrote them, are files in `data` with the suffixes there.
+
+        `given` is what results are made from, unless `made_from` says otherwise.
+        """
         self.run_folder, self.records, self.rank = run_folder.resolve(), records.resolve(), rank
         self.data, self.overwrite = data or {}, overwrite
         self._inputs = set(map(_identity, inputs))
         self.written: list[tuple[str, str]] = []
         """The name and digest of each file that this process has written."""
+        self.given, self.made_from = given, dict[Path, Sequence[Path]]()
+        self._stamps: dict[Path, str] = {}
         self._num_moved = 0
         self._foreign = {name.lower() for name in foreign_entries(run_folder)}
 
@@ -127,25 +133,30 @@ class OutputGuard:
         """Whether the run wrote this file, and nobody has changed it since."""
         return path.is_file() and bool(known := self._digests[self._name(path)]) and digest(path) in known
 
+    def may_replace(self, path: Path) -> bool:
+        """Whether it is the run's own result of the same input."""
+        known = self._digests[self._name(path)]
+        return path.is_file() and bool(known) and self._origin(path) in known.get(digest(path), ())
+
     def are_intact(self, written: Iterable[tuple[str, str]]) -> bool:
         files = ((self.records.parent / name, wanted) for name, wanted in written)
         return all(path.is_file() and digest(path) == wanted for path, wanted in files)
 
     def make_room(self, path: Path) -> None:
-        if self.is_own(path) or self._is_bookkeeping(path):
+        if self.may_replace(path) or self._is_bookkeeping(path):
             path.unlink(missing_ok=True)
         elif os.path.lexists(path):
             self.check([path])
             if self.overwrite:
                 return path.unlink()
-            aside = next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}")))
-            path.rename(aside)
+            why = "is the result of another input" if self.is_own(path) else "was not written by this run"
+            aside = move_aside(path)
             self._num_moved += 1
             advice = (
                 "Any more are listed in train.log." if self._num_moved == MAX_WARNINGS else "--overwrite skips this."
             )
             level = logging.WARNING if self._num_moved <= MAX_WARNINGS else logging.DEBUG
-            message = f"{path} was not written by this run, and is moved aside to {aside.name}. {advice}"
+            message = f"{path} {why}, and is moved aside to {aside.name}. {advice}"
             log.log(level, message, extra={"every_process": True})
 
     def claim(self, groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> None:
@@ -165,29 +176,39 @@ class OutputGuard:
         if self._is_bookkeeping(path):
             return
         name, new = self._name(path), digest(finished)
-        if os.path.lexists(path) and not self.is_own(path):
-            if path.is_file() and digest(path) == new:  # Nothing is lost, and it stays whose it was.
-                return self.written.append((name, new))
+        is_same = path.is_file() and digest(path) == new
+        if is_same and not self.is_own(path):  # Nothing is lost, and it stays whose it was.
+            return self.written.append((name, new))
+        if os.path.lexists(path) and not (is_same or self.may_replace(path)):
             self.make_room(path)
         else:
             self.check([path])
-        self._record(name, new)
+        self._record(name, new, self._origin(path))
         self.written.append((name, new))
 
-    def _record(self, name: str, new: str) -> None:
-        if new not in self._digests[name]:
+    def _origin(self, path: Path) -> str:
+        """A digest of what a result is made from; empty for one that has no input."""
+        files = self.made_from.get(path, self.given)
+        for file in set(files) - self._stamps.keys():
+            self._stamps[file] = digest(file) if file.is_file() else str(file.resolve())
+        return hashlib.sha256(repr([self._stamps[x] for x in files]).encode()).hexdigest()[:16] if files else ""
+
+    def _record(self, name: str, new: str, origin: str = "") -> None:
+        if origin not in self._digests[name].get(new, ()):
             self.records.mkdir(parents=True, exist_ok=True)
             with (self.records / f"process-{self.rank}.jsonl").open("a", encoding="ascii") as record:
-                record.write(f"\n{json.dumps([name, new])}")  # A line that a full disk cut short spoils no other.
-            self._digests[name].add(new)
+                # A line that a full disk cut short spoils no other.
+                record.write(f"\n{json.dumps([name, new, origin])}")
+            self._digests[name].setdefault(new, set()).add(origin)
 
     @cached_property
-    def _digests(self) -> dict[str, set[str]]:
-        digests = defaultdict(set)
+    def _digests(self) -> dict[str, dict[str, set[str]]]:
+        """By a file's name and each content that the run gave it, the origins of that."""
+        digests: dict[str, dict[str, set[str]]] = defaultdict(dict)
         for line in chain.from_iterable(x.read_bytes().splitlines() for x in self.records.glob("process-*.jsonl")):
             with suppress(ValueError, TypeError):
-                name, known = json.loads(line)
-                digests[name].add(known)
+                name, known, *origin = json.loads(line)
+                digests[name].setdefault(known, set()).update(origin or [""])
         return digests
 
     @cached_property

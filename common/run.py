@@ -9,7 +9,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -18,18 +18,18 @@ import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import changes, checkpoints, draws, files, scoring
+from common import __version__, changes, checkpoints, draws, files, scoring
 from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log, logging_to_file
 from common.devices import set_threads
-from common.errors import UserError
+from common.errors import FailedChecks, UserError, some
 from common.files import write_bytes, write_json
 from common.hub.download import local
 from common.memory import keep_freed_memory
 from common.ownership import RECORDS, RECORDS_AWAY, OutputGuard, adopt
 from common.report.page import Pictures, grouped, write_report
-from common.scoring import OWN_RESULTS
-from common.spec import Spec, flatten
+from common.source import sources_in
+from common.spec import Spec, flatten, is_among
 from common.tracking import check_trackers
 
 Item = TypeVar("Item")
@@ -37,6 +37,10 @@ Item = TypeVar("Item")
 BOOKKEEPING_COMMANDS = ("train", "prepare", "evaluate")
 """Other commands leave the run's spec, results and report alone, and work on a run that is read-only."""
 MADE_ONCE = "made-once"
+TRIAL_STEPS = 100
+"""A run of fewer steps only shows that training works. What it makes of its data is not judged."""
+MODEL = "the model"
+MAX_FAILURES_SHOWN = 20
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pth", ".tar")
 
 
@@ -63,7 +67,10 @@ class Run(Generic[Spec]):
         """What the spec went through in training, and from which step each change held."""
         self.checkpoint_in_use: Checkpoint | None = None
         self.is_read_only = False
-        self._data_shown: dict[str, Any] = {}
+        self.failed: dict[str, str] = {}
+        """By name, why a result cannot be used. The command then ends with status 3."""
+        self._data_pictures: Mapping[str, np.ndarray] = {}
+        self._cautions: list[str] = []
         self._scored_with: dict[str, Any] = {}
         self._scratch: Path | None = None
         self._open = ExitStack()
@@ -95,12 +102,16 @@ class Run(Generic[Spec]):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FailedChecks):
+            self.failed, error = self.failed | error.causes, None
         if isinstance(error, Exception):
             log.debug(f"Failed: {error}", exc_info=not isinstance(error, UserError))
         with self._open:
             if error is None:
                 if self.args.command != "train" and self.checkpoint_in_use:
-                    self.checkpoint_in_use.warn_of_unread_weights()
+                    self.checkpoint_in_use.tell_of_unread_weights()
+                self.failed = self.gather(self.failed)
+                self._name_failures()
                 # A process that ends right after a gather can abort, as gloo's threads still hold its tensors. The
                 # launcher would then kill the main process while that writes the report.
                 self.accelerator.wait_for_everyone()
@@ -108,6 +119,18 @@ class Run(Generic[Spec]):
                     shutil.rmtree(self._scratch, ignore_errors=True)
         if error is None:
             self.accelerator.end_training()
+            if self.failed:
+                raise FailedChecks(self.failed)
+
+    def _name_failures(self) -> None:
+        for number, (name, cause) in enumerate(self.failed.items()):
+            log.log(logging.ERROR if number < MAX_FAILURES_SHOWN else logging.DEBUG, f"{name}: {cause}")
+        if len(self.failed) > MAX_FAILURES_SHOWN:
+            log.error(f"{len(self.failed) - MAX_FAILURES_SHOWN} more, which are in the report and in train.log.")
+
+    def reject_model(self, cause: str) -> None:
+        """Before `finish`: the trained model cannot be used. Later commands on its checkpoint then say so too."""
+        self.failed[MODEL] = cause
 
     @property
     def _keeps_books(self) -> bool:
@@ -143,7 +166,9 @@ class Run(Generic[Spec]):
             data[Path(json.loads((self.folder / "spec.json").read_bytes())["data"])] = self.spec.data_suffixes
         data |= {Path(x): CHECKPOINT_SUFFIXES for x in (args.spec_file, self.resume) if x}
         inputs = [*args.input, *(path for path in data if path.is_file())]
-        guard = OutputGuard(self.folder, records, inputs, data, args.overwrite, self.accelerator.process_index)
+        guard = OutputGuard(
+            self.folder, records, inputs, data, args.overwrite, self.accelerator.process_index, args.input
+        )
         if args.output and args.command != "prepare":
             guard.check_output(args.output)
         return guard
@@ -157,16 +182,28 @@ class Run(Generic[Spec]):
             write_json(self.folder / "spec.json", self.spec.model_dump(mode="json") | notes)
 
     def save_source(self, step: int) -> None:
-        """Keep the recipe that takes the steps after this one, unless it is the one that took those before."""
-        if source := self._source():
-            before = next(reversed(scoring.sources_in(self.folder, step + 1)), None)
-            if not (before and before.read_bytes() == source):
-                write_bytes(self.folder / "source" / f"from-step-{step + 1}" / f"{self.args.recipe}.py", source)
-                if before and step:
-                    log.info(f"The recipe has changed since {before}.")
+        """Keep the code that takes the steps after this one, unless it is that which took those before."""
+        source, folder = self.args.source, self.folder / "source" / f"from-step-{step + 1}"
+        if not any(x.digest == source.digest for x in sources_in(self.folder, step + 1)[-1:]):
+            for file in folder.rglob("*.py"):
+                files.clear(file)
+            source.write(folder)
 
-    def _source(self) -> bytes:
-        return getattr(self.args, "source", b"")
+    def _edits_since(self, checkpoint: Checkpoint) -> list[str]:
+        """The files whose code is not that which trained it. The log and the report tell of any other code."""
+        sources, now = scoring.sources_of(checkpoint), self.args.source
+        if "shared" in checkpoint.state or not sources:
+            return []
+        if edited := now.edits_since(sources[-1]):
+            self._caution(f"The code has changed since it trained step {checkpoint.step}: {some(edited)}.")
+        elif sources[-1].release != now.release:
+            log.info(f"Step {checkpoint.step} was trained with another release of neural-3d-recipes.")
+        return edited
+
+    def _caution(self, message: str) -> None:
+        if message not in self._cautions:
+            self._cautions.append(message)
+            log.info(message)
 
     def scratch(self) -> Path:
         """On all processes: a folder that the same command finds again after a stop. It goes when that succeeds."""
@@ -175,7 +212,7 @@ class Run(Generic[Spec]):
                 key: x for key, x in self.spec.model_dump(mode="json").items() if key not in changes.OPERATIONAL_KEYS
             }
             output = self.args.output and self.args.output.resolve()
-            command = self.args.command, settings, output, self._source()
+            command = self.args.command, settings, output, self.args.source.digest
             self._scratch = self.outputs.records / "unfinished" / f"{draws.key(repr(command)):x}"
             if self.is_main:  # The same command, started twice, takes turns.
                 self._open.enter_context(filelock.FileLock(self.outputs.records / f"{self._scratch.name[:1]}.lock"))
@@ -196,6 +233,8 @@ class Run(Generic[Spec]):
             )
         if self.args.command != "train":
             found = self._accept_changes(checkpoint, logging.DEBUG)
+            self._edits_since(checkpoint)
+            self.failed |= {MODEL: checkpoint.state["failed"]} if checkpoint.state.get("failed") else {}
             self.changes = checkpoint.state.get("changes", [])
             self._scored_with = {x["key"]: x["now"] for x in changes.history(checkpoint, found)[len(self.changes) :]}
         self.checkpoint_in_use = checkpoint
@@ -211,7 +250,8 @@ class Run(Generic[Spec]):
         if self.resume and not (start and self._is_from_this_command(start)):
             start, self.went_back = self.checkpoint(), True
         if start:
-            changes.refuse_futile(start, self.spec, start.check_fits(self.spec), self.went_back)
+            start.is_continued = start.path.resolve().is_relative_to(self.checkpoints.folder.resolve())
+            changes.refuse_futile(start, self.spec, start.check_fits(self.spec), self._edits_since(start))
             self.changes = changes.history(start, self._accept_changes(start, logging.INFO))
         self.checkpoint_in_use = start
         return start
@@ -256,15 +296,16 @@ class Run(Generic[Spec]):
         return dict(sorted(gather_object(list(results.items())), key=lambda pair: pair[0]))
 
     def show_data(self, pictures: Mapping[str, np.ndarray], cautions: Sequence[str] = ()) -> None:
-        """Put pictures of the data in every report from now on. `cautions` about it head those, and are warned of."""
-        self._data_shown = {"data_pictures": pictures, "cautions": cautions}
+        """Put pictures of the data in every report from now on. `cautions` about it head those."""
+        self._data_pictures = pictures
         for caution in cautions:
-            log.warning(caution)
+            self._caution(caution)
 
     def write_report(self, results: dict[str, Any], pictures: Pictures, last_step: int | None = None) -> None:
         if self.is_main:
             recipe, settings = self.args.recipe, self.spec.model_dump(mode="json")
-            write_report(self.folder, recipe, settings, results, pictures, last_step, self.changes, **self._data_shown)
+            told = self.changes, self._data_pictures, self._cautions
+            write_report(self.folder, recipe, settings, results | {"failed": self.failed}, pictures, last_step, *told)
 
     def finish(
         self,
@@ -278,23 +319,27 @@ class Run(Generic[Spec]):
     ) -> None:
         """Write `results.json` and the report. Show the scores, what else is `written`, and what to try `then`.
 
-        Scores that are not `held_out` are marked as such everywhere.
+        Scores that are not known to be `held_out` are marked as such everywhere.
         """
         if not self.is_main:
             return
+        held_out = held_out and not self._was_chosen_on(items)
+        if MODEL in self.failed and self.args.command == "train" and step in self.checkpoints.steps():
+            self.checkpoints.update_state(step, failed=self.failed[MODEL])
         results: dict[str, Any] = {"step": step, "metrics": metrics, "items": items}
         results |= {} if held_out else {"held_out": False}
+        results |= {"failed": self.failed} if self.failed else {}
         if self.args.command == "evaluate" and self.args.input:
             results["input"] = [str(path.resolve()) for path in self.args.input]
-            self._keep_own_results()
-        scoring.record(self, scoring.Scores.model_validate(json.loads(json.dumps(results))), pictures)
+        scores = scoring.Scores.model_validate(json.loads(json.dumps(results)))
+        scoring.record(self.folder, scores, scoring.describe(self, scores), pictures)
         write_json(self.folder / "results.json", results)
         self.write_report(results | {"scored_with": self._scored_with}, pictures)
         if metrics:
             if "input" not in results:
                 self.accelerator.log({f"final/{name}": value for name, value in metrics.items()}, step=step)
             count = f", over {len(items)} item{'s' * (len(items) != 1)}" * bool(items)
-            log.info(f"Scores{f' at step {step}' * (step > 0)}{count}{' that it was trained on' * (not held_out)}:")
+            log.info(f"Scores{f' at step {step}' * (step > 0)}{count}{', not known to be held out' * (not held_out)}:")
         for name, value, variants in grouped(metrics):
             others = "  ".join(f"{suffix} {other:.4g}" for suffix, other in variants.items())
             log.info(f"  {name:<24} {value:<10.4g} {others}".rstrip())
@@ -302,42 +347,37 @@ class Run(Generic[Spec]):
         for kind, path in (checkpoint | (written or {}) | {"Report": self.folder / "report.html"}).items():
             if path.exists():
                 log.info(f"{kind}: {path}")
-        if then:
+        if then and MODEL not in self.failed:
             # Only training keeps its settings and its last checkpoint in the run.
             asked = [("--spec", self.args.spec), ("--resume", self.resume), *(("--set", x) for x in self.args.set)]
             again = [word for pair in asked if pair[1] and self.args.command != "train" for word in pair]
             words = [*self.args.launch, then[0], "--run", self.folder, *again, *then[1:]]
             log.info(f"Next: {shlex.join(map(str, words))}")
 
-    def _keep_own_results(self) -> None:
-        """Before another method's scores take their place."""
-        with suppress(FileNotFoundError, ValueError):
-            if "input" not in (own := json.loads((self.folder / "results.json").read_bytes())):
-                write_json(self.folder / OWN_RESULTS, own)
-                log.info(f"The scores of the run's own model are now in {self.folder / OWN_RESULTS}.")
+    def _was_chosen_on(self, items: Mapping[str, object]) -> bool:
+        """Whether the checkpoint is the best one by its scores on these very items."""
+        state = self.checkpoint_in_use.state if self.checkpoint_in_use and self.resume == "best" else {}
+        chooser = state.get("val_split") or state.get("split", {})
+        return self.args.command != "train" and bool(items.keys() & chooser.get("held_out", {}).keys())
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
         found = checkpoint.check_fits(self.spec)
+        asked = [setting.partition("=")[0].strip() for setting in self.args.set]
         for key, (was, now) in found.items():
-            if key in self.spec.input_keys:
-                log.warning(f"{key} is {now}, and the checkpoint learnt with {was}. Expect worse results.")
-            else:
-                log.log(level, f"{key} changes from {was} to {now}.")
+            if key in self.spec.input_keys and self.args.command != "train" and not is_among(key, asked):
+                raise UserError(
+                    f"{checkpoint.path} learnt with {key}={was}, and the spec has {now}. Leave out --spec, or say "
+                    f"which you mean with --set {key}=…."
+                )
+            log.log(logging.INFO if key in self.spec.input_keys else level, f"{key} changes from {was} to {now}.")
         return found
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
-        then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
+        then, now = flatten(self.spec.upgraded(checkpoint.state["spec"])), flatten(self.spec.model_dump(mode="json"))
         same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - changes.OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
 
 
-def versions() -> dict[str, str | None]:
-    packages = {name: _version(name) for name in ("neural-3d-recipes", "torch", "accelerate")}
-    return packages | {"python": platform.python_version()}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+def versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("torch", "accelerate")}
+    return {"neural-3d-recipes": __version__, **packages, "python": platform.python_version()}

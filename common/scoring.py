@@ -3,7 +3,6 @@
 `spec.json` cannot tell, since `evaluate` takes other settings and checkpoints and leaves that file alone.
 """
 
-import ast
 import hashlib
 import json
 from collections.abc import Iterable
@@ -17,11 +16,13 @@ from pydantic import BaseModel, TypeAdapter
 
 from common import checkpoints
 from common.changes import BOOKKEEPING_KEYS, OPERATIONAL_KEYS
+from common.console import log
 from common.errors import UserError, reading
-from common.files import write_json
+from common.files import move_aside, write_bytes, write_json
 from common.ownership import RECORDS
 from common.report.page import Pictures
 from common.report.pictures import png_text
+from common.source import Source, sources_in
 from common.spec import is_among
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Scores(BaseModel):
     held_out: bool = True
     input: list[str] = []
     """Another method's results, if the scores are of those."""
+    failed: dict[str, str] = {}
+    """By name, why a result cannot be used."""
 
     @classmethod
     def read(cls, path: Path) -> "Scores":
@@ -59,7 +62,7 @@ class Scoring:
     spec: dict[str, Any]
     """As it was for scoring."""
     source: str = ""
-    """A digest for each version of the recipe that trained or scored the model."""
+    """A digest for each version of the code that trained or scored the model."""
     weights: int | None = None
     """The checksum of the checkpoint's `model.safetensors`."""
     trained_with: dict[str, Any] = field(default_factory=dict)
@@ -72,9 +75,8 @@ class Scoring:
     """The same for those that were scored, if they are of its own data."""
 
 
-def record(run: "Run", scores: Scores, pictures: Pictures) -> None:
-    """Before `results.json` is written. The digest ties the two, so a kill in between misleads nobody."""
-    spec, source = run.spec, getattr(run.args, "source", b"")
+def describe(run: "Run", scores: Scores) -> Scoring:
+    spec, source = run.spec, run.args.source
     scoring = Scoring(scores.digest(), run.args.recipe, spec.model_dump(mode="json"), source_digest([source]))
     checkpoint = run.checkpoint_in_use
     if run.args.command == "train":
@@ -84,7 +86,7 @@ def record(run: "Run", scores: Scores, pictures: Pictures) -> None:
     if checkpoint and not scores.input:
         state, unread = checkpoint.state, (*UNIMPORTANT_KEYS, *(spec.inference_keys or ()))
         scoring.weights = state.get("crc32", {}).get("model")
-        scoring.source = source_digest([*(file.read_bytes() for file in sources_of(checkpoint)), source])
+        scoring.source = source_digest([*sources_of(checkpoint), source])
         changed = checkpoint.changes(spec)
         scoring.trained_with = {key: was for key, (was, _) in changed.items() if not is_among(key, unread)}
         scoring.changes = [change for change in state.get("changes", []) if not is_among(change["key"], unread)]
@@ -94,10 +96,31 @@ def record(run: "Run", scores: Scores, pictures: Pictures) -> None:
             scoring.trained_items = _digest(trained) if trained and all(trained) else ""
             if scored and all(scored) and not any("data" in key or "generated" in key for key in changed):
                 scoring.held_out_items = _digest(scored)
+    return scoring
+
+
+def record(folder: Path, scores: Scores, scoring: Scoring, pictures: Pictures) -> None:
+    """Before `results.json` is written. The digest ties the two, so a kill in between misleads nobody."""
+    _keep_results_of_other_input(folder, scores, scoring)
     shown: dict[str, Any] = {key: png_text(x) for key, x in pictures.items() if isinstance(x, np.ndarray)}
     shown |= {key: list(map(asdict, x)) for key, x in pictures.items() if isinstance(x, list)}
-    write_json(_record_file(run.folder, scores, "pictures"), {"scores": scoring.scores, "pictures": shown})
-    write_json(_record_file(run.folder, scores, "scoring"), asdict(scoring))
+    write_json(_record_file(folder, scores, "pictures"), {"scores": scoring.scores, "pictures": shown})
+    write_json(_record_file(folder, scores, "scoring"), asdict(scoring))
+
+
+def _keep_results_of_other_input(folder: Path, scores: Scores, scoring: Scoring) -> None:
+    file = folder / "results.json"
+    try:
+        before = Scores.read(file)
+    except UserError:
+        return
+    then = read_scoring(folder, before) or scoring
+    same_data = then.spec.get("data") == scoring.spec["data"] or "" != then.held_out_items == scoring.held_out_items
+    if scores.input and not before.input:
+        write_bytes(folder / OWN_RESULTS, file.read_bytes())
+        log.info(f"The scores of the run's own model are now in {folder / OWN_RESULTS}.")
+    elif before.metrics and not (same_data and (before.input, {*before.items}) == (scores.input, {*scores.items})):
+        log.info(f"The scores of other input are now in {move_aside(file)}.")
 
 
 def own_scores(folder: Path) -> Scores | None:
@@ -131,27 +154,17 @@ def read_pictures(folder: Path, scores: Scores) -> dict[str, str | list[dict[str
     return {}
 
 
-def sources_of(checkpoint: checkpoints.Checkpoint) -> list[Path]:
-    """The versions of the recipe that trained it, as far as they were kept."""
+def sources_of(checkpoint: checkpoints.Checkpoint) -> list[Source]:
+    """The versions of the code that trained it, as far as they were kept."""
     if "shared" in checkpoint.state:
-        return sorted(checkpoint.path.glob("*.py"))
+        return [source] if (source := Source.read(checkpoint.path)).files else []
     folder = checkpoint.path.absolute().parent
+    folder = folder.parent if folder.name.startswith("set-aside-") else folder
     return sources_in(folder.parent, checkpoint.step) if folder.name == "checkpoints" else []
 
 
-def sources_in(run_folder: Path, step: int) -> list[Path]:
-    kept = {int(x.parent.name[10:]): x for x in run_folder.glob("source/from-step-*[0-9]/*.py")}
-    return [kept[first] for first in sorted(kept) if first <= step]
-
-
-def source_digest(versions: Iterable[bytes]) -> str:
-    """Comments and layout play no part."""
-    digests = []
-    for source in filter(None, versions):
-        with suppress(SyntaxError, ValueError, RecursionError):
-            source = ast.unparse(ast.parse(source)).encode()
-        digests.append(hashlib.sha256(source).hexdigest()[:7])
-    return "+".join(dict.fromkeys(digests))
+def source_digest(versions: Iterable[Source]) -> str:
+    return "+".join(dict.fromkeys(source.digest for source in versions if source.files))
 
 
 def _record_file(folder: Path, scores: Scores, kind: str) -> Path:

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import yaml
 from pydantic import (
@@ -26,6 +26,9 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from common.errors import OverLimit, UserError, reading
+
+if TYPE_CHECKING:
+    from common.checkpoints import Checkpoint
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_SPEC_DEPTH = 32
@@ -71,12 +74,16 @@ class RunSpec(Settings):
     model_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that give the weights their meaning: a checkpoint made with other values is refused."""
     input_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys that shape what the model is given: a checkpoint made with other values is used with a warning."""
+    """Keys that shape what the model is given: other values than a checkpoint's must be given by `--set`."""
     inference_keys: ClassVar[tuple[str, ...] | None] = None
     """Keys, or groups of them, that training does not read. Only these may change when no step is left to take.
     With None, that is asked only of the keys that every recipe has."""
     start_keys: ClassVar[tuple[str, ...]] = ("init_from",)
     """Keys that act only when a run begins: another value is refused later."""
+    lasting_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that, if they are null, take the value that the checkpoint has."""
+    private_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys besides paths that may name or locate the data. A shared model has their defaults."""
     data_suffixes: ClassVar[tuple[str, ...]] = ("",)
     """How the names of the files in `data` end that are data, and so must never be replaced. By default, all."""
     scores_others: ClassVar[bool] = False
@@ -105,7 +112,7 @@ class RunSpec(Settings):
     snapshots: tuple[Interval, ...] = ()
     """Further steps (or epochs) whose checkpoints are kept for good."""
     eval_every: Interval | None = None
-    """Steps (or epochs) between evaluations on held-out data, which also choose the best checkpoint."""
+    """Steps (or epochs) between evaluations. Those on validation data also choose the best checkpoint."""
     max_minutes: PositiveFloat | None = None
     """Stop with a checkpoint after this long; the same command continues."""
     init_from: Location | None = None
@@ -130,6 +137,14 @@ class RunSpec(Settings):
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; keep one of them")
         return self
+
+    @classmethod
+    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Settings that any release has stored, as those that mean the same today."""
+        return stored
+
+    def prepare_to_share(self, checkpoint: "Checkpoint") -> None:
+        """Take out of the recipe's own notes what names or locates the data, and add what `predict` needs of it."""
 
     def paths(self) -> list[Path]:
         """The files and folders that the run reads, and so must not replace."""

@@ -84,7 +84,7 @@ def start_trackers(
     ]
     accelerator.trackers, accelerator.log_with = [], list(dict.fromkeys(wanted))
     accelerator.init_trackers(project, _plain(spec.model_dump(mode="json")))
-    accelerator.trackers += [*started, own]
+    accelerator.trackers = [own, *accelerator.trackers, *started]
     try:
         yield
     finally:
@@ -152,8 +152,9 @@ class Tracker(GeneralTracker):
 
     def log(self, values: dict[str, Any], step: int | None = None, **_: Any) -> None:
         """What `accelerator.log` calls. Numbers wait for `end_row`; anything else is for other trackers."""
-        numbers = {name: x.item() if getattr(x, "ndim", None) == 0 else x for name, x in values.items()}
-        self._logged.setdefault(step, {}).update({name: x for name, x in numbers.items() if isinstance(x, int | float)})
+        # In place, for the trackers after this one: MLflow's drops a tensor.
+        values |= {name: x.item() for name, x in values.items() if getattr(x, "ndim", None) == 0}
+        self._logged.setdefault(step, {}).update({name: x for name, x in values.items() if isinstance(x, int | float)})
 
     def end_row(self, step: int, epoch: int, **known: float) -> None:
         """Write all that was logged since the last row as one. It is a step's if its `loss` is `known`."""

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -39,7 +39,7 @@ from common.errors import UserError
 from common.memory import Chunks
 from common.report.turntable import Panel
 from common.resumable import Results
-from common.run import Run
+from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
 from common.spec import Interval, Settings
 from common.state import TrainState
@@ -51,7 +51,7 @@ from recipes.data.shapes.codes import GenerateSpec, generated, trained
 from recipes.data.shapes.collection import ShapeSet, ShapeSpec, example_file, require_same_shapes, shapes_of_codes
 from recipes.data.shapes.observations import Observations, observe
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan
+from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan, with_scan_method
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import FIT_CLASSES, Fit
@@ -93,6 +93,7 @@ class Spec(ShapeSpec):
     scores_others = True
     model_keys = ("align", "code_length", *(f"decoder.{key}" for key in DecoderSpec.architecture))
     start_keys = ("init_from", "code_init_std")
+    private_keys = ("viewpoint", "generate")
     inference_keys = (
         *("fit", "resolution", "f_score_distance", "partial", "viewpoint", "normalized", "blend", "norms_every"),
         *("eval_train_every", "eval_train_shapes", "eval_test_shapes", "eval_fit_steps", "eval_resolution"),
@@ -144,7 +145,7 @@ class Spec(ShapeSpec):
     eval_train_shapes: PositiveInt = 10
     """How many training shapes those score."""
     eval_test_shapes: PositiveInt = 10
-    """How many held-out shapes are scored at eval_every. The last evaluation has them all."""
+    """How many validation shapes, or else test shapes, are scored at eval_every."""
     eval_fit_steps: PositiveInt | None = None
     """fit.steps for evaluations during training."""
     eval_resolution: int | None = Field(default=None, ge=8, le=MAX_RESOLUTION)
@@ -165,11 +166,10 @@ class Spec(ShapeSpec):
             raise ValueError(f"warp needs a code_length of {NUM_BENDS} or more; raise that, or set warp to 0")
         return self
 
-    @property
-    def fits_robustly(self) -> bool:
-        """`paper` and the originals' specs are known by the original's way to fit: from zero, at its learning rate."""
-        as_original = (self.fit.start, self.fit.lr, self.fit.squared) == ("zero", 5e-3, False)
-        return self.scan.is_robust(self.normalized or (as_original and not self.align))
+    @classmethod
+    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        fit = stored.get("fit", {})
+        return with_scan_method(stored, (fit.get("start"), fit.get("lr"), fit.get("squared")) == ("zero", 5e-3, False))
 
 
 def loss_terms(
@@ -246,7 +246,10 @@ def train(run: Run[Spec]) -> None:
     start = run.starting_point()
     shapes = ShapeSet(spec, run.folder, past=run.lineage(start))
     split = shapes.training_split()
-    require_same_shapes(split.train, start.state.get("shapes") if start else None)
+    validation = shapes.validation_split(split.train)
+    split.train = validation.train
+    run.failed |= shapes.unusable
+    require_same_shapes(split.train, start.state if start else {})
     MeshFiles(run.folder / "meshes", [shape.name for shape in split.held_out]).check()
     store = SampleStore(split.train, spec.memory_gb, accelerator.device)
     if spec.decoder.has_batch_norm:
@@ -261,8 +264,15 @@ def train(run: Run[Spec]) -> None:
     state = TrainState(spec, len(split.train), drop_last=True)
     max_shapes = max(1, chunk_size(spec, accelerator.device) // spec.samples_per_shape)
     micro_batches = MicroBatches(accelerator, decoder, state, max_shapes, "samples_per_shape")
-    evaluations = {"train": spec.eval_train_every, "test": spec.eval_every if split.held_out else None}
+    watched = {"train": split.train} | (
+        {"val": validation.held_out} if validation.held_out else {"test": split.held_out}
+    )
+    evaluations = {
+        part: spec.eval_train_every if part == "train" else spec.eval_every for part in watched if watched[part]
+    }
     notes = {"split": split.note, "shapes": shapes.note(split.train, split.held_out)}
+    if validation.held_out:
+        notes["val_split"] = validation.note
 
     with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
         if start is None:
@@ -272,7 +282,7 @@ def train(run: Run[Spec]) -> None:
         while True:
             if checkpointer.should_evaluate:
                 with checkpointer.evaluating():
-                    validate(run, checkpointer, model, {"train": split.train, "test": split.held_out})
+                    validate(run, checkpointer, model, watched)
             if state.finished:
                 break
             optimizer.zero_grad()
@@ -283,7 +293,9 @@ def train(run: Run[Spec]) -> None:
             optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = rates.values()
             optimizer.step()
             state.advance(losses["loss"])
-            accelerator.log(losses | rates | {"code_norm": model.latents.detach().norm(dim=1).mean()}, step=state.step)
+            accelerator.log(
+                losses | rates | {"code_norm": model.latents.detach().norm(dim=1).mean().item()}, step=state.step
+            )
             if state.every(spec.norms_every):
                 checkpointer.tracker.norms(state.step, model)
             checkpointer.save_if_due()
@@ -378,14 +390,14 @@ def validate(run: Run[Spec], checkpointer: Checkpointer, model: ShapeSpace, shap
         scores = summarize(list(results.values())) | {"seconds": time.perf_counter() - began}
         row |= {f"{part}/{name}": value for name, value in scores.items()}
     run.accelerator.log(row, step=step)
-    error = row.get("test/chamfer_x1000", row.get("test/sdf_error"))
+    error = row.get("val/chamfer_x1000", row.get("val/sdf_error"))
     checkpointer.record_evaluation(error, worst_first(results), pictures_of(results, meshes.stems))
 
 
 def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape], held_out: bool = True) -> None:
     """Fit, mesh and score every held-out shape, and write the report."""
     spec, by_name = run.spec, {shape.name: shape for shape in shapes}
-    meshes = MeshFiles(run.folder / "meshes", list(by_name)).check()
+    meshes = MeshFiles(run.folder / "meshes", list(by_name)).check({x.name: x.sources() for x in shapes})
     pictured = seeded_share(list(by_name), NUM_PICTURES, spec.split_seed)
     sources = [file for shape in shapes for file in shape.sources()]
     work = Results[ShapeScores](run, "Evaluating", sorted(by_name), model, sources, [ShapeScores, Panel])
@@ -394,7 +406,9 @@ def evaluate(run: Run[Spec], model: ShapeSpace, step: int, shapes: list[Shape], 
     results, example = work.gather(), example_file(shapes)
     scores, pictures = summarize(list(results.values())), pictures_of(results, meshes.stems)
     if not all("chamfer_x1000" in result.scores for result in results.values()):
-        log.warning("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+        log.info("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
+    if step >= TRIAL_STEPS:
+        run.failed |= meshes.missing()
     then = ["predict", "--input", example] if example else ["predict"]
     run.finish(step, scores, worst_first(results), pictures, {"Meshes": meshes.folder}, then, held_out)
 
@@ -405,7 +419,8 @@ def prior_of(spec: Spec, model: ShapeSpace) -> ShapePrior:
 
 def read_input(spec: Spec, path: Path) -> Scan | Observations:
     meshes: Meshes = "open" if spec.partial or spec.viewpoint else "closed" if spec.align else None
-    scan = read_scan(path, spec.scan, meshes, spec.viewpoint) if spec.fits_robustly else None
+    is_robust, within = spec.scan.method == "robust", 1.5 if spec.normalized else None
+    scan = read_scan(path, spec.scan, meshes, spec.viewpoint, within) if is_robust else None
     return scan or observe(path, spec.partial, spec.viewpoint, spec.normalized)
 
 
@@ -416,7 +431,7 @@ def reconstruct(spec: Spec, model: ShapeSpace, prior: ShapePrior, seen: Scan | O
         mesh = mesh_of(spec, model, code, spec.resolution)
         return mesh, Fit(frame, code).measure(Scan.of_observations(seen).taken_to(frame), mesh).rate_code(prior)
     rows, random = seen.rows(), draws.generator(spec.seed, "fit")
-    found = prior.fit(rows, spec.scan.free, spec.scan.starts, spec.scan.detail, random)
+    found = prior.fit(rows, spec.scan.free * (not spec.normalized), spec.scan.starts, spec.scan.detail, random)
     scan, code, noise = seen.placed(found.poses), prior.code_alone(found, rows), 0.0
     mesh = unrefined = mesh_of(spec, model, code, 48 if spec.scan.detail else spec.resolution)
     if spec.scan.detail:
@@ -429,6 +444,8 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
     spec, inputs = run.spec, shape_inputs(run)
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
+    if inputs and not spec.normalized:
+        spec.scan.require_turning(spec.align)
     prior, names = prior_of(spec, model), list(map(str, inputs))
     known = generated(spec.generate, prior, spec.seed)  # Codes and frames that need no fit.
     if spec.generate.shapes or not (inputs or known):
@@ -440,7 +457,7 @@ def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:
         for first, second in pairwise(names)
         for index in range(1, spec.blend + 1)
     }
-    files = FitFiles(meshes, spec, "Is it like the training shapes? If not, try --spec single.")
+    files = FitFiles(meshes, inputs, spec, "Is it like the training shapes? If not, try --spec single.")
 
     fits = fit_each(run, model, inputs, partial(read_input, spec), partial(reconstruct, spec, model, prior), files)
     known |= {name: fits[first].towards(fits[second], share) for name, (first, second, share) in blends.items()}
@@ -482,7 +499,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             checkpoint = run.checkpoint()
             model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
-                split = ShapeSet(spec, run.folder, past=[checkpoint]).scoring_split()
+                shapes = ShapeSet(spec, run.folder, past=[checkpoint])
+                split = shapes.scoring_split()
+                run.failed |= shapes.unusable
                 evaluate(run, model, checkpoint.step, split.held_out, split.is_held_out)
             elif args.command == "predict":
                 predict(run, model, checkpoint)

@@ -15,7 +15,7 @@ that those steps start from, and their rates.
 from collections.abc import Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -37,7 +37,7 @@ from common.memory import Chunks
 from common.metrics import means
 from common.report.turntable import Panel
 from common.resumable import Results
-from common.run import Run
+from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
 from common.spec import Interval, Location
 from common.state import TrainState
@@ -49,7 +49,7 @@ from recipes.data.shapes.alignment import Alignment
 from recipes.data.shapes.collection import example_file
 from recipes.data.shapes.contexts import context_of, read_context
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan
+from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan, with_scan_method
 from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import Fit
@@ -128,10 +128,14 @@ class Spec(TaskSpec):
             raise ValueError("encoder_from and freeze_encoder need an encoder, and encoder.kind is none")
         return self
 
-    @property
-    def fits_robustly(self) -> bool:
-        """`paper` and the originals' specs are known by `true_frame`."""
-        return self.scan.is_robust(self.normalized or (self.true_frame and not self.align))
+    @classmethod
+    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return with_scan_method(stored, bool(stored.get("true_frame")))
+
+    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
+        if self.align:
+            Alignment.required(checkpoint, self.data).add_to(checkpoint)
+        super().prepare_to_share(checkpoint)
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -247,6 +251,7 @@ def train(run: Run[Spec]) -> None:
     spec, accelerator = run.spec, run.accelerator
     start = run.starting_point()
     shapes = load_parts(spec, run.folder, run.lineage(start), training=True)
+    run.failed |= shapes.unusable
     MeshFiles(run.folder / "meshes", [shape.name for shape in shapes.test]).check()
     tasks = Tasks(spec, shapes.train, accelerator.device)
     names = [shape.name for shape in shapes.val]
@@ -322,19 +327,19 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
 
 def read_input(spec: Spec, path: Path) -> Scan | tuple[Tensor, Frame]:
     """A scan, or else a context and its frame."""
-    scan = read_scan(path, spec.scan, "closed" if spec.align else None) if spec.fits_robustly else None
+    is_robust, within = spec.scan.method == "robust", 1.5 * spec.bound if spec.normalized else None
+    scan = read_scan(path, spec.scan, "closed" if spec.align else None, None, within) if is_robust else None
     return scan or read_context(path, spec, spec.max_points, spec.normalized)
 
 
-def fit(
-    spec: Spec, model: MetaSDF, seen: Scan | tuple[Tensor, Frame], alignment: Alignment | None = None
-) -> tuple["Trimesh", Fit]:
+def fit(spec: Spec, model: MetaSDF, seen: Scan | tuple[Tensor, Frame]) -> tuple["Trimesh", Fit]:
     """The mesh for one input, and its frame and how well it fits."""
     if not isinstance(seen, Scan):
         mesh = reconstruct(spec, model, seen[0].to(model.meta_trained.device))
         return mesh, Fit(seen[1]).measure(Scan.of_rows(seen[0].numpy(), seen[1]), mesh)
-    scan = seen.moved(Frame.around(seen.points, alignment.rotation_of(seen.points))) if alignment else seen
-    (context, frame), noise = context_of(scan, spec, spec.max_points), 0.0
+    turning = None if spec.normalized else model.alignment
+    scan = seen.moved(Frame.around(seen.points, turning.rotation_of(seen.points))) if turning else seen
+    (context, frame), noise = context_of(scan, spec, spec.max_points, spec.normalized), 0.0
     mesh = unrefined = reconstruct(spec, model, context.to(model.meta_trained.device))
     mesh.vertices = frame.restore(mesh.vertices)
     if spec.scan.detail and len(mesh.faces):
@@ -343,7 +348,7 @@ def fit(
 
 
 def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
-    """For a notebook: what `predict` makes of a file that is turned like the training shapes."""
+    """For a notebook: what `predict` makes of a file."""
     mesh, found = fit(spec, model, read_input(spec, Path(path)))
     mesh.vertices = found.frame.restore(mesh.vertices)
     return mesh
@@ -367,7 +372,7 @@ def assess(
 def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape], held_out: bool = True) -> None:
     """Score every held-out shape, and write the report."""
     spec, by_name = run.spec, {shape.name: shape for shape in shapes}
-    files = MeshFiles(run.folder / "meshes", list(by_name)).check()
+    files = MeshFiles(run.folder / "meshes", list(by_name)).check({x.name: x.sources() for x in shapes})
     pictured = seeded_share(list(by_name), NUM_PICTURES, spec.split_seed)
     if not model.meta_trained:
         log.info("This model is not meta-trained, so nothing is adapted.")
@@ -378,20 +383,29 @@ def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape], hel
     results, example = work.gather(), example_file(shapes)
     items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("chamfer_l1", 0))}
     pictures = {files.stems[name]: panels for name, (_, panels) in results.items() if panels}
+    if step >= TRIAL_STEPS:
+        run.failed |= files.missing()
     then = ["predict", "--input", example] if example else []
     run.finish(step, means(items.values()), items, pictures, {"Meshes": files.folder}, then, held_out)
 
 
-def predict(run: Run[Spec], model: MetaSDF) -> None:
+def predict(run: Run[Spec], model: MetaSDF, checkpoint: Checkpoint) -> None:
     """A mesh for each input, at its own position and scale."""
     spec, inputs = run.spec, shape_inputs(run)
     if not inputs:
         raise UserError("predict needs --input with one or more point clouds or meshes.")
     meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    files = FitFiles(meshes, spec, "Does it show a whole shape, turned like the training shapes?")
-    alignment = Alignment.find([run.folder / "prepared", spec.data]) if spec.align else None
-    fit_one = partial(fit, spec, model, alignment=alignment)
-    files.finish(fit_each(run, model, inputs, partial(read_input, spec), fit_one, files))
+    files = FitFiles(meshes, inputs, spec, "Does it show a whole shape, turned like the training shapes?")
+    add_alignment(spec, model, checkpoint)
+    files.finish(fit_each(run, model, inputs, partial(read_input, spec), partial(fit, spec, model), files))
+
+
+def add_alignment(spec: Spec, model: MetaSDF, checkpoint: Checkpoint) -> MetaSDF:
+    """So that inputs are turned as the training shapes were."""
+    if spec.align and not spec.normalized:
+        spec.scan.require_turning(spec.align)
+        model.alignment = Alignment.required(checkpoint, spec.data)
+    return model
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
@@ -403,7 +417,7 @@ def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
 def load_run(path: str | Path) -> tuple[Spec, MetaSDF]:
     """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
     spec, checkpoint = cli.open_run(Spec, path)
-    return spec, restore(spec, checkpoint)
+    return spec, add_alignment(spec, restore(spec, checkpoint), checkpoint)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -422,9 +436,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             model = restore(spec, checkpoint).to(run.accelerator.device)
             if args.command == "evaluate":
                 shapes = load_parts(spec, run.folder, [checkpoint], training=False)
+                run.failed |= shapes.unusable
                 evaluate(run, model, checkpoint.step, shapes.test, shapes.is_held_out)
             elif args.command == "predict":
-                predict(run, model)
+                predict(run, model, checkpoint)
             elif run.is_main:
                 file = legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode="json"))
                 log.info(f"Checkpoint: {file}")

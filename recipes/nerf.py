@@ -34,11 +34,11 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.files import require_writable
+from common.files import names_a_file, require_writable
 from common.memory import Chunks
 from common.metrics import means
 from common.resumable import Results
-from common.run import Run
+from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
@@ -52,10 +52,13 @@ from recipes.data.photos.flight import MESH_VIEWS, spread, tour_note
 from recipes.data.photos.inherited import inherit_poses
 from recipes.data.photos.pixels import Pixels, blend
 from recipes.data.photos.placement import view_depths
+from recipes.data.photos.quality import capture_faults
 from recipes.data.photos.seeds import first_splats
+from recipes.data.photos.sharing import restore_place
 from recipes.data.photos.split import split_views
 from recipes.data.photos.transforms import read_cameras
 from recipes.evaluation.images import image_scores
+from recipes.evaluation.scene_check import unexplained
 from recipes.legacy import nerf as legacy
 from recipes.models.exposure import Exposures, clipped_like
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
@@ -280,17 +283,22 @@ def train(run: Run[Spec]) -> None:
     capture = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
     # Weights mean something only in the scene that they were learnt in, so it comes along with them.
     sources = run.lineage(start)
+    for source in sources:
+        restore_place(source, capture)
+    spec.camera_axes = spec.camera_axes or capture.camera_axes
     past = [x for x in sources if not is_of_another_capture(x, capture, must_share_views=True)]
     if start and not past:
         raise UserError(f"{start.path} learnt from other cameras than those of `data`. Name another --run.")
     split = split_views(spec, capture, past, training=True)
     require_writable(*render_paths(run.folder / "renders", split.held_out))
+    is_validated = bool(capture.val and capture.test and spec.eval_every)
     pixels = Pixels(split.train, spec, accelerator.device)
     held_out = Pixels(split.held_out, spec, "cpu") if split.held_out else None
-    watched = Pixels(capture.val, spec, "cpu") if capture.val and capture.test and spec.eval_every else held_out
+    watched = Pixels(capture.val, spec, "cpu") if is_validated else held_out
     scene = choose_scene(spec, past[0].state if past else {}, lambda: capture, pixels)
     log.info(f"{len(split.train)} training views, with {len(pixels):,} pixels, of {scene}.")
     run.show_data(*describe_capture(capture, split.held_out))
+    run.failed |= capture_faults(capture)
 
     # A run keeps the defaults that it began with.
     aided = start.state.get("aided") if start else spec.model == "splats" or (spec.model == "grid" and capture.points)
@@ -322,6 +330,8 @@ def train(run: Run[Spec]) -> None:
     evaluations, toured = {part: spec.eval_every if watched else None}, spread(len(split.train), MESH_VIEWS)
     tour = tour_note([pixels.cameras[index] for index in toured], view_depths(split.train)[toured, 1])
     notes = {"scene": asdict(scene), "split": split.note, "tour": tour, "aided": bool(aided)}
+    if is_validated:
+        notes["val_split"] = {"held_out": {view.name: "" for view in capture.val}}
 
     with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
         while True:
@@ -330,7 +340,7 @@ def train(run: Run[Spec]) -> None:
                     items, pictures = assess(run, field, watched, spec.val_views)
                     scores = means(items.values())
                     accelerator.log({f"{part}/{name}": x for name, x in scores.items()}, step=state.step)
-                    checkpointer.record_evaluation(-scores.get("psnr", 0), items, pictures)
+                    checkpointer.record_evaluation(-scores.get("psnr", 0) if is_validated else None, items, pictures)
             if state.finished:
                 break
             optimizer.zero_grad()
@@ -347,7 +357,14 @@ def train(run: Run[Spec]) -> None:
                 growth.keep_up(field, optimizer, state.step, state.last_step, most)  # Prunes and splits.
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()
-    evaluate(run, field.eval(), state.step, held_out, split.is_held_out)
+    field.eval()
+    if state.step >= TRIAL_STEPS and (
+        cause := unexplained(
+            lambda x: render(spec, field, x, 0.5).color, pixels, held_out, BACKGROUNDS[spec.background]
+        )
+    ):
+        run.reject_model(cause)
+    evaluate(run, field, state.step, held_out, split.is_held_out)
 
 
 @torch.no_grad()
@@ -374,7 +391,10 @@ def render(spec: Spec, model: Model, camera: Camera, pixel_center: float | None 
 def render_cameras(spec: Spec, model: Model, path: str | Path) -> dict[str, Shot]:
     """For a notebook: what each camera of a file in `transforms.json` form sees."""
     width, height = model.scene.image_size
-    return {name: render(spec, model, camera) for name, camera in read_cameras(Path(path), (width, height))}
+    return {
+        name: render(spec, model, camera)
+        for name, camera in read_cameras(Path(path), (width, height), spec.camera_axes)
+    }
 
 
 def score(spec: Spec, model: Model, pixels: Pixels, index: int) -> tuple[dict[str, float], Shot, Tensor]:
@@ -391,7 +411,8 @@ def assess(
     paths, chosen = render_paths(folder or Path(), pixels.views), spread(len(pixels.views), most)
     indices = {pixels.views[index].name: index for index in chosen}
     pictured = [chosen[place] for place in spread(len(chosen), NUM_PICTURES)]
-    require_writable(*paths if folder else [])
+    for path, view in zip(paths if folder else [], pixels.views, strict=False):
+        require_writable(path, made_from=[view.image])
     work = Results[tuple[dict[str, float], np.ndarray | None]](
         run, "Evaluating", sorted(indices), model, [view.image for view in pixels.views], lasting=folder is not None
     )
@@ -433,12 +454,16 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return train(run)
             capture_of = partial(read_capture, spec, run.folder, keep_poses=bool(run.checkpoints.steps()))
             if args.command == "prepare":
+                if args.output:
+                    names_a_file(args.output, [".json"])
                 return prepare_capture(capture_of(), args.output if run.is_main else None)
             if args.command == "evaluate" and args.input:
                 return evaluate_renders(run, capture_of(), BACKGROUNDS[spec.background])
 
             def load() -> tuple[Checkpoint, Model]:
                 checkpoint = run.checkpoint()
+                if "shared" in checkpoint.state and spec.data and spec.data.exists():
+                    restore_place(checkpoint, capture_of())
                 scene = choose_scene(spec, checkpoint.state, capture_of, cameras_given=bool(args.input))
                 return checkpoint, restore(spec, checkpoint, scene).to(run.accelerator.device)
 
@@ -447,7 +472,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             checkpoint, model = load()
             if args.command == "evaluate":
                 if is_of_another_capture(checkpoint, capture := capture_of(), must_share_views=False):
-                    log.warning(f"{checkpoint.path} learnt from other cameras of the same names. Check `data`.")
+                    raise UserError(
+                        f"The cameras of {spec.data} are not where {checkpoint.path} learnt that they are, so they "
+                        "are in another frame. Set `data` to the capture that it was trained on."
+                    )
                 split = split_views(spec, capture, [checkpoint], training=False)
                 run.show_data(*describe_capture(capture, split.held_out))
                 evaluate(run, model, checkpoint.step, Pixels(split.held_out, spec, "cpu"), split.is_held_out)

@@ -45,7 +45,7 @@ from common.state import TrainState
 from recipes import SPECS
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
-from recipes.data.sweeps.finding import scoring_split, simulated_pairs, training_split
+from recipes.data.sweeps.finding import is_test_split, scoring_split, simulated_pairs, training_split
 from recipes.data.sweeps.others import GivenFlows
 from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.sequences import Sweeps
@@ -223,6 +223,7 @@ def train(run: Run[Spec]) -> None:
     model, optimizer = accelerator.prepare(network, torch.optim.Adam(network.parameters(), fused=True))
     state, since = TrainState(spec, len(pairs)), schedule_start(run, start)
     micro_batches = MicroBatches(accelerator, model, state, part_size(spec, accelerator.device), "points")
+    part = "test" if is_test_split(spec, split.held_out) else "val"
     evaluations, notes = {"val": spec.eval_every if held_out else None}, {"schedule_start": since, "split": split.note}
 
     with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
@@ -231,8 +232,8 @@ def train(run: Run[Spec]) -> None:
                 with checkpointer.evaluating():
                     items = validate(run, network, held_out)
                     scores = means(items.values())
-                    accelerator.log({f"val/{name}": value for name, value in scores.items()}, step=state.step)
-                    checkpointer.record_evaluation(scores.get("loss"), items)
+                    accelerator.log({f"{part}/{name}": value for name, value in scores.items()}, step=state.step)
+                    checkpointer.record_evaluation(None if part == "test" else scores.get("loss"), items)
             if state.finished:
                 break
             if teacher:
@@ -311,20 +312,25 @@ def predict(run: Run[Spec], model: nn.Module | None) -> None:
     # A run's own report is that of its training or evaluation, if it has one.
     is_its_report = not (run.is_read_only or (run.folder / "spec.json").exists())
     folder = run.folder if is_its_report else flows.folder if run.is_read_only else run.folder / "predictions"
-    require_writable(folder / "report.html", *[folder / "results.json"] * is_its_report)
+    require_writable(folder / "report.html", *[folder / "results.json"] * is_its_report, made_from=())
     sweeps.check(lattice.farthest(spec.network.scales))
+    if run.is_main:
+        flows.move_other_drive_aside(folder / "report.html")
+    run.accelerator.wait_for_everyone()
     indices, sources = {stem: k for k, stem in enumerate(flows.stems)}, [x for files in sweeps.files for x in files]
-    work = Results[Outcome](run, "Estimating", flows.stems, model, sources + sweeps.pose_files)
+    work = Results[tuple[Outcome, str | None]](run, "Estimating", flows.stems, model, sources + sweeps.pose_files)
     for stem in work.remaining():
         pair, finite = sweeps.read(index := indices[stem])
         flow = estimate(spec, model, pair, registration := register(pair))
-        sweeps.warn_of_misfit(index, registration)
         flows.write(index, sweeps.as_given(flow, finite))
         flows.write_scene(index, sweeps.scene_as_given(scene := Scene.of(registration, flow), finite))
         scores = {} if pair.flow is None else beside_baselines(pair, flow)[0]
         picture = picture_from_above(pair, flow, flow - scene.residual_flow) if index < NUM_PICTURES else None
-        work[stem] = scores, picture, film.frame_of(pair.source, scene) if film.shows(index, len(indices)) else None
-    results = work.gather()
+        frame = film.frame_of(pair.source, scene) if film.shows(index, len(indices)) else None
+        work[stem] = (scores, picture, frame), sweeps.misfit(registration)
+    gathered = work.gather()
+    results = {stem: outcome for stem, (outcome, _) in gathered.items()}
+    run.failed |= {stem: cause for stem, (_, cause) in gathered.items() if cause}
     items = {stem: scores for stem, (scores, *_) in results.items() if scores}
     pictures = film.film_of([frame for *_, frame in results.values() if frame is not None])
     pictures |= {stem: picture for stem, (_, picture, _) in results.items() if picture is not None}
@@ -332,7 +338,7 @@ def predict(run: Run[Spec], model: nn.Module | None) -> None:
     if is_its_report:
         run.finish(0, means(items.values()), items, pictures)
     elif run.is_main:
-        summary = {"step": 0, "metrics": means(items.values()), "items": items}
+        summary = {"step": 0, "metrics": means(items.values()), "items": items, "failed": run.failed}
         write_report(folder, run.args.recipe, spec.model_dump(mode="json"), summary, pictures)
         log.info(f"Report: {folder / 'report.html'}")
 
@@ -358,6 +364,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if args.command == "train":
                 return train(run)
             if args.command == "prepare":
+                if args.output:
+                    raise UserError("Pairs need no preparing, so nothing would be written. Leave out --output.")
                 split = training_split(spec, run.folder)
                 counts = [len(open_pairs(spec, entries, labelled=False)) for entries in (split.train, split.held_out)]
                 return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")

@@ -69,9 +69,9 @@ def forward_backward(
 
 
 @torch.no_grad()
-def score(model: nn.Module, device: torch.device) -> dict[str, float]:
-    """The mean error on held-out points."""
-    points, true_sdf = (x.to(device) for x in make_samples(4096, seed=1))
+def score(model: nn.Module, device: torch.device, validating: bool = False) -> dict[str, float]:
+    """The mean error on held-out points. Those that choose the best checkpoint are not those of the test."""
+    points, true_sdf = (x.to(device) for x in make_samples(4096, seed=2 if validating else 1))
     return {"sdf_error": F.l1_loss(model(points), true_sdf).item()}
 
 
@@ -91,8 +91,8 @@ def train(run: Run[Spec]) -> None:
         while True:
             if checkpointer.should_evaluate:
                 with checkpointer.evaluating():
-                    scores = score(model, accelerator.device)
-                    accelerator.log({"test/sdf_error": scores["sdf_error"]}, step=state.step)
+                    scores = score(model, accelerator.device, validating=True)
+                    accelerator.log({"val/sdf_error": scores["sdf_error"]}, step=state.step)
                     checkpointer.record_evaluation(scores["sdf_error"])
             if state.finished:
                 break

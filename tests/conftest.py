@@ -28,6 +28,12 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def caplog(caplog):
+    caplog.set_level("INFO", "neural_3d_recipes")
+    return caplog
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("NEURAL_3D_DATA", "absent"))

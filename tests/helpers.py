@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -107,6 +108,27 @@ def refusal(recipe, *args, **settings):
     return message
 
 
+def failure(recipe, *args, **settings):
+    """The last lines of a command that must end with status 3, which name what failed."""
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), pytest.raises(SystemExit) as stop:
+        recipe.main(arguments(args, settings))
+    assert stop.value.code == 3, printed.getvalue()
+    last = printed.getvalue().partition("failed: ")[2].splitlines()
+    assert last and all(line.startswith("failed: ") for line in last[1:])
+    return "\n".join(last)
+
+
+def attempt(recipe, *args, **settings):
+    """As `call`, for a model that has hardly learnt, whose results may well fail their check."""
+    with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.redirect_stderr(printed):
+        try:
+            recipe.main(arguments(args, settings))
+        except SystemExit as stop:
+            assert stop.code in (0, 3), printed.getvalue()
+    return printed.getvalue()
+
+
 def start(recipe, *args, processes=1, **settings):
     """Start a command in processes of its own."""
     command = [sys.executable]
@@ -158,6 +180,15 @@ def assert_identical(first, second):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def with_validation_views(photos):
+    """A copy of the fixture, three of whose training views are for validation."""
+    content = json.loads((photos / "transforms_train.json").read_text())
+    folder = Path(shutil.copytree(photos, "validated"))
+    for part, frames in (("train", content["frames"][3:]), ("val", content["frames"][:3])):
+        (folder / f"transforms_{part}.json").write_text(json.dumps(content | {"frames": frames}))
+    return folder
 
 
 def gap(first, second):

@@ -35,7 +35,9 @@ def cautions(groups: list[Group]) -> Iterator[str]:
             yield f"The runs were scored on different data: the held-out files of {other} and {run} differ in content."
             break
     if trained_on := [run for run in runs if not run.scores.held_out]:
-        yield f"Not held out: {some(trained_on)}. Those scores are of items that the model was trained on."
+        yield f"Not held out: {some(trained_on)}. The model may have learnt from the items that were scored."
+    if failed := [run for run in runs if run.scores.failed]:
+        yield f"Results failed their own check in {some(failed)}. Each run's report says why."
     for group in groups:
         yield from _within(group)
     trained = [group for group in groups if group.runs[0].scores.step and "input" not in group.settings]

@@ -17,8 +17,8 @@ from common.scoring import (
     own_scores,
     read_scoring,
     source_digest,
-    sources_in,
 )
+from common.source import sources_in
 from common.spec import flatten, is_among, read_settings
 from common.sweep.plan import order_of
 
@@ -114,5 +114,5 @@ def _as_trained(folder: Path, scores: Scores) -> Scoring:
         provenance = json.loads(file.read_bytes())["provenance"]
         recipe = str(provenance["recipe"])
         changes = [{key: x[key] for key in ("key", "was", "from_step")} for x in provenance["changes"]]
-    source = source_digest(file.read_bytes() for file in sources_in(folder, scores.step))
+    source = source_digest(sources_in(folder, scores.step))
     return Scoring(scores.digest(), recipe, spec, source, changes=changes)

@@ -48,7 +48,7 @@ def write_report(
     curves = {name: _curve(np.array(points)) for name, points in series.items()}
     data = {caption: _embed(x) for caption, x in (data_pictures or {}).items()}
     progress: dict[str, Any] = {"step": step, "last_step": last_step, "curves": curves, "changes": changes}
-    progress |= {"remarks": None, "cautions": cautions, "data": data}
+    progress |= {"cautions": cautions, "data": data}
     title = f"{recipe}: {folder.resolve().name}"
     _write(folder / "report.html", title, settings, latest | (results or {}), pictures or {}, progress)
 
@@ -59,10 +59,10 @@ def write_page(
     settings: dict[str, Any],
     items: dict[str, dict[str, float]],
     pictures: Pictures,
-    remarks: Sequence[str],
+    failed: Mapping[str, str],
 ) -> None:
     """The same page without a run's progress, for what a command made of its inputs."""
-    _write(path, title, settings, {"metrics": {}, "items": items}, pictures, {"remarks": remarks})
+    _write(path, title, settings, {"metrics": {}, "items": items, "failed": failed}, pictures, {"is_of_inputs": True})
 
 
 def _write(

@@ -18,7 +18,8 @@ from common.console import log
 from common.errors import UserError, some
 from common.files import plain_name, write_json
 from common.ownership import is_run
-from common.scoring import own_scores, read_scoring, source_digest, sources_in
+from common.scoring import own_scores, read_scoring
+from common.source import sources_in
 from common.spec import RunSpec, read_settings
 from common.sweep import data, plan
 from common.sweep.processes import Processes, program
@@ -42,12 +43,17 @@ class Member:
         with suppress(UserError):  # The run's own command deals with damage.
             if (scores := own_scores(self.folder)) and (scoring := read_scoring(self.folder, scores)) and saved.steps():
                 state, wanted = checkpoints.read_state(saved.path(saved.steps()[-1])), self.spec.model_dump(mode="json")
-                specs = (scoring.spec, read_settings(self.folder / "spec.json"))
+                specs = map(self.spec.upgraded, (scoring.spec, read_settings(self.folder / "spec.json")))
+                defaults = type(self.spec).model_construct().model_dump(mode="json", warnings=False)
                 return (
                     state.get("finished", False)
                     and (scoring.weights, scores.step) == (state["crc32"]["model"], state["step"])
                     and self.resume in (None, state.get("resume"))
-                    and all(x.get(key) == wanted[key] for x in specs for key in wanted.keys() - OPERATIONAL_KEYS)
+                    and all(
+                        x.get(key, defaults[key]) == wanted[key]
+                        for x in specs
+                        for key in wanted.keys() - OPERATIONAL_KEYS
+                    )
                 )
         return False
 
@@ -64,6 +70,8 @@ class Sweep:
         pairs = zip(plan.folders(self.folder, chosen), chosen, strict=True)
         self.members = [self._member(folder, combination, common_words, parse) for folder, combination in pairs]
         self._refuse_twins(chosen)
+        if args.command == "train":
+            self._refuse_edits()
         self.share = self.members[plan.array_share()]
         self._unprepared: set[Path] = set()
 
@@ -94,7 +102,7 @@ class Sweep:
                     )
 
     def run(self, can_prepare: bool) -> int:
-        """The status: 0 if no run failed, 2 if all that failed had bad input, else 1."""
+        """The status: 0 if no run failed; 2 or 3 if all that failed had that, and 2 if they had either; else 1."""
         self.processes, training = Processes(), self.args.command == "train"
         began, outcomes, failures = time.monotonic(), dict[Path, str](), list[int]()
         if self.processes.is_main and training:
@@ -106,6 +114,10 @@ class Sweep:
             left = minutes and minutes - spent * (time.monotonic() - began) / 60
             facts = [training and self._is_finished(member), left, (member.folder / "spec.json").exists()]
             finished, left, has_begun = self.processes.gather(facts)[0]
+            if finished and (scores := own_scores(member.folder)) and scores.failed:
+                failures.append(3)
+                outcomes[member.folder] = f"FAILED its check before: {some(scores.failed)}"
+                continue
             if finished or (minutes and left <= 0):
                 outcomes[member.folder] = "finished before" if finished else "left, as max_minutes is over"
                 continue
@@ -126,7 +138,7 @@ class Sweep:
         self.processes.gather(
             None
         )  # Or the launcher, seeing a failure, would end the main process before it has spoken.
-        return 0 if not failures else 2 if set(failures) == {2} else 1
+        return 0 if not failures else min(failures) if set(failures) <= {2, 3} else 1
 
     def _is_finished(self, member: Member) -> bool:
         return self.processes.is_main and member.is_finished()
@@ -146,7 +158,7 @@ class Sweep:
             if is_main:
                 held.enter_context(self._lock(source))
             if not self.processes.gather((source / "ready").exists())[0]:
-                if self.processes.run([*self.program, *member.words, f"--prepare-in={source}"]):
+                if self.processes.run([*self.program, *member.words, f"--prepare-in={source}"]) not in (0, 3):
                     return self._unprepared.add(source)
                 if is_main:
                     (source / "ready").touch()
@@ -163,19 +175,22 @@ class Sweep:
         width = max((len(folder.name) for folder in outcomes), default=0)
         for folder, outcome in outcomes.items():
             log.info(f"  {folder.name:<{width}}  {outcome}")
-        self._warn_of_edits([folder for folder, outcome in outcomes.items() if outcome == "finished before"])
         if failed := [folder for folder, outcome in outcomes.items() if outcome.startswith("FAILED")]:
-            log.warning(f"{some(failed)} failed; the messages are above. The same command tries again.")
+            log.error(f"{some(failed)}. The messages above, and each run's train.log, say why.")
         elif not all(outcome.startswith("finished") for outcome in outcomes.values()):
             log.info("The same command continues.")
         if self.args.command in ("train", "evaluate") and any(x.startswith("finished") for x in outcomes.values()):
             log.info(f"Next: {shlex.join([self.args.launch[0], '-m', 'common.compare', str(self.folder)])}")
 
-    def _warn_of_edits(self, folders: list[Path]) -> None:
-        today = source_digest([self.args.source])
-        kept = {folder: sources_in(folder, sys.maxsize)[-1:] for folder in folders}
-        if old := [folder for folder in folders if any(source_digest([x.read_bytes()]) != today for x in kept[folder])]:
-            log.warning(f"The recipe has changed since it trained {some(old)}. To train with this one, change --run.")
+    def _refuse_edits(self) -> None:
+        """A finished run would be skipped, and its scores taken for those of today's code."""
+        for member in self.members:
+            for source in sources_in(member.folder, sys.maxsize)[-1:]:
+                if (edited := self.args.source.edits_since(source)) and member.is_finished():
+                    raise UserError(
+                        f"The code has changed ({some(edited)}) since it trained {member.folder}. "
+                        "Name a new --run to train with this code."
+                    )
 
 
 def _told(combination: plan.Combination) -> str:

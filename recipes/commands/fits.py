@@ -51,7 +51,7 @@ def predict_without_prior(run: Run) -> None:
     if run.args.command != "predict" or not inputs:
         raise UserError("With prior: false there is no model. Run predict with --input and one or more clouds.")
     meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    files = FitFiles(meshes, spec, "A sparse or partial scan needs a model trained on shapes like it.")
+    files = FitFiles(meshes, inputs, spec, "A sparse or partial scan needs a model trained on shapes like it.")
 
     def fit(scan: Scan) -> tuple["Trimesh", Fit]:
         mesh, noise = surface_of(scan, None, spec.resolution)

@@ -42,4 +42,9 @@ def _own_meshes(
     pictured = seeded_share(list(files), num_pictures, run.spec.split_seed)
     for shape in run.share(shapes):
         frame = Frame() if run.spec.normalized else shape.frame() or Frame()
-        yield shape, read_others(files[shape.name], shape, frame), shape.name in pictured
+        mesh, is_there = read_others(files[shape.name], shape, frame)
+        if not is_there:
+            cause = f"it has another size or place than {shape.name}. If it is in the model's frame, set normalized."
+            run.failed[str(files[shape.name])] = cause
+        yield shape, mesh, shape.name in pictured
+    run.failed = run.gather(run.failed)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from common.checkpoints import Checkpoint
 from common.console import log
-from common.errors import UserError, some
-from common.files import require_writable
+from common.errors import FailedChecks, UserError, some
+from common.files import names_a_file, require_writable
 from common.resumable import Results
 from common.run import Run
 from recipes.data.listing import list_inputs
@@ -29,14 +29,14 @@ from recipes.models.splats.model import Splats
 from recipes.outputs.following import following
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot, from_png, to_png
-from recipes.outputs.meshes import names_a_mesh, write_mesh
+from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
-from recipes.outputs.splats import for_browser, names_splats, write_splats
+from recipes.outputs.splats import for_browser, write_splats
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
 
-UNWRITTEN_SUFFIXES = (".mov", ".mkv", ".webm", ".avi", ".gif", ".png", ".jpg", ".jpeg", ".splat", ".ksplat", ".spz")
-"""An `--output` with one of these is meant as a file, and would become a folder."""
+FARTHEST = 1000
+"""A camera that is more than this many times the scene's size from it is in another frame."""
 
 
 @dataclass
@@ -49,14 +49,9 @@ class Studio:
     """For a camera, and a pixel centre if it is not to be the spec's."""
 
     def predict(self, output: Path) -> None:
-        if output.suffix.lower() in UNWRITTEN_SUFFIXES and not output.is_dir():
-            raise UserError(
-                f"--output {output}: predict writes no such file. Name an .mp4 for a video, a .splat.ply for splats, "
-                "or a folder for images."
-            )
         if self.run.args.input:
             self.write_views(output)
-        elif names_splats(output):
+        elif names_a_file(output, (".mp4", ".splat.ply", *MESH_FORMATS)) and output.name.lower().endswith(".splat.ply"):
             self.write_splats(output)
         else:
             self.write_tour(output)
@@ -75,15 +70,22 @@ class Studio:
 
     def write_views(self, folder: Path) -> None:
         """An image and its depths for each camera of the input files; or, for a `folder` that is an MP4, a video."""
-        if names_a_mesh(folder):
-            raise UserError(f"--output {folder}: with --input, each camera gives an image. Name a folder or an .mp4.")
-        (width, height), files = self.model.scene.image_size, list_inputs(self.run.args.input, (".json",))
-        frames = [frame for file in files for frame in read_cameras(file, (width, height))]
-        if folder.suffix.lower() == ".mp4":
+        is_video, scene = names_a_file(folder, [".mp4"]), self.model.scene
+        (width, height), files = scene.image_size, list_inputs(self.run.args.input, (".json",))
+        frames = [frame for file in files for frame in read_cameras(file, (width, height), self.run.spec.camera_axes)]
+        distance = min(np.linalg.norm(camera.position - scene.center) for _, camera in frames)
+        if distance > FARTHEST * max(scene.half_sides):
+            raise UserError(
+                f"The cameras of {some(files)} are {distance:,.0f} from the scene, so they are in another frame. A "
+                "shared model does not know its place on a map: set `data` to the capture that it was trained on."
+            )
+        if is_video:
             return self.film([camera for _, camera in frames], folder)
         cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
         # Renders are named like the photos that their cameras took, so a careless --output would replace those.
-        require_writable(*(x for stem in cameras for x in Shot.paths(folder, stem)), labels=photos_named_in(files))
+        require_writable(
+            *(x for stem in cameras for x in Shot.paths(folder, stem)), labels=photos_named_in(files), made_from=files
+        )
         work = Results[None](self.run, "Rendering", list(cameras), self.model, files)
         for stem in work.remaining():
             self.render(cameras[stem], None).write(folder, stem)
@@ -94,7 +96,7 @@ class Studio:
         if len(sizes := {(x.width, x.height) for x in path}) > 1 or any(side % 2 for size in sizes for side in size):
             found = some(f"{width}×{height}" for width, height in sorted(sizes))
             raise UserError(f"{video} needs cameras of one size with even sides, and has {found}. Name a folder.")
-        require_writable(video)
+        require_writable(video, made_from=list_inputs(self.run.args.input, (".json",)))
         frames = (shot.image for shot in self.shoot(path, "Filming", depths=False))
         if self.run.is_main:
             write_video(video, frames, path[0].width, path[0].height)
@@ -111,7 +113,7 @@ class Studio:
     def write_tour(self, output: Path) -> None:
         """A video along a path through the capture, and a coloured mesh."""
         run, spec = self.run, self.run.spec
-        is_video, is_mesh = output.suffix.lower() == ".mp4", names_a_mesh(output)
+        is_video, is_mesh = (not output.is_dir() and output.suffix.lower() in x for x in ([".mp4"], MESH_FORMATS))
         video = (output if is_video else output / "fly-through.mp4") if spec.video_frames and not is_mesh else None
         mesh = (output if is_mesh else output / "nerf-mesh.ply") if spec.resolution and not is_video else None
         if not (video or mesh):
@@ -129,7 +131,7 @@ class Studio:
                 solid = [x if scene.is_object else without_sky(x, up) for x in shots]
                 vertices, faces, colors = fuse(solid, scene, spec.resolution)
                 if not len(faces):
-                    raise UserError("The field has no surface to make a mesh of. Train longer, or set resolution=0.")
+                    raise FailedChecks({str(mesh): "the model has no surface. Train longer, or set resolution=0."})
                 front = -np.mean([camera.forward for camera in cameras], axis=0)
                 write_mesh(mesh, vertices, faces, colors, up, front)
                 log.info(f"Mesh: {mesh}")
@@ -141,7 +143,7 @@ class Studio:
         if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
             return read_tour(state["tour"])  # A shared model comes without its photos.
         views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
-        return [Fitted.of(x, spec.downscale, spec.max_image_side).camera for x in views], view_depths(views)[:, 1]
+        return [Fitted.of(x, *spec.reduction).camera for x in views], view_depths(views)[:, 1]
 
 
 def view_in_browser(

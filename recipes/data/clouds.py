@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from common.errors import UserError, needing, reading, require_at_most, some
+from common.files import text_of
 from common.metrics import Surface
 from recipes.data import draco
 from recipes.data.arrays import Archive, read_array
 from recipes.data.mesh_files import MAX_VERTICES
 from recipes.data.meshes import MESH_SUFFIXES, mesh_of, read_content, read_scene, read_whole, scene_of
-from recipes.data.notices import warn_once
+from recipes.data.notices import tell_once
 from recipes.data.placeholders import placeholders
 from recipes.data.ply import read_ply
 from recipes.data.raw_sweeps import binary_rows
@@ -107,7 +108,7 @@ def _checked(path: Path, rows: np.ndarray) -> Surface:
         like = " ".join(f"{value:g}" for value in points[empty.argmax()])
         if empty.all():
             raise ValueError(f"it has no points, only rows such as {like}")
-        warn_once(
+        tell_once(
             path,
             f"{empty.sum()} of its {len(rows)} rows, such as {like}, are left out as beams without a return.",
         )
@@ -143,4 +144,4 @@ def _array_rows(path: Path, max_points: int) -> np.ndarray:
 def _text_rows(path: Path, max_points: int) -> np.ndarray:
     content = read_content(path)
     require_at_most(content.count(b"\n") or content.count(b"\r"), max_points, "lines")
-    return text_rows(content.decode(errors="replace"), partial(warn_once, path))
+    return text_rows(text_of(content), partial(tell_once, path))

@@ -1,25 +1,28 @@
 """A run remembers its split, and what a model was trained on is never scored as held out.
 
 A checkpoint keeps each item's name with a fingerprint of its files, so that items are known again after others were
-added or deleted, and after they were renamed, moved or copied.
+added or deleted, and after they were renamed, moved or copied. It also keeps a signature of each item: a few numbers
+that stay the same when the item is saved in another format.
 """
 
 import filecmp
-import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from common.console import log
+from common.checkpoints import Checkpoint
+from common.console import log, progress
 from common.errors import some
+from common.fingerprints import fingerprint, other_data
 
 Item = TypeVar("Item")
-NUM_WINDOWS, WINDOW_BYTES = 8, 1 << 14
-"""Of a larger file only so many stretches are read, since a data set may be terabytes."""
+SAME, ALIKE = 1e-4, 0.02
+"""By how much the signatures of a converted copy may differ; and those of a thinned one that has kept its name."""
 
 
 @dataclass
@@ -35,6 +38,26 @@ class Record:
     """Fingerprints of what else the weights have learnt from."""
     left_out: list[str] = field(default_factory=list)
     """Those of `train` that the split holds out, and that are neither trained on nor scored, being known already."""
+    signatures: dict[str, list[float]] = field(default_factory=dict)
+    """By fingerprint. One is empty if the item has none."""
+    is_complete: bool = True
+    """False if the weights may have learnt from anything else too, as those of another tool."""
+
+    def renamed(self, prints: dict[str, str]) -> "Record":
+        """With the names that its items have among these fingerprints by name."""
+        known = self.train | self.held_out
+        new_names = {x: name for name, x in prints.items() if x and name not in known}
+        names = {name: name if name in prints else new_names.pop(x, name) for name, x in known.items()}
+        train, held_out = ({names[name]: x for name, x in part.items()} for part in (self.train, self.held_out))
+        return replace(self, train=train, held_out=held_out, left_out=[names[name] for name in self.left_out])
+
+    @property
+    def learnt(self) -> set[str]:
+        return {*self.train.values(), *self.earlier} - {""}
+
+
+UNKNOWN = Record("", [], is_complete=False)
+"""That of weights which do not say what they have learnt from."""
 
 
 @dataclass
@@ -42,22 +65,9 @@ class Split(Generic[Item]):
     train: list[Item]
     held_out: list[Item]
     is_held_out: bool
-    """False if all that there is to score was trained on."""
+    """False if what there is to score may have been trained on."""
     note: dict[str, Any]
     """The `Record` for the next checkpoint."""
-
-
-def fingerprint(files: Sequence[Path]) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for path in filter(Path.is_file, files):
-        size = path.stat().st_size
-        step = max(WINDOW_BYTES, (size - WINDOW_BYTES) // (NUM_WINDOWS - 1))
-        digest.update(str(size).encode())
-        with path.open("rb", buffering=0) as file:
-            for start in range(0, size, step):
-                file.seek(start)
-                digest.update(file.read(WINDOW_BYTES))
-    return f"{files[0].suffix.lower()}:{digest.hexdigest()}" if any(map(Path.is_file, files)) else ""
 
 
 class Splitter(Generic[Item]):
@@ -68,6 +78,7 @@ class Splitter(Generic[Item]):
         train: list[Item],
         held_out: list[Item],
         describe: Callable[[Item], tuple[str, Sequence[Path]]],
+        signature: Callable[[Item], list[float]],
         today: Record,
         past: Sequence[Record],
         noun: str,
@@ -76,46 +87,73 @@ class Splitter(Generic[Item]):
         """
         Args:
             describe: gives an item's name and files.
+            signature: is asked only about items that `past` does not know.
             today: has the present `data` and `rule`.
             past: of the checkpoint in use, or of those that a new run takes weights from.
             noun: what messages call the items.
             same_if: what makes an item of other data a known one, besides its content: its whole name, as for a
                 scene's photo; or the last part of that in another kind of file, as for a mesh and its samples.
         """
-        self.train, self.held_out, self.today, self.past, self.noun = train, held_out, today, past, noun
+        self.train, self.held_out, self.today, self.noun = train, held_out, today, noun
         self._name = lambda item: describe(item)[0]
         self._items = {self._name(item): item for item in [*train, *held_out]}
         self._files = {name: describe(item)[1] for name, item in self._items.items()}
-        processes = PartialState()
-        share = list(self._files.items())[processes.process_index :: processes.num_processes]
-        self._prints = dict(gather_object([(name, fingerprint(files)) for name, files in share]))
-        self._same_if = same_if
-        self.own = past[0] if past and self._is_same_data(past[0]) else None
+        self._prints = _on_all_processes(list(self._files), lambda name: fingerprint(self._files[name]), "Listing")
+        self._signature, self._same_if = signature, same_if
+        self._signatures = {x: numbers for record in past for x, numbers in record.signatures.items()}
+        self.past = [record.renamed(self._prints) for record in past]
+        self.own = self.past[0] if past and self._is_same_data(self.past[0]) else None
         """The record of this very data, if there is one."""
+
+    def require_same_data(self, past: Sequence[Checkpoint]) -> None:
+        """If a run goes on: all that it was trained on must be there, or, where it has always been, most of that."""
+        if not (past and past[0].is_continued):
+            return
+        record = self.past[0] if self.past else UNKNOWN
+        was_here = past[0].state["spec"]["data"] == self.today.data
+        gone = [
+            name for name, x in record.train.items() if name not in self._prints or x not in ("", self._prints[name])
+        ]
+        if 2 * len(gone) > len(record.train) or (not was_here and (gone or not record.train)):
+            how = f"{len(gone)} of the {len(record.train)} {self.noun} are missing or changed: {some(gone, 3)}"
+            raise other_data(past[0], self.today.data, how * bool(gone))
 
     def for_training(self, drawn: bool, quiet: bool = False) -> Split[Item]:
         """`drawn` says that the split is ours and not the data's, so that it shifts when the data changes."""
         train, held_out = self._remembered(drawn, quiet, training=True) or (self.train, self.held_out)
-        now = Record(self.today.data, self.today.rule, self._by_name(train))
+        self._sign(list(self._items))
+        now = Record(self.today.data, self.today.rule, self._by_name(train), signatures=self._signatures)
+        now.is_complete = all(record.is_complete for record in self.past)
         candidates = self._by_name(held_out)
-        held_out, is_held_out = self._unseen(held_out, [now, *self.past])
-        kept = self._by_name(held_out) if is_held_out else {}
+        held_out, are_unseen = self._unseen(held_out, [now, *self.past])
+        kept = self._by_name(held_out) if are_unseen else {}
+        is_held_out = are_unseen and self._is_certain(held_out)
         now.left_out = [name for name in candidates if name not in kept and name not in now.train]
         now.train |= {name: candidates[name] for name in now.left_out}
         gone = {name: x for name, x in self.own.held_out.items() if name not in self._items} if self.own else {}
         now.held_out = kept | gone
-        learnt = {x for record in self.past for x in (*record.train.values(), *record.earlier)}
-        now.earlier = sorted(learnt - {"", *now.train.values()})
-        return Split(train, held_out, is_held_out, asdict(now))
+        now.earlier = sorted({x for record in self.past for x in record.learnt} - set(now.train.values()))
+        return Split(train, held_out, is_held_out, vars(now))
 
     def for_scoring(self, drawn: bool, partly: bool = False) -> Split[Item]:
         """If the data is given only `partly`, what is missing from it says nothing."""
         _, held_out = self._remembered(drawn, quiet=partly) or (self.train, self.held_out)
-        past = self.past or [Record(self.today.data, [], self._by_name(self.train))]
-        return Split([], *self._unseen(held_out, past), {})
+        if any(record.signatures for record in self.past):
+            self._sign(list(map(self._name, held_out)))
+        held_out, are_unseen = self._unseen(
+            held_out, self.past or [Record(self.today.data, [], self._by_name(self.train))]
+        )
+        return Split([], held_out, are_unseen and self._is_certain(held_out), {})
 
     def _by_name(self, items: list[Item]) -> dict[str, str]:
         return {name: self._prints[name] for name in map(self._name, items)}
+
+    def _sign(self, names: list[str]) -> None:
+        new = [name for name in names if self._prints[name] and self._prints[name] not in self._signatures]
+        found = _on_all_processes(
+            new, lambda name: [round(x, 6) for x in self._signature(self._items[name])], "Measuring"
+        )
+        self._signatures |= {self._prints[name]: numbers for name, numbers in found.items()}
 
     def _is_same_data(self, record: Record) -> bool:
         known = record.train | record.held_out
@@ -133,10 +171,8 @@ class Splitter(Generic[Item]):
             "changed": [name for name, x in self._prints.items() if known.get(name) not in (None, "", x)],
         }
         if not quiet and (told := [f"{what}: {some(names, 3)}" for what, names in changes.items() if names]):
-            log.warning(f"The {self.noun} differ from those of the checkpoint ({'; '.join(told)}).")
-        renamed = {own.held_out[name] for name in changes["gone"] if own.held_out.get(name)}
-        chosen = {name for name, x in self._prints.items() if name in own.held_out or x in renamed}
-        chosen |= self._items.keys() & own.left_out
+            log.info(f"The {self.noun} differ from those of the checkpoint ({'; '.join(told)}).")
+        chosen = self._items.keys() & {*own.held_out, *own.left_out}
         if not drawn or not (chosen or training) or chosen == set(map(self._name, self.held_out)):
             return None
         train = [item for item in self.train + self.held_out if self._name(item) not in chosen]
@@ -146,41 +182,67 @@ class Splitter(Generic[Item]):
         return train, [self._items[name] for name in sorted(chosen, key=_place_in(own.held_out))]
 
     def _unseen(self, items: list[Item], past: Sequence[Record]) -> tuple[list[Item], bool]:
-        seen = self._seen([self._name(item) for item in items], past)
+        """Those that were not trained on. If there are none: all, and False."""
+        names = [self._name(item) for item in items]
+        seen = {name for record in past for name in (*self._seen(names, record), *self._converted(names, record))}
         unseen = [item for item in items if self._name(item) not in seen]
-        if namesakes := [name for name in map(self._name, unseen) if any(name in record.train for record in past)]:
-            log.warning(
-                f"{len(namesakes)} held-out {self.noun} have the names of trained ones, with other content: "
-                f"{some(namesakes, 3)}. If they are converted copies of those, their scores flatter the model."
-            )
         if seen and unseen:
-            log.warning(
+            log.info(
                 f"{len(seen)} held-out {self.noun} are also trained on, and are not scored: {some(sorted(seen), 3)}."
             )
         elif seen:
-            log.warning(
+            log.info(
                 f"All {len(seen)} held-out {self.noun} are also trained on ({some(sorted(seen), 3)}), so these scores "
                 f"are not of unseen {self.noun}."
             )
         return unseen or items, bool(unseen) or not items
 
-    def _seen(self, names: list[str], past: Sequence[Record]) -> set[str]:
-        seen = set()
-        for record in past:
-            by_name = self._same_if == "name" or self._is_same_data(record)
-            by_print = dict.fromkeys(record.earlier, "") | {x: name for name, x in record.train.items()}
-            by_id = {name.rpartition("/")[2]: x for name, x in record.train.items()}
-            for name in names:
-                mine = self._prints[name]
-                if (by_name and name in record.train) or (
-                    mine and mine in by_print and self._alike(name, by_print[mine])
-                ):
-                    seen.add(name)
-                elif self._same_if == "id" and name not in record.held_out:
-                    theirs = by_id.get(name.rpartition("/")[2], mine)
-                    if theirs.partition(":")[0] != mine.partition(":")[0] and not (by_name and theirs):
-                        seen.add(name)
+    def _is_certain(self, unseen: list[Item]) -> bool:
+        """Whether the records can tell that these were not trained on."""
+        if unseen and not all(record.is_complete for record in self.past):
+            log.info(f"The weights do not say which {self.noun} they learnt from, so none is known to be held out.")
+            return False
+        for record in self.past:
+            unsigned = {_stem(name) for name, x in record.train.items() if x not in record.signatures}
+            new = [name for name in map(self._name, unseen) if name not in record.held_out]
+            if not self._is_same_data(record) and (namesakes := [name for name in new if _stem(name) in unsigned]):
+                log.info(f"{some(namesakes, 3)} may be converted copies of the trained {self.noun} of those names.")
+                return False
+        return True
+
+    def _seen(self, names: list[str], record: Record) -> list[str]:
+        by_name = self._same_if == "name" or self._is_same_data(record)
+        by_print = dict.fromkeys(record.earlier, "") | {x: name for name, x in record.train.items()}
+        by_id = {name.rpartition("/")[2]: x for name, x in record.train.items()}
+        seen = []
+        for name in names:
+            mine = self._prints[name]
+            if (by_name and name in record.train) or (mine and mine in by_print and self._alike(name, by_print[mine])):
+                seen.append(name)
+            elif self._same_if == "id" and name not in record.held_out:
+                theirs = by_id.get(name.rpartition("/")[2], mine)
+                if theirs.partition(":")[0] != mine.partition(":")[0] and not (by_name and theirs):
+                    seen.append(name)
         return seen
+
+    def _converted(self, names: list[str], record: Record) -> list[str]:
+        """Those that have a trained item's signature. What a run has held out stays so."""
+        from scipy.spatial import cKDTree
+
+        trained = [numbers for x in record.learnt if (numbers := record.signatures.get(x))]
+        if not trained:
+            return []
+        tree, converted = cKDTree(trained), []
+        by_stem = {_stem(name): record.signatures.get(x) for name, x in record.train.items()}
+        kept, is_other_data = set(self.own.held_out.values() if self.own else ()), not self._is_same_data(record)
+        for name in names:
+            if (mine := self._prints[name]) in kept or not (numbers := self._signatures.get(mine)):
+                continue
+            namesake = by_stem.get(_stem(name)) if is_other_data else None
+            is_thinned = namesake and np.abs(np.subtract(numbers, namesake)).max() < ALIKE
+            if is_thinned or tree.query(numbers, p=np.inf)[0] < SAME:
+                converted.append(name)
+        return converted
 
     def _alike(self, name: str, other: str) -> bool:
         """Two items with one fingerprint are compared whole, if both are at hand."""
@@ -188,6 +250,34 @@ class Splitter(Generic[Item]):
             return True
         pairs = zip(self._files[name], self._files[other], strict=False)
         return all(filecmp.cmp(a, b, shallow=False) for a, b in pairs if a.is_file() and b.is_file())
+
+
+def moments_of(points: np.ndarray, weights: np.ndarray | None = None) -> list[float]:
+    """A signature of [N, 3] points that no order, shift, turn or unit changes. A mirror image has another."""
+    points = points.astype(float) - np.average(points, axis=0, weights=weights)
+    variances, axes = np.linalg.eigh(np.cov(points.T, aweights=weights, bias=True))
+    points = points @ axes * np.linalg.det(axes) / np.sqrt(variances.sum() or 1)
+    spreads = np.sqrt(np.average(points * points, axis=0, weights=weights))
+    skews = np.average(points * points * points, axis=0, weights=weights)
+    radii = np.linalg.norm(points, axis=1)
+    mean, fourth = (np.average(x, weights=weights) for x in (radii, np.square(radii * radii)))
+    return list(map(float, (*spreads[:2], mean, fourth**0.25, np.sign(skews.prod()) * np.abs(skews).min())))
+
+
+def _on_all_processes(names: list[str], work: Callable[[str], Any], title: str) -> dict[str, Any]:
+    processes = PartialState()
+    share = names[processes.process_index :: processes.num_processes]
+    results = []
+    with progress(title, len(share), show=processes.is_main_process and len(share) > 200) as advance:
+        for name in share:
+            results.append((name, work(name)))
+            advance()
+    found = dict(gather_object(results))
+    return {name: found[name] for name in names}
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(name.removeprefix("val_data:")).stem.casefold()
 
 
 def _place_in(names: dict[str, str]) -> Callable[[str], tuple[int, str]]:

@@ -14,7 +14,7 @@ from common.metrics import Surface
 from recipes.data import draco, mesh_files
 from recipes.data.glb import plain_glb
 from recipes.data.mesh_text import read_off, without_concave_faces
-from recipes.data.notices import warn_once
+from recipes.data.notices import tell_once
 from recipes.data.ply import read_ply
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def read_scene(path: Path) -> Any:
     if kind == "glb":
         content = plain_glb(content, path, 3 * mesh_files.MAX_FACES, mesh_files.MAX_FACES)
     if kind == "stl" and content[0] == 0 and (extra := path.stat().st_size - len(content)) >= 50:
-        warn_once(path, f"{extra:,} bytes after its last triangle are passed over.")
+        tell_once(path, f"{extra:,} bytes after its last triangle are passed over.")
     file = (
         io.StringIO(without_concave_faces(content).decode(errors="replace")) if kind == "obj" else io.BytesIO(content)
     )

@@ -1,4 +1,4 @@
-"""Warnings about a file that may be read many times, as sweeps are in training."""
+"""Notes on a file that may be read many times, as sweeps are in training."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 from common.console import log
 
 
-def warn_once(path: Path, message: str) -> None:
+def tell_once(path: Path, message: str) -> None:
     """Once for as long as the file or folder does not change."""
-    _warn(f"{path}: {message}", path.absolute(), path.stat().st_mtime_ns)
+    _tell(f"{path}: {message}", path.absolute(), path.stat().st_mtime_ns)
 
 
 @lru_cache(1 << 16)
-def _warn(message: str, path: Path, changed: int) -> None:
-    log.warning(message)
+def _tell(message: str, path: Path, changed: int) -> None:
+    log.info(message)

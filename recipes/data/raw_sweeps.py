@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import require_at_most
-from recipes.data.notices import warn_once
+from recipes.data.notices import tell_once
 
 MAX_COLUMNS = 32
 MIN_ROWS = 200
@@ -36,7 +36,7 @@ def binary_rows(path: Path, max_points: int) -> np.ndarray:
             "long a row is; five columns are read under the name .pcd.bin, and any number from a .npy file"
         )
     require_at_most(len(rows), max_points, "points")
-    warn_once(path.parent, f"to judge by its values, a .bin file has {rows.shape[1]} columns of {rows.dtype}.")
+    tell_once(path.parent, f"to judge by its values, a .bin file has {rows.shape[1]} columns of {rows.dtype}.")
     return rows
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import draws
 from common.errors import UserError, reading, some
-from common.files import plain_name, visible_files
+from common.files import plain_name, text_of, visible_files
 from common.spec import unique_keys
 from recipes.data.meshes import MESH_SUFFIXES
 
@@ -29,7 +29,7 @@ def read_split(path: Path) -> list[str]:
 def read_list(path: Path, kind: str) -> list[str]:
     """The names in a text file that has one on each line, as `name_inside` gives them."""
     with reading(path, kind, MAX_SPLIT_BYTES):
-        lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
+        lines = map(str.strip, text_of(path.read_bytes()).splitlines())
         return [name_inside(line) for line in lines if line and line[0] != "#"]
 
 

@@ -1,11 +1,12 @@
-"""Point clouds as text, as scanners, scripts and spreadsheets save them.
+"""Tables of numbers as text, as scanners, scripts and spreadsheets save them: point clouds and poses.
 
-Every line but a comment, a header and a title above that is read, or counted in a warning, or the file is refused.
+Every line but a comment, a header and a title above that is read, or the file is refused.
 """
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +17,7 @@ from recipes.data.cells import cells, delimiter_of, numeric, plain, plain_lines
 THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\deE])")
 ERROR_CELL = r"#(?:(?i:N/?[AVDB])\b|[A-Z/0¡¿Ä-Ü]+[!?]|#+[,;|\t]|#+ (?!.*[a-z]{3}) *\S+ +\S)"
 """A spreadsheet's #N/A, #DIV/0! or #### is a spoilt value, not a comment."""
+SPOILT = re.compile(rf"{ERROR_CELL}|(?i:n/?a|null|none|error|[?-]|#+)$")
 COMMENT = re.compile(rf"\s*(?!{ERROR_CELL})(?:#|//|%)")
 COUNT = re.compile(r'\s*"?(\d{1,12})"?[\s,;]*')
 """The line before each scan of a PTS file."""
@@ -23,18 +25,40 @@ AXES = ("x", "y", "z", "nx", "ny", "nz")
 SAMPLE = 1000
 """The rows from which the meaning of a column is judged."""
 
-Warn = Callable[[str], object]
+Tell = Callable[[str], object]
 
 
-def text_rows(text: str, warn: Warn = log.warning) -> np.ndarray:
-    """Rows of numbers under any title. A header with x, y and z chooses the columns; else they are the first."""
-    lines = plain_lines(text)
-    scans = [_table(scan, warn) for scan in _scans(lines, warn)]
+@dataclass(frozen=True)
+class Columns:
+    """Which columns of a table are wanted."""
+
+    choices: tuple[tuple[str, ...], ...]
+    """A header has all names of one of these. The first such gives the columns, in its order."""
+    unnamed: Callable[[list[list[str]], list[list[str]], str], list[int]]
+    """Chooses them without such a header, from the words of the lines above, the first rows, and the delimiter."""
+    plain_name: Callable[[str], str] = str
+    """For other spellings of a name."""
+
+    def names(self, line: str, delimiter: str) -> list[str]:
+        """Those of a header, less their units."""
+        parts = (name for name in cells(line.lstrip("#/% ").lower(), delimiter) if name[:1] not in ("(", "["))
+        return [self.plain_name(re.split(r"[(\[]", name)[0].strip(" '")) for name in parts]
+
+    def among(self, names: list[str]) -> tuple[str, ...]:
+        return next((choice for choice in self.choices if {*choice} <= {*names}), ())
+
+    def is_header(self, line: str) -> bool:
+        return any(self.among(self.names(line, delimiter)) for delimiter in ";|\t, ")
+
+
+def text_rows(text: str, tell: Tell = log.info) -> np.ndarray:
+    """A cloud's rows. A header with x, y and z chooses the columns; else they are the first."""
+    scans = [read_table(scan, OF_A_CLOUD, tell) for scan in _scans(plain_lines(text))]
     width = min(scan.shape[1] for scan in scans)
     return np.vstack([scan[:, :width] for scan in scans])
 
 
-def _scans(lines: list[str], warn: Warn) -> list[list[str]]:
+def _scans(lines: list[str]) -> list[list[str]]:
     """The lines of each scan, if every scan follows its count as in PTS. Else all lines."""
     starts = [k for k, line in enumerate(lines) if COUNT.fullmatch(line)]
     if not starts or any(not COMMENT.match(line) for line in lines[: starts[0]]):
@@ -43,27 +67,30 @@ def _scans(lines: list[str], warn: Warn) -> list[list[str]]:
     promised = [int(lines[start].strip('\t ,;"')) for start in starts]
     found = [sum(not COMMENT.match(line) for line in scan) for scan in scans]
     if len(scans) == 1 and found != promised:
-        if not any(_is_header(line) for line in scans[0][:1]) or found[0] != promised[0] + 1:
-            warn(f"its first line says {promised[0]}, and {found[0]} rows follow. Is it whole?")
+        if not any(map(OF_A_CLOUD.is_header, scans[0][:1])) or found[0] != promised[0] + 1:
+            raise ValueError(
+                f"its first line says {promised[0]}, and {found[0]} rows follow; if it is whole, delete that line"
+            )
     elif wrong := [(a, b) for a, b in zip(promised, found, strict=True) if a != b]:
         raise ValueError(f"the line '{wrong[0][0]}' is not a point, nor the count of the {wrong[0][1]} rows after it")
     scans[0] = lines[: starts[0]] + scans[0]  # A comment may be the header.
     return [scan for scan, count in zip(scans, found, strict=True) if count] or [[]]
 
 
-def _table(lines: list[str], warn: Warn) -> np.ndarray:
+def read_table(lines: list[str], wanted: Columns, tell: Tell = log.info) -> np.ndarray:
+    """The `wanted` columns of the rows under any title, from `plain_lines`. Raises ValueError."""
     full = ((line, x) for line in reversed(lines) if not COMMENT.match(line) and (x := delimiter_of(line)))
     last, delimiter = next(full, ("", ""))
     if not last:
-        raise ValueError("no line has three numbers; save it as UTF-8 text with x, y and z on each line")
+        raise ValueError("no line has three numbers; save it as text with a row on each line")
     if (
         delimiter == "\t"
         and len({x.count("\t") for x in lines[-SAMPLE:] if delimiter_of(x) and not COMMENT.match(x)}) > 1
     ):
         delimiter = " "  # The tabs only align the columns.
-    first = _first_row(lines, last, delimiter)
+    first = _first_row(lines, last, delimiter, wanted)
     above = lines[:first]
-    header = next((line for line in reversed(above) if _is_header(line)), None)
+    header = next((line for line in reversed(above) if wanted.is_header(line)), None)
     # Files that were joined repeat their header.
     rows = [line for line in lines[first:] if not COMMENT.match(line) and line != header]
     top, bottom = cells(rows[0], delimiter), cells(rows[-1], delimiter)
@@ -72,21 +99,20 @@ def _table(lines: list[str], warn: Warn) -> np.ndarray:
     if 0 in numeric(top) and 0 not in numeric(bottom):
         raise ValueError(f"its last row, '{_shown(rows[-1])}', does not begin with a number as the first does")
     sample = [cells(row, delimiter) for row in rows[:SAMPLE]]
-    columns = _columns(above, header, sample, delimiter)
+    columns = _columns(above, header, sample, delimiter, wanted)
     values = _values(rows, columns, delimiter)
     _require_plain_marks(sample, columns, delimiter)
-    if doubtful := _doubtful(above, header, len(top), delimiter):
-        count = (
-            "1 line above its first point is"
-            if len(doubtful) == 1
-            else f"{len(doubtful)} lines above its first point are"
-        )
-        warn(f"{count} not read, beginning with '{_shown(doubtful[0])}'.")
+    for line in (unread := _doubtful(above, header, len(top), delimiter)):
+        is_under_header = header in above[: above.index(line)]
+        if is_under_header or (len(parts := cells(line, delimiter)) == len(top) and any(map(SPOILT.match, parts))):
+            raise ValueError(f"the row '{_shown(line)}' is not {len(top)} plain numbers")
+    if unread:
+        tell(f"{len(unread)} lines above its first row are taken for a title, beginning with '{_shown(unread[0])}'.")
     return values
 
 
-def _first_row(lines: list[str], last: str, delimiter: str) -> int:
-    """Where the points begin. A row with a spoilt value is one of them, to be refused and not taken for a title."""
+def _first_row(lines: list[str], last: str, delimiter: str, wanted: Columns) -> int:
+    """Where the rows begin. A row with a spoilt value is one of them, to be refused and not taken for a title."""
     numbers, width = numeric(cells(last, delimiter)), len(cells(last, delimiter))
     whole = (
         k
@@ -95,11 +121,13 @@ def _first_row(lines: list[str], last: str, delimiter: str) -> int:
     )
     first = next(whole)
     # A title may be numbers too, such as a date. The header that follows it tells.
-    header = next((k for k, line in enumerate(lines[: first + 10]) if _is_header(line) and not COMMENT.match(line)), 0)
+    header = next(
+        (k for k, line in enumerate(lines[: first + 10]) if wanted.is_header(line) and not COMMENT.match(line)), 0
+    )
     while first < header:
         first = next(whole, len(lines))
     if first == len(lines):
-        raise ValueError(f"no points follow its header, '{_shown(lines[header])}'")
+        raise ValueError(f"no rows follow its header, '{_shown(lines[header])}'")
     for k in (k for k in reversed(range(first)) if not COMMENT.match(lines[k])):
         found = numeric(parts := cells(lines[k], delimiter))
         has_a_word = len(parts) == width and len({*found} & {*numbers}) >= 2
@@ -130,15 +158,17 @@ def _are_units(parts: list[str]) -> bool:
     )
 
 
-def _columns(above: list[str], header: str | None, sample: list[list[str]], delimiter: str) -> list[int]:
-    """Those of x, y, z and perhaps the normal, given the lines above the rows and the cells of the first rows."""
+def _columns(
+    above: list[str], header: str | None, sample: list[list[str]], delimiter: str, wanted: Columns
+) -> list[int]:
+    """Those that are wanted, given the lines above the rows and the cells of the first rows."""
     width = len(sample[0])
     if header is None:
-        return _unnamed_columns([_names(line, delimiter) for line in above[-2:]], sample, delimiter)
-    names, spaced = _names(header, delimiter), delimiter == " "
-    if not {*AXES[:3]} <= {*names} or (delimiter == "\t" and len(names) != width):
-        names, spaced = _names(re.sub(r"[,;|]", " ", header), " "), True
-    columns, unnamed = [names.index(axis) for axis in AXES if axis in names], width - len(names)
+        return wanted.unnamed([wanted.names(line, delimiter) for line in above[-2:]], sample, delimiter)
+    names, spaced = wanted.names(header, delimiter), delimiter == " "
+    if not wanted.among(names) or (delimiter == "\t" and len(names) != width):
+        names, spaced = wanted.names(re.sub(r"[,;|]", " ", header), " "), True
+    columns, unnamed = [names.index(axis) for axis in wanted.among(names)], width - len(names)
     if not spaced and any(any(row[len(names) :]) for row in sample):
         if unnamed == 1 and _has_index(sample):  # As R writes them
             return [column + 1 for column in columns]
@@ -155,9 +185,7 @@ def _columns(above: list[str], header: str | None, sample: list[list[str]], deli
 def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimiter: str) -> list[int]:
     """The first that hold numbers, after any index."""
     width = len(sample[0])
-    filled = [k for k in range(width) if any(row[k : k + 1] != [""] for row in sample)]
-    while len(filled) > 3 and not any(numeric(row[filled[0] :][:1]) for row in sample):
-        filled.pop(0)  # Labels
+    filled = after_labels(sample)
     named = [[names[k] for k in filled] for names in headers if len(names) == width and len(filled) > 3]
     numbered = len(filled) > 3 and _numbers_the_rows([[row[k] for k in filled] for row in sample if len(row) == width])
     start = int(numbered or any(names[0] in ("", "id", "index") for names in named))
@@ -169,6 +197,17 @@ def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimite
     if len(columns) < 3:
         raise ValueError("it has fewer than three columns of numbers")
     return columns if len(columns) == 6 and {*columns} <= {*numeric(sample[0])} else columns[:3]
+
+
+OF_A_CLOUD = Columns((AXES, AXES[:3]), _unnamed_columns)
+
+
+def after_labels(sample: list[list[str]]) -> list[int]:
+    """The columns that hold anything, from the first that holds numbers."""
+    filled = [k for k in range(len(sample[0])) if any(row[k : k + 1] != [""] for row in sample)]
+    while len(filled) > 3 and not any(numeric(row[filled[0] :][:1]) for row in sample):
+        filled.pop(0)
+    return filled
 
 
 def _numbers_the_rows(sample: list[list[str]]) -> bool:
@@ -225,16 +264,6 @@ def _require_plain_marks(sample: list[list[str]], columns: list[int], delimiter:
         padded = (cell for row in sample for cell in row[columns[0] + 1 :][:5] if re.fullmatch(r"0\d+(\.\d+)?", cell))
         if (cell := next(padded, None)) and not all("." in row[columns[0]] for row in sample):
             raise ValueError(f"its value '{cell}' looks like the rest of a number; part the columns by semicolons")
-
-
-def _is_header(line: str) -> bool:
-    return any({*AXES[:3]} <= {*_names(line, delimiter)} for delimiter in ";|\t, ")
-
-
-def _names(line: str, delimiter: str) -> list[str]:
-    """A header's names, less their units."""
-    parts = cells(line.lstrip("#/% ").lower(), delimiter)
-    return [re.split(r"[(\[]", name)[0].strip(" '") for name in parts if name[:1] not in ("(", "[")]
 
 
 def _shown(line: str) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NUM_POINTS = 5000
 NEAR = 0.01
 """An inlier lies within this share of the mesh's longest side, or within three times the scan's noise."""
-MAX_DISTANCE, MAX_MODEL_DISTANCE, MAX_NOISE = 0.015, 0.017, 0.012
+MAX_DISTANCE, MAX_MODEL_DISTANCE = 0.015, 0.017
 """Shares of the longest side. Unseen shapes of a trained kind lay within 0.012 of their codes', others beyond 0.026."""
 MIN_INLIERS, MIN_SEEN, MAX_UNUSUALNESS = 0.6, 0.2, 2.7
 MIN_POINTS, MIN_DEPTH = 50, 0.015
@@ -71,16 +71,15 @@ class Fit:
             "inlier_share": inliers * (1 - scan.num_strays / max(1, scan.num_read)),
             "points_left_out": scan.num_strays,
             "seen_share": seen,
+            "noise_percent": 100 * noise / side,
         }
-        if inliers < MIN_INLIERS or distances.mean() > MAX_DISTANCE * side:
+        if inliers < MIN_INLIERS or distances.mean() > MAX_DISTANCE * side + noise:
             self.doubts.append(f"its points lie {distances.mean() / side:.1%} of its size from the mesh")
         spreads = np.linalg.svd(points - points.mean(axis=0), compute_uv=False)
         if len(points) < MIN_POINTS:
             self.doubts.append(f"it has only {len(points)} points")
         elif spreads[2] < MIN_DEPTH * spreads[0]:
             self.doubts.append("its points lie nearly in one plane")
-        if noise > MAX_NOISE * side:
-            self.doubts.append(f"its noise is {noise / side:.1%} of its size, which hides thin parts")
         if scan.num_strays > 0.3 * scan.num_read:
             self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
         if seen < (MIN_SEEN_OF_WHOLE[len(scan.points) >= DENSE] if whole else MIN_SEEN):

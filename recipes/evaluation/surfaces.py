@@ -41,7 +41,7 @@ def occupancy_scores(shape: Shape, solid: Solid | None, meshes: list["Trimesh"],
     """Each mesh's scores as Occupancy Networks and IF-Net define them: the true shape's longest side counts as 1."""
     surface = solid.surface(OCCUPANCY_POINTS, np.random.default_rng(0)) if solid else shape.surface()
     if surface is None:
-        log.warning(f"{shape.name} has no true mesh or surface points, so it gets no scores.")
+        log.info(f"{shape.name} has no true mesh or surface points, so it gets no scores.")
         return [{} for _ in meshes]
     side, all_scores = float(np.ptp(solid.vertices if solid else surface.points, axis=0).max()), []
     for mesh in meshes:

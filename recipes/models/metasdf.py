@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -100,6 +100,8 @@ class Decoder(nn.Module):
 class MetaSDF(nn.Module):
     meta_trained: Tensor
     """False until meta-training begins. Until then the rates mean nothing, and nothing is adapted."""
+    alignment: Any = None
+    """For a model that learnt from aligned shapes: what turns an input as they were."""
 
     def __init__(self, encoder: EncoderSpec, decoder: DecoderSpec, inner: InnerSpec) -> None:
         super().__init__()

@@ -41,5 +41,5 @@ def write_path(output: Path, cameras: list[Camera]) -> Path:
         for number, camera in enumerate(cameras)
     ]
     intrinsics = {"w": lens.width, "h": lens.height, "fl_x": lens.fx, "fl_y": lens.fy, "cx": lens.cx, "cy": lens.cy}
-    write_json(output, intrinsics | {"frames": frames})
+    write_json(output, intrinsics | {"camera_axes": "opengl", "frames": frames})
     return output

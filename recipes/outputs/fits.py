@@ -1,14 +1,16 @@
-"""What `predict` leaves beside its meshes: the table `fits.csv`, a page, and a warning for each poor fit."""
+"""What `predict` leaves beside its meshes: the table `fits.csv`, and a page that names each fit which failed."""
 
 import csv
 import io
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from accelerate import PartialState
 
 from common.console import log
+from common.errors import FailedChecks
 from common.files import is_own, require_writable, write_bytes
 from common.markup import spreadsheet
 from common.report.page import write_page
@@ -16,7 +18,7 @@ from common.spec import Settings
 from recipes.data.listing import FITS_TABLE
 from recipes.data.shapes.codes import POSE_COLUMNS
 from recipes.evaluation.fits import Fit
-from recipes.outputs.meshes import MeshFiles
+from recipes.outputs.meshes import NO_SURFACE, MeshFiles
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -26,25 +28,28 @@ COLUMNS = ("name", "distance", "inlier_share")
 
 
 class FitFiles:
-    def __init__(self, meshes: MeshFiles, settings: Settings, advice: str) -> None:
-        """Refuses now what could not be written later. `advice` follows each warning."""
+    def __init__(self, meshes: MeshFiles, inputs: Sequence[Path], settings: Settings, advice: str) -> None:
+        """Refuses now what could not be written later. `advice` follows the cause of each poor fit."""
         self.settings, self.advice = settings.model_dump(mode="json"), advice
-        self.meshes, self.table = meshes.check(), meshes.folder / FITS_TABLE
+        self.meshes, self.table = meshes.check({str(path): [path] for path in inputs}), meshes.folder / FITS_TABLE
         self.page = meshes.folder / ("fits.html" if (meshes.folder / "spec.json").exists() else "report.html")
-        require_writable(self.table, self.page)
+        require_writable(self.table, self.page, made_from=())
 
     def write_mesh(self, name: str, mesh: "Trimesh", fit: Fit) -> Fit:
         fit.has_mesh = self.meshes.write(name, mesh, fit.frame)
         return fit
 
     def finish(self, fits: dict[str, Fit]) -> None:
-        """On all processes. Fails if a mesh is missing."""
-        if PartialState().is_main_process and any(fit.has_mesh for fit in fits.values()):
-            by_stem = {self.meshes.stems[name]: fit for name, fit in fits.items() if fit.has_mesh}
-            self._write_table(by_stem)
-            self._report({stem: fit for stem, fit in by_stem.items() if fit.panels})
-        PartialState().wait_for_everyone()
-        self.meshes.announce({name: fit.has_mesh for name, fit in fits.items()})
+        """On all processes. Raises `FailedChecks` if a mesh is missing, or is a poor fit."""
+        by_stem = {self.meshes.stems[name]: fit for name, fit in fits.items()}
+        failed = {stem: f"{'; '.join(fit.doubts)}. {self.advice}" for stem, fit in by_stem.items() if fit.doubts}
+        failed |= {stem: NO_SURFACE for stem, fit in by_stem.items() if not fit.has_mesh}
+        if PartialState().is_main_process:
+            self._write_table({stem: fit for stem, fit in by_stem.items() if fit.has_mesh})
+            self._report({stem: fit for stem, fit in by_stem.items() if fit.panels}, failed)
+        self.meshes.announce({name: True for name, fit in fits.items() if fit.has_mesh})
+        if failed:
+            raise FailedChecks(failed)
 
     def _write_table(self, fits: dict[str, Fit]) -> None:
         rows = self._earlier_rows(fits) + [_row(name, fit) for name, fit in fits.items()]
@@ -54,17 +59,14 @@ class FitFiles:
         writer.writerows(rows)
         write_bytes(self.table, content.getvalue().encode(errors="backslashreplace"))
 
-    def _report(self, fits: dict[str, Fit]) -> None:
-        worst = sorted(fits, key=lambda x: (not fits[x].doubts, -fits[x].scores["distance_percent"]))
-        warnings = [f"{x} is a poor fit: {'; '.join(fits[x].doubts)}. {self.advice}" for x in worst if fits[x].doubts]
+    def _report(self, fits: dict[str, Fit], failed: dict[str, str]) -> None:
+        worst = sorted(fits, key=lambda x: (x not in failed, -fits[x].scores["distance_percent"]))
         for name in list(fits)[:NUM_PICTURES]:
             log.info(f"{name}: {_summary(fits[name].scores)}")
-        for warning in warnings:
-            log.warning(warning)
         log.info(f"Table: {self.table}")
-        if fits:
+        if fits or failed:
             items, pictures = {x: fits[x].scores for x in worst}, {x: fits[x].panels for x in worst[:NUM_PICTURES]}
-            write_page(self.page, "Fits", self.settings, items, pictures, warnings)
+            write_page(self.page, "Fits", self.settings, items, pictures, failed)
             log.info(f"Report: {self.page}")
 
     def _earlier_rows(self, fits: dict[str, Fit]) -> list[dict[str, Any]]:

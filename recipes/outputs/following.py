@@ -27,7 +27,7 @@ def following(load: Callable[[], Loaded], folder: CheckpointFolder | None) -> Ca
         except UserError as error:
             if is_first:
                 raise
-            log.warning(f"{error} The checkpoint before it is still shown.")
+            log.info(f"{error} The checkpoint before it is still shown.")
             return None
 
     if folder and not folder.steps():

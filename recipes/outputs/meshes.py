@@ -1,34 +1,23 @@
 """Where predicted meshes go: a file each, named briefly, in the format that `--output` asks for."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from common.console import log
-from common.errors import UserError, some
-from common.files import clear, require_writable, write_bytes
-from recipes.data.meshes import MESH_SUFFIXES, Frame, write_ply
+from common.errors import FailedChecks, UserError, some
+from common.files import clear, names_a_file, require_writable, write_bytes
+from recipes.data.meshes import Frame, write_ply
 from recipes.data.naming import short_names
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
-WRITTEN_SUFFIXES = (".ply", ".glb", ".obj", ".stl", ".off")
-OTHER_MESH_SUFFIXES = (*MESH_SUFFIXES, ".gltf", ".fbx", ".dae", ".3mf", ".usd", ".usdz")
-
-
-def names_a_mesh(output: Path) -> bool:
-    """Whether `--output` is a mesh's file rather than a folder."""
-    if output.is_dir() or output.suffix.lower() not in OTHER_MESH_SUFFIXES:
-        return False
-    if output.suffix.lower() not in WRITTEN_SUFFIXES:
-        raise UserError(
-            f"--output {output}: meshes are written as {' '.join(WRITTEN_SUFFIXES)}. Name one, or a folder."
-        )
-    return True
+MESH_FORMATS = (".ply", ".glb", ".obj", ".stl", ".off")
+NO_SURFACE = "the model gives it no surface. Train longer, or check that it is like the training shapes."
 
 
 def write_mesh(
@@ -114,7 +103,7 @@ class MeshFiles:
         ]
         files.stems = dict(zip(map(str, inputs), short_names(names), strict=True))
         files._add(list(more))
-        if names_a_mesh(target):
+        if names_a_file(target, MESH_FORMATS):
             if len(files.stems) != 1 or not single:
                 raise UserError(f"--output {target} is one file, and there will be several meshes. Name a folder.")
             files.folder, files.suffix, files.stems = (
@@ -140,9 +129,11 @@ class MeshFiles:
     def path(self, name: str) -> Path:
         return self.folder / f"{self.stems[name]}{self.suffix}"
 
-    def check(self) -> Self:
-        """Refuse now what could not be written later."""
+    def check(self, sources: Mapping[str, Sequence[Path]] | None = None) -> Self:
+        """Refuse now what could not be written later. `sources` are the files that each mesh is made from."""
         require_writable(*map(self.path, self.stems))
+        for name, files in (sources or {}).items():
+            require_writable(self.path(name), made_from=files)
         return self
 
     def write(self, name: str, mesh: "Trimesh", frame: Frame | None) -> bool:
@@ -151,15 +142,15 @@ class MeshFiles:
             write_mesh(self.path(name), (frame or Frame()).restore(mesh.vertices), mesh.faces)
         else:
             clear(self.path(name))  # An earlier result would pass for this one.
-            log.warning(f"{name}: the model gives it no surface.", extra={"every_process": True})
         return bool(len(mesh.faces))
+
+    def missing(self) -> dict[str, str]:
+        """For `Run.failed`, once all were written."""
+        return {name: NO_SURFACE for name in self.stems if not self.path(name).exists()}
 
     def announce(self, written: dict[str, bool]) -> None:
         """Say where the meshes are, and fail if one is missing."""
         if any(written.values()):
             log.info(f"Meshes: {self.path(*self.stems) if len(self.stems) == 1 else self.folder}")
         if empty := [name for name, is_there in written.items() if not is_there]:
-            raise UserError(
-                f"No surface was found for {some(empty)}: the field is nowhere negative. Train longer, or check "
-                "that the input is like the training shapes and turned as they are."
-            )
+            raise FailedChecks(dict.fromkeys(empty, NO_SURFACE))

@@ -20,10 +20,6 @@ from recipes.models.splats.plain import arms
 NUM_HARMONICS = (0, 9, 24, 45)
 
 
-def names_splats(output: Path) -> bool:
-    return output.name.lower().endswith(".splat.ply")
-
-
 @torch.no_grad()
 def for_browser(splats: Gaussians, scene: Scene) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """[N, 3] centres in the cameras' frame, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities."""
@@ -55,14 +51,16 @@ def write_splats(path: Path, splats: Gaussians, scene: Scene) -> None:
         rotations=torch.nn.functional.normalize(splats.rotations, dim=0),
     )
     columns = _columns(45) | {"positions": ["x", "y", "z", "nx", "ny", "nz"]}
-    header = ["ply", "format binary_little_endian 1.0"]
+    # Inria's viewer takes the count from the third line, so the comments come last.
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {count}"]
+    header += [f"property float {name}" for names in columns.values() for name in names]
     header += [f"comment origin and bounds {' '.join(str(x) for x in (*scene.origin, scene.near, scene.far))}"]
-    header += [f"element vertex {count}", *(f"property float {name}" for names in columns.values() for name in names)]
+    header += [f"comment a camera stood at {x} {y} {z}" for x, y, z in list(scene.landmarks.values())[:1]]
     with atomic(path) as file:
         file.write("\n".join([*header, "end_header\n"]).encode())
         file.write(torch.cat([getattr(whole, key).detach().cpu() for key in columns]).T.numpy().astype("<f4").tobytes())
     if any(scene.origin):
-        log.warning(f"The positions in {path} count from {scene.origin}, as they would not fit float32 otherwise.")
+        log.info(f"The positions in {path} count from {scene.origin}, as they would not fit float32 otherwise.")
 
 
 def read_splats(path: Path) -> Checkpoint:
@@ -83,19 +81,22 @@ def read_splats(path: Path) -> Checkpoint:
         }
         comment = re.search(rb"comment origin and bounds((?: \S+){5})", content[: content.index(b"end_header")])
         numbers = [float(x) for x in comment[1].split()] if comment else [0.0] * 3
+        camera = re.search(rb"comment a camera stood at((?: \S+){3})", content[: content.index(b"end_header")])
+        landmark = [float(x) for x in camera[1].split()] if camera else None
         weights["opacities"] = weights["opacities"].clamp(-30, 30)  # Tools that keep 8 bits write infinities.
         weights["scales"] = weights["scales"].clamp(min=-30)
         sound = torch.stack([x.isfinite().all(dim=0) for x in weights.values()]).all(dim=0)
         if not (sound.any() and np.isfinite(numbers).all()):
             raise ValueError("it has no splat with finite values")
     if not sound.all():
-        log.warning(f"{path}: {int((~sound).sum()):,} splats have values that are not finite, and are left out.")
+        log.info(f"{path}: {int((~sound).sum()):,} splats have values that are not finite, and are left out.")
         weights = {key: x[:, sound] for key, x in weights.items()}
     harmonics = weights["harmonics"].unflatten(0, (3, num_harmonics // 3))
     used = next(k // 3 for k in NUM_HARMONICS if not harmonics[:, k // 3 :].any())
     weights |= {"harmonics": harmonics[:, :used].flatten(0, 1), "pull": torch.zeros(int(sound.sum()))}
     clock = {"step": 0, "epochs_done": 0, "items_done": 0}
     state = {"step": 0, "clock": clock, "spec": {"model": "splats"}, "origin": numbers[:3], "aided": True}
+    state["landmark"] = landmark
     middle = weights["positions"].median(dim=1, keepdim=True).values
     size = (weights["positions"] - middle).norm(dim=0).median().item() or 1.0
     state["extent"] = {"center": (middle[:, 0].numpy() + np.array(numbers[:3])).tolist(), "half_side": 2 * size}

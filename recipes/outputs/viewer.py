@@ -22,7 +22,7 @@ from accelerate import PartialState
 
 from common.console import log
 from common.errors import UserError, needing
-from common.files import require_writable
+from common.files import names_a_file, require_writable
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.placement import up_direction
 from recipes.models.radiance.rendering import Scene
@@ -73,7 +73,7 @@ def serve(poll: Callable[[], Shown | None], title: str, output: Path, port: int 
         import viser  # noqa: F401
     if PartialState().num_processes > 1:
         raise UserError("view runs in one process. Start it with python, not with a launcher.")
-    require_writable(output if output.suffix.lower() == ".json" else output / "path-0.json")
+    require_writable(output if names_a_file(output, [".json"]) else output / "path-0.json")
     while (shown := poll()) is None:
         time.sleep(SECONDS_BETWEEN_POLLS)
     with closing(Viewer(shown, title, output, port)) as viewer:
@@ -251,7 +251,7 @@ class Viewer:
             file = write_path(self.output, cameras)
         except (UserError, OSError) as error:
             self._status.value = f"Not saved: {error}"
-            return log.warning(f"The camera path is not saved: {error}")
+            return log.error(f"The camera path is not saved: {error}")
         self._status.value = f"Saved {len(cameras):,} frames as {file}"
         log.info(f"Camera path, for predict --input: {file}")
 

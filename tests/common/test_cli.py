@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import threading
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
+from common import cli
 from common.spec import fields, make_spec, read_settings
+from common.tracking import Tracker
 from recipes import deepsdf, metasdf, starter
-from tests.helpers import ROOT, call, refusal, steps
+from tests.helpers import ROOT, call, losses, refusal, steps
 
 
 def spec_of(text, *overrides, name="spec.yaml", **how):
@@ -152,9 +156,10 @@ def test_one_off_settings_do_not_stick(tiny):
     assert not Path("run/spec.json").exists()
 
 
-def test_a_finished_run_is_not_passed_off_as_one_on_other_data(tiny, prepared):
+def test_a_finished_run_takes_its_data_from_a_copy_or_a_new_place(tiny, prepared):
     call(deepsdf, *tiny, "--run", "run", steps=1, data=shutil.copytree(prepared, "first"))
-    assert "Name another --run" in refusal(deepsdf, "--run", "run", data=prepared)
+    call(deepsdf, "--run", "run", data=prepared)
+    call(deepsdf, "--run", "run", data="first")
     Path("first").rename("moved")
     assert "warning" not in call(deepsdf, "--run", "run", data="moved")
 
@@ -164,3 +169,25 @@ def test_a_finished_run_is_not_passed_off_as_one_on_other_data(tiny, prepared):
 def test_scoring_shapes_that_were_trained_on_is_warned_of(recipe, tiny_spec):
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=1)
     assert "not of unseen shapes" in call(recipe, "evaluate", "--run", "run", test_share=0.1)
+
+
+def test_the_launchers_gradient_accumulation_is_used_and_changes_no_loss(monkeypatch):
+    command = "--spec", "demo", "--set", "steps=3", "--set", "batch_size=6", "--run"
+    call(starter, *command, "plain")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    call(starter, *command, "run")
+    assert json.loads(Path("run/spec.json").read_text())["gradient_accumulation_steps"] == 3
+    assert losses("run") == pytest.approx(losses("plain"), rel=1e-5)
+
+
+def test_a_threads_failure_is_reported(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", (failures := []).append)
+    with cli.command_line():
+        (thread := threading.Thread(target=Path("absent").read_bytes)).start()
+        thread.join()
+    assert [failure.exc_type for failure in failures] == [FileNotFoundError]
+
+
+def test_other_trackers_are_given_numbers_for_tensors():
+    Tracker(None).log(values := {"norm": torch.tensor(0.5)}, 1)
+    assert type(values["norm"]) is float

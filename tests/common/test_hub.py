@@ -175,7 +175,9 @@ def test_a_strangers_spec_does_not_choose_trackers(shared):
 
 
 def test_the_card_has_only_scores_of_these_weights(shared):
-    assert "no scores" in export("--resume", 2, lr=0.5)
+    exporting = "export", "--run", "run", "--output", "model", "--resume", 2
+    assert "Leave out --set lr" in refusal(starter, *exporting, format="hub", lr=0.5)
+    assert "no scores" in export("--resume", 2)
     assert not (shared / "results.json").exists() and "sdf_error" not in (shared / "README.md").read_text()
     assert json.loads((shared / "spec.json").read_text())["lr"] == 3e-3
     call(starter, *SHORT, "--run", "other", seed=1)
@@ -198,11 +200,29 @@ def test_a_description_stays_text(shared):
     assert [(x.type, x.content) for x in paragraph.children] == [("text", text.replace("\n", " "))]
 
 
+def test_a_cards_edits_stay_while_its_scores_follow_the_weights(shared):
+    card, first = shared / "README.md", f"{results('run')['metrics']['sdf_error']:.5g}"
+    edited = (
+        card.read_text().replace("tags:", "license: mit\ntags:").replace("## Use", "## How to use it") + "Cite me.\n"
+    )
+    card.write_bytes(edited.replace("\n", "\r\n").encode("utf-8-sig"))
+    call(starter, "--run", "run", steps=9)
+    export()
+    text = card.read_text()
+    assert all(line in text.splitlines() for line in ("license: mit", "## How to use it", "Cite me."))
+    assert "at step 9" in text and first not in text and f"{results('run')['metrics']['sdf_error']:.5g}" in text
+    export("--overwrite")
+    assert "Cite me." not in card.read_text()
+
+
 def test_others_files_are_kept(shared):
     (shared / "README.md").write_text("My own card.")
+    (shared / "starter.py").write_text("# My own script.")
+    (shared / "results.json.old-1").write_text("What an earlier release moved aside.")
     export()
     export()
-    assert [path.read_text() for path in shared.glob("*.old-*")] == ["My own card."]
+    assert (shared / "README.md").read_text() == "My own card.\n" and {path.name for path in shared.iterdir()} == FILES
+    assert Path("model.old-1/starter.py").read_text() == "# My own script." and len(contents("model.old-1")) == 2
     before = contents("run/checkpoints")
     for output in ("run", "run/checkpoints/step-4", "model/README.md", "hf://me/torus"):
         refusal(starter, "export", "--run", "run", "--output", output, format="hub")

@@ -180,7 +180,7 @@ def test_a_task_trains_only_its_share(launched, monkeypatch):
     assert names() == ["seed=5"]
 
 
-def test_what_a_copy_makes_once_is_not_shared_and_an_edit_is_told(launched):
+def test_what_a_copy_makes_once_is_not_shared_and_an_edit_is_refused(launched):
     making = (
         '            run.made_once("prepared", lambda x: x.mkdir() or (x / "seed").write_text(str(spec.seed)))\n'
         '            if args.command == "prepare":\n                return\n'
@@ -190,7 +190,8 @@ def test_what_a_copy_makes_once_is_not_shared_and_an_edit_is_told(launched):
     call(edited(*edits), *SHORT, "--sweep", "seed=0,1")
     assert [Path(f"s/seed={seed}/prepared/seed").read_text() for seed in (0, 1)] == ["0", "1"]
     other = edited(*edits, ("loss = F.l1_loss", "loss = F.mse_loss"))
-    assert "The recipe has changed since it trained s/seed=0" in call(other, *SHORT, "--sweep", "seed=0")
+    assert "has changed (method.py) since it trained s/seed=0" in refusal(other, *SHORT, "--sweep", "seed=0,2")
+    assert not Path("s/seed=2").exists()
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ MODELS = {
 }
 """The other models, as changes to a recipe's tiny spec."""
 SCORED = {
-    "deepsdf": {"test_share": 0.17, "eval_every": 15, "eval_test_shapes": 1},
+    "deepsdf": {"test_share": 0.17, "eval_every": 15, "eval_test_shapes": 1, "val_share": 0.1},
     "metasdf": {"val_share": 0.17, "eval_every": 15},
     "nerf": {"eval_every": 15},
     "sceneflow": {"val_share": 0.17, "eval_every": 15},

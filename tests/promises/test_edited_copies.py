@@ -1,5 +1,6 @@
 """A copy of the starter stays right when it is edited."""
 
+import json
 import runpy
 import weakref
 from functools import partial
@@ -103,31 +104,39 @@ def test_a_parameter_without_a_gradient_does_not_decay(processes):
     assert weights("run")["4.never"].tolist() == [1, 1, 1]
 
 
-def test_a_buffer_that_accumulates_is_right_on_one_process_and_stops_several():
+def test_a_buffer_that_accumulates_is_right_in_one_piece_and_stops_a_batch_that_is_split():
     assert_resumes_exactly(copy := edited(edits.ACCUMULATING))
     assert weights("plain")["4.seen"] == 8 * 7
-    assert "Extra.seen is changed by each micro-batch" in copy.call(run="accumulated", gradient_accumulation_steps=2)
+    assert "Extra.seen is changed by each micro-batch" in copy.refusal(run="accumulated", gradient_accumulation_steps=2)
     with copy.start(processes=2, batch_size=8) as job:
         assert job.wait() == [2, 2] and "Extra.seen" in job.printed and "accelerator.reduce" in job.printed
     assert not steps("run")
 
 
-def test_a_step_that_is_repeated_counts_once_in_such_a_buffer():
-    assert "Out of memory" in edited(edits.ACCUMULATING).finish(before=partial(faults.hungry_items, [0], 2))
-    assert weights("run")["4.seen"] == 8 * 7
+def test_a_step_that_is_repeated_counts_once_in_a_buffer():
+    normalised = [("nn.Flatten(0))", "nn.BatchNorm1d(1), nn.Flatten(0))")]
+    assert "Out of memory" in edited(normalised).finish(before=partial(faults.hungry_items, [0], 3))
+    assert weights("run")["5.num_batches_tracked"] == 8 * 3  # Seven items, in micro-batches of three at most.
 
 
 def test_a_prepared_loader_is_refused_with_what_to_do():
     assert "batch.indices" in edited(edits.LOADER).refusal()
 
 
-def test_what_is_not_saved_is_warned_of():
-    assert "scheduler is not in the checkpoints" in edited(edits.UNSAVED).call()
+def test_what_would_not_be_saved_stops_the_run_before_its_first_step():
+    assert "scheduler was not prepared" in edited(edits.UNSAVED).refusal()
     lone = [
         (old, new.replace("accelerator.prepare(torch.optim.SGD", "(torch.optim.SGD"))
         for old, new in edits.EXACT["second optimiser"]
     ]
-    assert "SGD optimiser is not in the checkpoints" in edited(lone).call(run="other")
+    assert "SGD optimiser was not prepared" in edited(lone).refusal()
+    assert (
+        "AdamW optimiser was not prepared"
+        in edited([(edits.PREPARE, "    model = accelerator.prepare(model)\n")]).refusal()
+    )
+    late = edits.after(edits.UPDATE, "accelerator.register_for_checkpointing(nn.Identity())")
+    assert "Identity was not prepared" in edited([late]).refusal()
+    assert not steps("run") and not losses("run")
 
 
 def test_what_cannot_be_saved_without_pickle_is_refused_before_training():
@@ -148,7 +157,7 @@ def test_a_tracker_gets_every_step_by_the_key():
     (copy := edited([])).call(log_with="tensorboard")
     board = EventAccumulator("run/trackers/my_method").Reload()
     assert [x.value for x in board.Scalars("loss")] == pytest.approx(losses("run"))
-    assert [x.step for x in board.Scalars("test/sdf_error")] == [3, 6, 8]
+    assert [x.step for x in board.Scalars("val/sdf_error")] == [3, 6, 8]
     assert "no tracker 'wanb'" in copy.refusal(run="other", log_with="wanb")
     assert "pip install swanlab" in copy.refusal(run="other", log_with="tensorboard,swanlab")
 
@@ -228,7 +237,11 @@ def test_a_schedules_new_length_takes_effect_and_a_new_key_counts_as_changed():
     copy.call(steps=3)
     assert CheckpointFolder(Path("run/checkpoints")).latest().extra_state()["registered"][0][1]["T_max"] == 3
     copy = edited([*changes, ("    width: PositiveInt", "    extra: float = 0.0\n    width: PositiveInt")])
-    assert "extra=0.1 (it was 0.0) would change nothing" in copy.refusal(steps=3, extra=0.1)
+    copy.call(steps=4)
+    state = json.loads((file := Path("run/checkpoints/step-4/state.json")).read_text())
+    del state["spec"]["extra"]  # As from a release that lacked the key.
+    file.write_text(json.dumps(state))
+    assert "extra=0.1 (it was 0.0) would change nothing" in copy.refusal(steps=4, extra=0.1)
 
 
 def test_stopping_early_keeps_the_last_weights():

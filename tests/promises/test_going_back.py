@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from tests.helpers import ROOT, assert_identical, contents, losses, results, rows, steps, weights
+from tests.helpers import ROOT, assert_identical, contents, losses, results, rows, steps, weights, with_validation_views
 from tests.promises.cases import GENERATED
 
 RATE = {"deepsdf": "decoder_lr"}
@@ -37,8 +37,10 @@ def test_going_back_with_another_rate_and_length_destroys_no_later_checkpoint(ca
     assert losses("run")[:12] == before and len(losses("run")) == 13
 
 
-def test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning(case):
+def test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning(case, photos):
     settings = case.scored | {"eval_every": 4, "keep_checkpoints": 1}
+    if case.name == "nerf":
+        settings["data"] = with_validation_views(photos)
     case.call(steps=4, **settings)
     state = Path("run/checkpoints/step-4/state.json")
     assert "error" in json.loads(state.read_text())

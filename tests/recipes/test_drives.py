@@ -16,7 +16,7 @@ from benchmarks.drives import LIDAR_TO_CAMERA, TO_FILE_AXES, errors, write_drive
 from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.sweeps.lidar import Drive
-from tests.helpers import call, contents, refusal
+from tests.helpers import call, contents, failure, refusal, results
 
 FREE = ("predict", "--spec", "label_free", "--run", "run", "--input")
 
@@ -80,11 +80,13 @@ def test_poses_that_the_sweeps_contradict_are_refused_and_can_be_done_without(dr
     np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=0.02)
 
 
-def test_sweeps_of_different_streets_are_warned_of(drive):
+def test_sweeps_of_different_streets_fail_and_the_others_are_done(drive):
     files = sorted((drive[0] / "kitti" / "velodyne").iterdir())[:2]
     np.save("other.npy", Drive(5, "beams16").sweep(0).points @ TO_FILE_AXES.T)
-    printed = call(sceneflow, *FREE, *files, "other.npy", label_free__steps=0)
-    assert re.findall(r"(\d+).bin: only \d+% of what stands", printed) == ["000001"]
+    for _ in range(2):
+        printed = failure(sceneflow, *FREE, *files, "other.npy", label_free__steps=0)
+        assert re.findall(r"(\d+): only \d+% of its non-ground", printed) == ["000001"] == [*results("run")["failed"]]
+    assert "<b>000001</b>: only" in Path("run/report.html").read_text() and Path("run/predictions/000000.npy").exists()
 
 
 @pytest.mark.slow

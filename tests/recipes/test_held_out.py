@@ -88,8 +88,8 @@ def test_nor_does_deleting_a_shape(recipe, tiny_spec, prepared, released):
 def test_scores_of_what_was_trained_on_are_marked_everywhere(tiny_spec, streets):
     shutil.copytree(streets, "data", ignore=shutil.ignore_patterns("0000*"))
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", data="data", steps=1)
-    assert "2 items that it was trained on" in call(sceneflow, "evaluate", "--run", "run")
-    assert results("run")["held_out"] is False and "not held-out scores" in Path("run/report.html").read_text()
+    assert "2 items, not known to be held out" in call(sceneflow, "evaluate", "--run", "run")
+    assert results("run")["held_out"] is False and "not known to be held out" in Path("run/report.html").read_text()
 
 
 @given(
@@ -104,7 +104,7 @@ def test_whatever_happens_to_the_data_no_trained_item_passes_for_held_out(tmp_pa
         for file, number in zip(files, sorted(numbers), strict=True):
             file.write_text(str(number))
         parts = [x for x in files if x not in files[::every]], files[::every]
-        splitter = Splitter(*parts, lambda x: (x.name, [x]), Record("data", [every]), past, "items")
+        splitter = Splitter(*parts, lambda x: (x.name, [x]), lambda _: [], Record("data", [every]), past, "items")
         scoring, training = splitter.for_scoring(drawn=True), splitter.for_training(drawn=True)
         assert not (scoring.is_held_out and trained & {x.read_text() for x in scoring.held_out})
         trained |= {x.read_text() for x in training.train}
@@ -137,7 +137,9 @@ def test_a_duplicate_among_the_held_out_is_neither_scored_nor_trained_on_later()
     Path("b/1.stl").rename(twin := Path("b/1.obj"))
     parts, past = (files[:2], [files[2], twin]), []
     for _ in range(3):
-        split = Splitter(*parts, lambda x: (str(x), [x]), Record("data", []), past, "shapes", "id").for_training(True)
+        split = Splitter(
+            *parts, lambda x: (str(x), [x]), lambda _: [], Record("data", []), past, "shapes", "id"
+        ).for_training(True)
         assert (split.train, split.held_out) == (files[:2], [files[2]])
         past = [Record(**split.note)]
 

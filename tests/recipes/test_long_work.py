@@ -24,7 +24,7 @@ from recipes.data.shapes.observations import observe
 from recipes.models.deepsdf import Decoder
 from recipes.models.radiance.grid import GridField
 from recipes.outputs.video import write_video
-from tests.helpers import arguments, call, contents, refusal, results, rows, steps
+from tests.helpers import arguments, attempt, call, contents, refusal, results, rows, steps
 from tests.promises import faults
 
 BALL = trimesh.creation.icosphere(2)
@@ -59,13 +59,13 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
         sceneflow: ["--input", "1.npz", "2.npz", "3.npz"],
     }
     command = "predict", "--run", "run", *inputs.get(recipe, clouds), "--output"
-    call(recipe, *command, "unbroken")
+    attempt(recipe, *command, "unbroken")
     calls = counted(monkeypatch, recipe, fails_at=3)
-    call(recipe, *command, "out")
+    attempt(recipe, *command, "out")
     assert len(contents("out")) == (4 if recipe is sceneflow else 2) or recipe is nerf
-    assert "2 of 3 were done" in call(recipe, *command, "out")
+    assert "2 of 3 were done" in attempt(recipe, *command, "out")
     assert len(calls) == 4 and contents("out") == contents("unbroken")
-    call(recipe, *command, "out")  # A finished command is done anew, since code outside the recipe may have changed.
+    attempt(recipe, *command, "out")  # A finished command is done anew, since code outside the recipe may have changed.
     assert len(calls) == 7 and not any(Path("run/.written/unfinished").iterdir())
 
 
@@ -76,13 +76,13 @@ def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatc
     for size in (1, 2):
         np.savetxt(f"{size}.xyz", size * BALL.vertices)
     calls, command = counted(monkeypatch, deepsdf, fails_at=2), ("predict", "--run", "run", "--input", "1.xyz", "2.xyz")
-    call(deepsdf, *command, steps=9)
+    attempt(deepsdf, *command, steps=9)
     {
         "input": partial(np.savetxt, "1.xyz", 5 * BALL.vertices),
         "output": Path("run/predictions/1.ply").unlink,
         "weights": partial(call, deepsdf, "--run", "run", steps=2),
     }.get(change, list)()
-    call(deepsdf, *command, steps=9, resolution=9 if change == "key" else 16)
+    attempt(deepsdf, *command, steps=9, resolution=9 if change == "key" else 16)
     assert len(calls) == 4
 
 

@@ -15,7 +15,7 @@ from recipes import nerf
 from recipes.data.photos import toy_scene
 from recipes.models.radiance.rendering import Rays, Scene
 from tests.colmap import require_colmap
-from tests.helpers import arguments, assert_identical, call, contents, losses, refusal, results, rows, weights
+from tests.helpers import arguments, assert_identical, attempt, call, contents, losses, refusal, results, rows, weights
 from tests.promises import faults
 
 
@@ -87,7 +87,7 @@ def test_the_tour_is_a_video_that_plays_and_a_mesh_of_the_scene(trained):
 @pytest.mark.parametrize("model", ["nerf", "spheres"])
 def test_the_networks_learn(tiny_spec, model):
     settings = {f"{model}__width": 32, f"{model}__density_noise": 0, "random_background": False, "precrop_steps": 0}
-    call(nerf, *tiny_spec(nerf), "--run", "run", model=model, steps=150, batch_size=128, lr=1e-2, **settings)
+    attempt(nerf, *tiny_spec(nerf), "--run", "run", model=model, steps=150, batch_size=128, lr=1e-2, **settings)
     assert np.mean(losses("run")[-20:]) < 0.5 * losses("run")[0]
 
 

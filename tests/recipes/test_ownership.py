@@ -19,7 +19,7 @@ from recipes import deepsdf, metasdf, nerf, sceneflow
 from recipes.data.meshes import read_mesh
 from recipes.data.shapes.toy_shapes import write_toy_shapes
 from recipes.outputs.meshes import write_mesh
-from tests.helpers import ROOT, TINY, arguments, call, contents, refusal, results
+from tests.helpers import ROOT, TINY, arguments, attempt, call, contents, refusal
 
 BALL = trimesh.creation.icosphere(2)
 RECIPES = [deepsdf, metasdf, nerf, sceneflow]
@@ -66,13 +66,12 @@ def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
 def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     command = "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "scans"
     Path("scans/part.ply").write_text("mine")
-    assert "scans/part.ply was not written by this run" in call(shapes, *command)
-    np.savetxt("scans/part.xyz", 2 * BALL.vertices)
-    assert "moved aside" not in call(shapes, *command)
+    assert "scans/part.ply was not written by this run" in attempt(shapes, *command)
+    assert "moved aside" not in attempt(shapes, *command, resolution=9)
     Path("scans/part.ply").write_text("my edit of the result")
-    call(shapes, *command)
+    attempt(shapes, *command)
     Path("scans/part.ply").write_text("unwanted")
-    assert "moved aside" not in call(shapes, *command, "--overwrite")
+    assert "moved aside" not in attempt(shapes, *command, "--overwrite")
     kept = {x.name: x.read_text() for x in Path("scans").glob("*.old-*")}
     assert kept == {"part.ply.old-1": "mine", "part.ply.old-2": "my edit of the result"}
     assert len(read_mesh(Path("scans/part.ply")).faces) == len(BALL.faces)
@@ -84,7 +83,7 @@ def test_a_folder_of_inputs_comes_in_natural_order_and_without_earlier_results(t
     for number in (10, 9):
         np.savetxt(f"scans/scan{number}.xyz", number * BALL.vertices)
     for _ in range(2):
-        assert "moved aside" not in call(
+        assert "moved aside" not in attempt(
             deepsdf, "predict", "--run", "run", "--input", "scans", "--output", "scans", blend=1
         )
     assert sorted(x.name for x in Path("scans").glob("*.ply")) == ["scan10.ply", "scan9-to-scan10-01.ply", "scan9.ply"]
@@ -99,7 +98,7 @@ def test_a_mesh_is_written_in_the_format_of_its_name_and_keeps_its_detail(suffix
 
 
 def test_output_names_the_format(shapes, tiny_spec):
-    call(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.glb")
+    attempt(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.glb")
     assert Path("out.glb").read_bytes().startswith(b"glTF")
     assert ".glb" in refusal(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.fbx")
 
@@ -111,13 +110,13 @@ def test_prepare_keeps_a_users_splits_and_samples(shapes, tiny_spec):
     for name, text in mine.items():
         Path("out", name).parent.mkdir(parents=True)
         Path("out", name).write_text(text)
-    call(shapes, *command, **settings)
-    assert "warning" not in call(shapes, *command, **settings | {"prepared_samples": 600})
+    attempt(shapes, *command, **settings)
+    assert "warning" not in attempt(shapes, *command, **settings | {"prepared_samples": 600})
     assert {str(x.relative_to("out")): x.read_text() for x in Path("out").rglob("*.old-*")} == {
         f"{name}.old-1": text for name, text in mine.items()
     }
     Path("out/splits/train.json").write_text(given := '{"meshes": {"all": ["mushroom-001"]}} ')
-    call(shapes, *command, train_split="out/splits/train.json", **settings)
+    attempt(shapes, *command, train_split="out/splits/train.json", **settings)
     assert Path("out/splits/train.json").read_text() == given
 
 
@@ -145,9 +144,7 @@ def test_flow_replaces_neither_clouds_nor_labels_and_is_never_its_own_label(stre
     assert "pair/pc1.npy" in refusal(sceneflow, *command, "--output", "pair")
     assert contents("pair") == before
     Path("pair/flow.npy").unlink()
-    for _ in range(2):
-        call(sceneflow, *command, "--output", "pair/flow.npy")
-    assert results("run")["metrics"] == {}
+    assert "would be taken for the labels" in refusal(sceneflow, *command, "--output", "pair/flow.npy")
 
 
 def test_renders_replace_neither_the_data_nor_the_photos_of_their_cameras(tiny_spec, photos):
@@ -209,9 +206,9 @@ def test_export_can_be_repeated_and_keeps_what_it_did_not_write(recipe, tiny_spe
 def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
     access, before = os.access, contents("run")
     monkeypatch.setattr(os, "access", lambda path, mode: "run" not in Path(path).parts and access(path, mode))
-    for size in (1, 2):
-        np.savetxt("scans/part.xyz", size * BALL.vertices)
-        assert "moved aside" not in call(shapes, "predict", "--run", "run", "--input", "scans", "--output", "out")
+    for resolution in (9, 10):
+        command = "predict", "--run", "run", "--input", "scans", "--output", "out"
+        assert "moved aside" not in attempt(shapes, *command, resolution=resolution)
     assert "--output" in refusal(shapes, "predict", "--run", "run", "--input", "scans")
     assert contents("run") == before and Path("out/part.ply").is_file() and not is_run(Path("out"))
 

@@ -78,14 +78,22 @@ def test_without_a_model_only_predict_on_enough_points_works():
 
 
 @pytest.mark.parametrize("recipe", [deepsdf, metasdf])
-def test_only_the_paper_and_normalized_inputs_keep_the_original_fit(recipe):
-    def fits_robustly(name, *settings):
+def test_the_scan_method_follows_its_own_key_alone(recipe):
+    def method(name, *settings):
         arguments = ["--spec", name, *(f"--set={x}" for x in settings)]
         bundled = SPECS / recipe.__name__.split(".")[-1]
-        return recipe.cli.parse(recipe.Spec, "x.py", "", bundled, recipe.legacy, arguments)[1].fits_robustly
+        return recipe.cli.parse(recipe.Spec, "x.py", "", bundled, recipe.legacy, arguments)[1].scan.method
 
-    assert recipe.Spec().fits_robustly and fits_robustly("fast") and fits_robustly("paper", "scan.method=robust")
-    assert not (fits_robustly("paper") or fits_robustly("fast", "normalized=true"))
+    others = ["true_frame=true"] if recipe is metasdf else ["fit.lr=0.005", "fit.start=zero", "fit.squared=false"]
+    assert (
+        method("fast", *others)
+        == method("fast", "normalized=true")
+        == method("paper", "scan.method=robust")
+        == "robust"
+    )
+    assert (
+        method("paper") == method("paper", "true_frame=false" if recipe is metasdf else "fit.lr=0.0049") == "original"
+    )
 
 
 def test_the_table_of_codes_gives_the_same_meshes_again_however_it_was_saved(small):
@@ -161,7 +169,7 @@ def test_load_run_opens_an_experiment_of_the_original(small):
     ours = deepsdf.load_run(small)[1]
     for path in ("experiment", "experiment/ModelParameters/latest.pth"):
         spec, model = deepsdf.load_run(path)
-        assert model.latents.equal(ours.latents) and not spec.fits_robustly
+        assert model.latents.equal(ours.latents) and spec.scan.method == "original"
 
 
 @pytest.mark.slow

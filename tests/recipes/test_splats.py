@@ -34,7 +34,8 @@ def test_unseen_views_are_learnt_from_the_photos_and_not_without_their_poses(tra
     photos = wall.write_wall("mixed")
     for index in range(1, 8):
         shutil.copy(trained / "wall" / f"{index % 7 + 1}.png", photos / f"{index}.png")
-    train("run", photos)
+    with pytest.raises(AssertionError, match="failed: the model: it does not explain"):
+        train("run", photos)
     assert results("run")["metrics"]["ssim"] < 0.65
 
 

@@ -11,16 +11,21 @@ from accelerate.utils import gather_object
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import write_json
+from common.fingerprints import fingerprint
 from recipes.data.photos import colmap, transforms
 from recipes.data.photos.listing import IMAGE_SUFFIXES, photos_in
+from recipes.data.photos.masks import Masks
 from recipes.data.photos.views import Capture
 
 
-def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int, in_order: bool = False) -> Capture:
+def read_bare_photos(
+    folder: Path, kept: Path, keep_poses: bool, threads: int, in_order: bool = False, masks: Masks | None = None
+) -> Capture:
     """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`.
 
     Args:
         in_order: whether the photos are frames of a video.
+        masks: what they hide plays no part in finding poses.
     """
     photos = photos_in(folder)
     photos = [path for path in photos if path.parent == folder] or photos
@@ -31,12 +36,15 @@ def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int, i
         )
     poses, record = kept / "transforms.json", kept / "photos.json"
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}
+    hiding = {photo: masks.of(photo) if masks else (None, None) for photo in photos}
+    stamp = fingerprint([mask for pair in hiding.values() for mask in pair if mask])
 
     def find_if_missing() -> None:
-        if not (poses.exists() and (keep_poses or _recorded(record) == sizes)):
+        if not (poses.exists() and (keep_poses or (_recorded(record) == sizes and _were_found_with(poses, stamp)))):
             poses.unlink(missing_ok=True)
             write_json(record, sizes)
-            transforms.write_transforms(poses, colmap.find_poses(folder, photos, kept, threads, in_order), folder)
+            found = colmap.find_poses(folder, hiding, kept, threads, in_order)
+            transforms.write_transforms(poses, found, folder, found_with_masks=stamp)
             colmap.forget_stages(kept)
 
     on_the_main_process(find_if_missing)
@@ -52,12 +60,12 @@ def read_bare_photos(folder: Path, kept: Path, keep_poses: bool, threads: int, i
     if not unchanged & placed:
         raise UserError(f"{kept.parent} was trained on other photos than {folder} has ({told}). Start another --run.")
     if told:
-        log.warning(
+        log.info(
             f"Photos in {folder} differ from those whose poses were found ({told}). They are left out; "
             "to use them, start another --run."
         )
     capture = transforms.read_transforms(poses, 1, root=folder, only=unchanged)
-    return replace(capture, unplaced=sorted(unchanged - placed), poses_are_found=True)
+    return replace(capture, unplaced=sorted(unchanged - placed), poses_are_found=True, camera_axes="opengl")
 
 
 def on_the_main_process(work: Callable[[], None]) -> None:
@@ -70,6 +78,12 @@ def on_the_main_process(work: Callable[[], None]) -> None:
         problem = str(error)
     if problem := gather_object([problem])[0]:
         raise UserError(problem)
+
+
+def _were_found_with(poses: Path, masks: str) -> bool:
+    """Poses of release 0.2 do not say, and may have come with weights that need them."""
+    with reading(poses, "the poses that were found"):
+        return json.loads(poses.read_bytes()).get("found_with_masks", masks) == masks
 
 
 def _recorded(record: Path) -> dict[str, int]:

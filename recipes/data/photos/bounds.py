@@ -2,6 +2,7 @@
 
 # Axes: V views, P points. While a box is sought, positions count from the scene's origin.
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from common import draws
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
+from common.fingerprints import fingerprint
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import origin_of, view_depths
 from recipes.data.photos.views import Capture
@@ -59,8 +61,8 @@ def choose_scene(
         pixels = pixels or Pixels(capture.train, spec, "cpu")
         scene = find_scene(pixels, learnt or capture.bounds)
         scene = replace(scene, origin=origin) if state else scene
-        if state and capture.poses_are_found:
-            log.warning(
+        if state and capture.poses_are_found and not _has_a_camera_at(capture, state.get("landmark"), scene):
+            raise UserError(
                 f"{spec.data} has no cameras, and those found for it are in a frame of their own. Weights from another "
                 "tool will not fit them. Set `data` to the capture, with its cameras, that they were trained on."
             )
@@ -72,9 +74,9 @@ def choose_scene(
         message = f"{now}, and the checkpoint learnt with {learnt[0]:g} and {learnt[1]:g}."
         if spec.model == "spheres":
             raise UserError(f"{message} They are the radii of its spheres, so set them back.")
-        log.warning(message)
+        log.info(message)
     if pixels and not any(scene.origin) and any(far_away := origin_of(pixels.views)):
-        log.warning(
+        log.info(
             f"The cameras are {np.linalg.norm(far_away):,.0f} from zero, and the checkpoint learnt with positions of "
             "that size, which costs detail. A run that starts without it counts from the scene instead."
         )
@@ -89,8 +91,20 @@ def is_of_another_capture(checkpoint: Checkpoint, capture: Capture, must_share_v
     if not (scene := checkpoint.state.get("scene")):
         return False
     views, landmarks = capture.train + capture.val + capture.test, scene["landmarks"]
+    poses, prints = checkpoint.state.get("split", {}).get("signatures", {}), [fingerprint([x.image]) for x in views]
+    uses, size = Counter(prints), max(scene["half_sides"])
+    # A photo is known by its content where the checkpoint has that, and else by its name.
+    if known := [(view.camera, poses[x]) for view, x in zip(views, prints, strict=True) if x in poses and uses[x] == 1]:
+        errors = [np.abs([*((x.position - pose[:3]) / size), *(x.forward - pose[3:])]).max() for x, pose in known]
+        return bool(np.median(errors) > 1e-3)
     gaps = [np.abs(view.camera.position - landmarks[view.name]).max() for view in views if view.name in landmarks]
-    return bool(min(gaps) > 1e-3 * max(scene["half_sides"])) if gaps else must_share_views
+    return bool(np.median(gaps) > 1e-3 * size) if gaps else must_share_views
+
+
+def _has_a_camera_at(capture: Capture, position: list[float] | None, scene: Scene) -> bool:
+    """A file of splats that we wrote says where one of its cameras stood."""
+    positions = np.stack([view.camera.position for view in capture.train + capture.val + capture.test])
+    return position is not None and np.abs(positions - position).max(axis=1).min() < 1e-3 * max(scene.half_sides)
 
 
 def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:

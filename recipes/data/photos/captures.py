@@ -3,25 +3,28 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from accelerate import PartialState
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import cores_per_process
-from common.errors import UserError, some
-from common.files import require_writable
+from common.errors import FailedChecks, UserError, some
+from common.files import names_a_file, require_writable
 from common.spec import Location, RunSpec
 from recipes.data.photos import transforms
+from recipes.data.photos.axes import Axes, with_axes
 from recipes.data.photos.bare_photos import read_bare_photos
 from recipes.data.photos.colmap_folders import MODEL_FILES, find_models, read_largest
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
-from recipes.data.photos.masks import with_masks
+from recipes.data.photos.masks import Hidden, Masks
 from recipes.data.photos.points import point_files
-from recipes.data.photos.quality import capture_problems
+from recipes.data.photos.quality import capture_faults, capture_problems
+from recipes.data.photos.sharing import hide_place
 from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.photos.video_files import VIDEO_SUFFIXES
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
@@ -31,6 +34,7 @@ from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 class PhotoSpec(RunSpec):
     """The keys that say which pixels there are to learn from."""
 
+    lasting_keys = ("camera_axes", "masks_hide", "whole_factor")
     data_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".npy", ".bin", ".txt")
 
     data: Location | None = None
@@ -46,7 +50,13 @@ class PhotoSpec(RunSpec):
     downscale: PositiveInt = 1
     """Reduce the images by this factor. Copies in images_<factor> are used if they are there."""
     max_image_side: int | None = Field(default=None, ge=8)
-    """Reduce them further, by a whole factor, until no side is longer than this."""
+    """Reduce them further, so that no side is longer than this."""
+    whole_factor: bool | None = None
+    """Reduce them by the next whole factor instead, as the runs of releases before 0.3 go on doing."""
+    camera_axes: Axes | None = None
+    """Of the poses in a camera file that does not say. By default, the photos tell."""
+    masks_hide: Hidden | None = None
+    """Which colour hides a pixel, in masks whose names do not say. nothing: they are not masks."""
     spherify: bool = False
     """LLFF's layout: centre the frame on what the cameras look at, for a capture that goes round an object."""
     pixel_center: float = Field(default=0.5, ge=0, le=1)
@@ -64,6 +74,22 @@ class PhotoSpec(RunSpec):
             raise ValueError("near must be less than far")
         return self
 
+    @classmethod
+    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return {"whole_factor": True, "camera_axes": "opengl", "masks_hide": "nothing"} | stored
+
+    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
+        hide_place(checkpoint)
+        extras = checkpoint.extra_state()  # Exposures are those of named photos, and only training needs them.
+        for _, state in (x for x in extras["registered"] if x[0] == "Exposures"):
+            state.update(names=[], sums=state["sums"][:0])
+        checkpoint.set_extra_state(extras)
+
+    @property
+    def reduction(self) -> tuple[int, int | None, bool]:
+        """For `Fitted.of`."""
+        return self.downscale, self.max_image_side, bool(self.whole_factor)
+
     def paths(self) -> list[Path]:
         """The photos of a camera file, or of a COLMAP model, lie beside or above it."""
         if self.data is None or is_video(self.data) or not (self.data.is_file() or "sparse" in self.data.parts[-2:]):
@@ -79,6 +105,8 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
         keep_poses: whether a model depends on the poses in `cache`. Photos that differ from those are then left out.
     """
     capture = _read(spec, data := _data(spec, cache), cache / "prepared", keep_poses)
+    if capture.camera_axes is None:
+        capture = with_axes(capture, spec.camera_axes)
     if capture.val and not data.is_dir() and "val" in data.stem.lower():  # The file of that split was named.
         capture = replace(capture, test=[])
     if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
@@ -116,10 +144,10 @@ def _read(spec: PhotoSpec, data: Path, kept: Path, keep_poses: bool) -> Capture:
     folder = data if data.is_dir() else data.parent
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.name[0] != "."}
     if capture := _read_named(spec, data, files):
-        return with_masks(capture, folder, of_colmap=False)
+        return Masks(folder, False, spec.masks_hide).added_to(capture)
     if listings := find_models(folder):
         capture = read_largest(folder, listings, spec.downscale, kept / "colmap.json", keep_poses)
-        return with_masks(capture, folder, of_colmap=True)
+        return Masks(folder, True, spec.masks_hide).added_to(capture)
     if data.is_file():
         raise UserError(
             f"{data} is part of a COLMAP model, and there is no cameras.bin or cameras.txt beside it. Restore it."
@@ -132,8 +160,8 @@ def _read(spec: PhotoSpec, data: Path, kept: Path, keep_poses: bool) -> Capture:
         return _read(spec, training[0], kept, keep_poses)
     if video := lone_video(folder):
         return _read(spec, video, kept, keep_poses)
-    capture = read_bare_photos(files.get("images", folder), kept, keep_poses, threads)
-    return with_masks(capture, folder, of_colmap=True)
+    masks = Masks(folder, True, spec.masks_hide)
+    return masks.added_to(read_bare_photos(files.get("images", folder), kept, keep_poses, threads, masks=masks))
 
 
 def _read_named(spec: PhotoSpec, data: Path, files: dict[str, Path]) -> Capture | None:
@@ -180,9 +208,11 @@ def prepare_capture(capture: Capture, output: Path | None) -> None:
     """The `prepare` command. Given an `output`, it writes the cameras and points as they are used, for any layout."""
     log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
     for problem in capture_problems(capture):
-        log.warning(problem)
+        log.info(problem)
     if output:
-        file = output if output.suffix.lower() == ".json" else output / "transforms.json"
+        file = output if names_a_file(output, [".json"]) else output / "transforms.json"
         require_writable(file, *point_files(file) if capture.points else ())
         transforms.write_transforms(file, capture, file.resolve().parent)
         log.info(f"Cameras: {file}")
+    if faults := capture_faults(capture):
+        raise FailedChecks(faults)

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 from common.console import log
 from common.errors import UserError, some
 from common.files import natural_order
+from recipes.data.photos.camera_models import lens_of
 from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.colmap_process import ask_colmap, require_pycolmap
 from recipes.data.photos.colmap_stages import MIN_PHOTOS
@@ -17,11 +19,9 @@ from recipes.data.photos.colmap_worker import Described, Posed
 from recipes.data.photos.image_files import Orientation, read_header
 from recipes.data.photos.listing import photos_in
 from recipes.data.photos.points import checked_points, renamed, split_by_view
-from recipes.data.photos.poses import best_model, copy_name
+from recipes.data.photos.poses import MaskPair, best_model, copy_name
 from recipes.data.photos.views import Capture, Finder, Points, View, describing, report_missing
 
-PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
-FISHEYES = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
 STAGES = ".colmap"
 
 
@@ -50,7 +50,7 @@ def read_models(listings: list[Path]) -> dict[Path, Model]:
     if isinstance(answers[0], str):
         raise UserError(answers[0])
     for problem in (answer for answer in answers if isinstance(answer, str)):
-        log.warning(f"{problem} That model is left out.")
+        log.info(f"{problem} That model is left out.")
     return models
 
 
@@ -66,25 +66,28 @@ def capture_of(model: Model, source: Path, images: Path) -> Capture:
             missing.append(str(images / photo["name"]))
     report_missing(source, missing, len(model.photos), tolerated=True)
     if unplaced := sorted(set(photos_in(images)) - {view.image for view in views}):
-        log.warning(f"{source} has no pose for {some(path.name for path in unplaced)}, which are left out.")
+        log.info(f"{source} has no pose for {some(path.name for path in unplaced)}, which are left out.")
     names = {photo["name"]: photo["name"].replace("\\", "/") for photo in model.photos}
     return Capture(views, points=renamed(model.points, names, views), unplaced=[path.name for path in unplaced])
 
 
-def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int, in_order: bool = False) -> Capture:
+def find_poses(
+    folder: Path, masks: Mapping[Path, MaskPair], scratch: Path, threads: int, in_order: bool = False
+) -> Capture:
     """Structure from motion. The same photos give the same poses, whatever the number of threads, and however often
     it was stopped: what is done is kept in `scratch`, until `forget_stages`.
 
     Args:
+        masks: by photo, the masks that hide what is black in them and what is white.
         in_order: whether the photos are frames of a video, so that each need only be matched with some of the others.
     """
     require_pycolmap(f"{folder} has photos and no cameras. Finding them")
+    photos = sorted(masks, key=lambda photo: (photo.parent, natural_order(photo)))
     if len(photos) < MIN_PHOTOS:
         raise UserError(f"{folder} has {len(photos)} photos and no cameras. Finding those takes {MIN_PHOTOS} or more.")
-    photos = sorted(photos, key=lambda photo: (photo.parent, natural_order(photo)))
     headers = {photo: read_header(photo) for photo in photos}
     log.info(f"Finding the poses of {len(photos)} photos with COLMAP.")
-    found = best_model(folder, headers, scratch / STAGES, threads, in_order)
+    found = best_model(folder, headers, masks, scratch / STAGES, threads, in_order)
     model = Model.of(found, scratch / STAGES) if found else Model([], None)
     sources, views = {copy_name(place): photo for place, photo in enumerate(photos)}, []
     for posed in model.photos:
@@ -96,9 +99,12 @@ def find_poses(folder: Path, photos: list[Path], scratch: Path, threads: int, in
     lost = [photo.relative_to(folder).as_posix() for photo in photos if photo not in placed]
     message = f"{folder}: {len(lost)} of {len(photos)} photos could not be placed: {some(lost, 50)}."
     if len(placed) < MIN_PHOTOS:
-        raise UserError(f"{message} Take sharp photos of a still, textured scene, overlapping widely as you walk.")
+        raise UserError(
+            f"{message} Take sharp photos of a still, textured scene, overlapping widely as you walk. If the object "
+            "turns and the camera stands, black out the backdrop in a mask for each photo, as masks/NAME.jpg.png."
+        )
     if lost:
-        log.warning(f"{message} They are left out.")
+        log.info(f"{message} They are left out.")
     names = {name: photo.relative_to(folder).as_posix() for name, photo in sources.items()}
     return Capture(sorted(views, key=lambda view: view.name), points=renamed(model.points, names, views))
 
@@ -114,11 +120,9 @@ def _view(photo: Posed, source: Path, image: Path) -> View:
 
 
 def _camera(photo: Posed) -> Camera:
-    name, values = photo["model"], photo["params"]
-    if name not in PINHOLES + FISHEYES or (name == "FULL_OPENCV" and any(values[k] for k in ("k4", "k5", "k6"))):
-        raise ValueError(f"its camera model, {name}, is not supported (`colmap image_undistorter` makes it PINHOLE)")
+    model, values, (width, height) = photo["model"], photo["params"], (photo["width"], photo["height"])
+    pose, lens = (np.array(photo["camera_to_world"]) @ OPENCV_AXES)[:3], lens_of(model, values)
+    if lens.projection == "equirectangular":
+        return Camera.all_around(pose, width, height)
     fx, fy = (values.get(key, values.get("f", 0.0)) for key in ("fx", "fy"))
-    radial = (values.get("k", values.get("k1", 0.0)), *(values.get(key, 0.0) for key in ("k2", "k3", "k4")))
-    lens = fx, fy, values["cx"], values["cy"], radial, (values.get("p1", 0.0), values.get("p2", 0.0))
-    pose = (np.array(photo["camera_to_world"]) @ OPENCV_AXES)[:3]
-    return Camera(pose, photo["width"], photo["height"], *lens, fisheye=name in FISHEYES)
+    return Camera(pose, width, height, fx, fy, values["cx"], values["cy"], lens)

@@ -47,10 +47,17 @@ def _read_text(pycolmap: ModuleType, files: list[Path]) -> Any:
                     if line[0].isdecimal() and line.rstrip().lower().endswith(IMAGE_SUFFIXES):
                         image_id, *_, name = line.rstrip().split(maxsplit=9)
                         names[int(image_id)] = name
+                    if file.stem == "points3D" and line[-1] != "\n" and line[0].isdecimal() and not _is_a_point(line):
+                        raise ValueError(f"{file.name} is cut short")
         model = pycolmap.Reconstruction(folder)
     for image_id, image in model.images.items():
         image.name = names.get(image_id, image.name)
     return model
+
+
+def _is_a_point(line: str) -> bool:
+    """It has eight values, and two for each observation."""
+    return (count := len(line.split())) >= 8 and count % 2 == 0
 
 
 def _require_whole(file: Path, fixed: int, named: bool, entry: int) -> None:

@@ -42,7 +42,7 @@ def read_largest(folder: Path, listings: list[Path], downscale: int, record: Pat
         elif PartialState().is_main_process:
             write_json(record, {"model": chosen.parent.name})
         sizes = some(f"{listing.parent} places {len(model.photos)} photos" for listing, model in models.items())
-        log.warning(
+        log.info(
             f"COLMAP made several models: {sizes}. {chosen.parent} is used"
             f"{', as the run began with it' * keep_poses}. For another, set `data` to its folder in a new run."
         )

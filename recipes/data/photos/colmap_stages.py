@@ -31,7 +31,7 @@ Tell = Callable[[str, int, int], None]
 
 class Stages:
     def __init__(self, pycolmap: ModuleType, work: Path, names: list[str], threads: int, tell: Tell) -> None:
-        """`names` are those of the photos in `work/photos`."""
+        """`names` are those of the photos in `work/photos`, each of which has a mask in `work/masks`."""
         self.pycolmap, self.work, self.names, self.threads, self.tell = pycolmap, work, names, threads, tell
         self.database, self.photos = work / "features.db", work / "photos"
         if not _is_whole(self.database):
@@ -49,10 +49,11 @@ class Stages:
             self.pycolmap.import_images(self.database, self.photos, mode, self.names)
         with self._opened() as database:
             left = [name for name, key in self._ids().items() if not database.exists_descriptors(key)]
-        options = {"num_threads": self.threads, "sift": sift}
+        options = {"extraction_options": {"num_threads": self.threads, "sift": sift}}
+        options["reader_options"] = {"mask_path": self.work / "masks"}
 
         def extract(names: list[str]) -> None:
-            self.pycolmap.extract_features(self.database, self.photos, names, mode, extraction_options=options)
+            self.pycolmap.extract_features(self.database, self.photos, names, mode, **options)
 
         self._in_parts("Finding features", extract, left, len(self.names), PHOTOS_AT_ONCE)
 

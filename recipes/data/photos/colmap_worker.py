@@ -62,10 +62,10 @@ def reconstruct(
 
 
 def describe(model: Any, file: Path) -> Described:
-    """Writes the points to `file`. Raises ValueError if a photo observed a point that the model lacks."""
+    """Writes the points to `file`. An observation counts if its point has a track: users filter or replace clouds."""
     rows = np.fromiter(
-        ((key, point.xyz, point.color) for key, point in model.points3D.items()),
-        [("id", "u8"), ("position", "f8", 3), ("color", "u1", 3)],
+        ((key, point.xyz, point.color, point.track.length()) for key, point in model.points3D.items()),
+        [("id", "u8"), ("position", "f8", 3), ("color", "u1", 3), ("track", "u4")],
     )
     rows = rows[rows["id"].argsort()]
     known, photos, seen = rows["id"].copy(), [], [np.empty(0, np.int64)]
@@ -73,8 +73,8 @@ def describe(model: Any, file: Path) -> Described:
         pose, camera = np.linalg.inv(np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])), image.camera
         ids = np.array([x.point3D_id for x in image.get_observation_points2D()], np.uint64)
         indices = known.searchsorted(ids)
-        if (indices == len(known)).any() or (known[indices] != ids).any():
-            raise ValueError(f"points3D lacks points that {image.name} observed, and may be cut short")
+        indices = indices[indices < len(known)]
+        indices = indices[np.isin(known[indices], ids) & (rows["track"][indices] > 0)]
         seen.append(np.unique(indices))
         depths = (rows["position"][indices] - pose[:3, 3]) @ pose[:3, 2].copy()
         photos.append(

@@ -77,7 +77,7 @@ def kept_depths(
     """On all processes. `made_once` is the run's, so that the maps are made only when the cameras are new."""
     if len(points.positions) < USEFUL_POINTS:
         return None
-    key = draws.key(repr([(x.camera_to_world.tolist(), x.lens) for x in pixels.cameras]), len(points.positions))
+    key = draws.key(repr([(x.camera_to_world.tolist(), x.intrinsics) for x in pixels.cameras]), len(points.positions))
 
     def make(file: Path) -> None:
         maps = on_one_thread(lambda: find_depths(pixels.on_cpu(), points, origin))

@@ -12,6 +12,7 @@ from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.placement import view_depths
 from recipes.data.photos.views import Capture
+from recipes.models.lenses import COEFFICIENTS, Lens
 
 SHARPNESS = 6.0
 """The larger, the more closely the path keeps to single cameras."""
@@ -25,14 +26,23 @@ def spread(count: int, most: int | None) -> list[int]:
 
 def tour_note(cameras: list[Camera], depths: np.ndarray) -> list[dict[str, Any]]:
     """For a checkpoint: cameras and their [V] depths, with which a shared model is filmed without its photos."""
-    views = (asdict(camera) | {"depth": depth} for camera, depth in zip(cameras, depths, strict=True))
-    return [{key: np.asarray(x).tolist() for key, x in view.items()} for view in views]
+    return [
+        asdict(camera) | {"camera_to_world": camera.camera_to_world.tolist(), "depth": float(depth)}
+        for camera, depth in zip(cameras, depths, strict=True)
+    ]
 
 
 def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
     """The reverse."""
-    lenses = [{key: x for key, x in view.items() if key not in ("camera_to_world", "depth")} for view in note]
-    cameras = [Camera(np.array(view["camera_to_world"]), **lens) for view, lens in zip(note, lenses, strict=True)]
+    cameras = []
+    for view in note:
+        # Release 0.2 had no `lens`.
+        lens = view.get("lens") or {"projection": "fisheye" if view["fisheye"] else "perspective", **view}
+        coefficients = {part: tuple(lens[part]) for part in COEFFICIENTS if any(lens.get(part, ()))}
+        pinhole = {key: view[key] for key in ("width", "height", "fx", "fy", "cx", "cy")}
+        cameras.append(
+            Camera(np.array(view["camera_to_world"]), **pinhole, lens=Lens(lens["projection"], **coefficients))
+        )
     return cameras, np.array([view["depth"] for view in note])
 
 

@@ -86,7 +86,7 @@ def _source(file: Path, rows: np.ndarray, required: bool) -> Source | None:
     except UserError as error:
         if required:
             raise
-        log.warning(f"{error} Going on without that model's points.")
+        log.info(f"{error} Going on without that model's points.")
         return None
     matrices = rows[:, :15].reshape(-1, 3, 5)
     for listing, model in models.items():
@@ -116,7 +116,7 @@ def _images_by_colmap(
     images = [by_stem.get(plain_name(name.stem), folder / name) for name in names]
     report_missing(file, [str(image) for image in images if image not in photos], len(images), tolerated=True)
     if unplaced := [photo.name for photo in photos if photo not in images]:
-        log.warning(f"{counts} By {source.folder}, there is no pose for {some(unplaced)}, which are left out.")
+        log.info(f"{counts} By {source.folder}, there is no pose for {some(unplaced)}, which are left out.")
     return images
 
 

@@ -4,45 +4,54 @@ import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from common.console import log
-from common.errors import some
+from common.errors import UserError, some
 from common.files import plain_name
 from recipes.data.photos.listing import IMAGE_SUFFIXES, MASK_FOLDER, photo_named_by
 from recipes.data.photos.views import Capture, View
 
 PHOTO_FOLDER = re.compile(r"images(_\d+)?|input")
+Hidden = Literal["black", "white", "nothing"]
 
 
-def with_masks(capture: Capture, root: Path, of_colmap: bool) -> Capture:
-    """The capture with the masks whose meaning their names tell. Other masks are named in a warning.
+class Masks:
+    def __init__(self, root: Path, of_colmap: bool, hidden: Hidden | None) -> None:
+        """
+        Args:
+            root: the folder of the capture.
+            of_colmap: whether the poses are COLMAP's, so that `masks` is the folder of its masks too.
+            hidden: what the masks hide whose names do not tell.
+        """
+        self._search, self._of_colmap, self._hidden = _Search(root), of_colmap, hidden
 
-    Args:
-        root: the folder of the capture.
-        of_colmap: whether the poses are COLMAP's, so that `masks` is the folder of its masks too.
-    """
-    search, unread = _Search(root), []
-
-    def masked(view: View) -> View:
-        in_folder, beside = search.in_mask_folder(view.image), search.beside(view.image)
+    def of(self, photo: Path, listed: Path | None = None) -> tuple[Path | None, Path | None]:
+        """A photo's mask in which black hides, which a camera file may have `listed`; and that in which white does."""
+        in_folder, beside = self._search.in_mask_folder(photo), self._search.beside(photo)
         # `a.jpg.png` is COLMAP's own spelling, and `a.jpg.mask.png` RealityCapture's. In both, black is ignored.
-        name = plain_name(view.image.name)
-        known = [x for x in in_folder if plain_name(x.stem) == name or (of_colmap and _is_in_colmaps_folder(x))]
+        name = plain_name(photo.name)
+        known = [x for x in in_folder if plain_name(x.stem) == name or (self._of_colmap and _is_in_colmaps_folder(x))]
         known += [x for x in beside if plain_name(x.stem) == f"{name}.mask"]
-        view = replace(view, mask=view.mask or next(iter(known), None), dynamic_mask=search.dynamic(view.image))
-        if not (view.mask or view.dynamic_mask):
-            unread.extend(in_folder + beside)
-        return view
+        black, white = listed or next(iter(known), None), self._search.dynamic(photo)
+        if black or white or not (unclear := in_folder + beside) or self._hidden == "nothing":
+            return black, white
+        if self._hidden is None:
+            raise UserError(
+                f"{unclear[0]} looks like the mask of {photo.name}, and its name does not tell which colour hides a "
+                "pixel. Set masks_hide to black or white, or to nothing to do without such masks."
+            )
+        return (unclear[0], None) if self._hidden == "black" else (None, unclear[0])
 
-    train, val, test = ([masked(view) for view in views] for views in (capture.train, capture.val, capture.test))
-    if used := [mask for view in train + val + test for mask in (view.mask, view.dynamic_mask) if mask]:
-        log.info(f"{len(used)} masks say which pixels to ignore: {some(used, 1)}.")
-    if unread:
-        log.warning(
-            f"{some(unread, 2)} may be masks, and are not used, as their names do not tell what they hide. To ignore "
-            "what is black in them, give them as mask_path in a transforms.json; `prepare --output` writes one."
-        )
-    return replace(capture, train=train, val=val, test=test)
+    def added_to(self, capture: Capture) -> Capture:
+        def masked(view: View) -> View:
+            black, white = self.of(view.image, view.mask)
+            return replace(view, mask=black, dynamic_mask=white)
+
+        train, val, test = ([masked(view) for view in views] for views in (capture.train, capture.val, capture.test))
+        if used := [mask for view in train + val + test for mask in (view.mask, view.dynamic_mask) if mask]:
+            log.info(f"{len(used)} masks say which pixels to ignore: {some(used, 1)}.")
+        return replace(capture, train=train, val=val, test=test)
 
 
 class _Search:

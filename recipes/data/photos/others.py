@@ -39,7 +39,7 @@ def match_renders(inputs: list[Path], views: list[View], spec: PhotoSpec) -> dic
 
 
 def _fitted(file: Path, view: View, spec: PhotoSpec) -> Fitted:
-    scored, full = Fitted.of(view, spec.downscale, spec.max_image_side), Fitted.of(view, 1, None).camera
+    scored, full = Fitted.of(view, *spec.reduction), Fitted.of(view, 1, None).camera
     factors = {(full.width, full.height): scored.factor, (scored.camera.width, scored.camera.height): 1}
     if (size := image_size(file)) not in factors:
         raise UserError(

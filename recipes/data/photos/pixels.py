@@ -25,7 +25,7 @@ class Pixels:
     """Pixels are numbered view after view, row by row. Making it reads and checks every image."""
 
     def __init__(self, views: list[View], spec: PhotoSpec, device: torch.device | str) -> None:
-        fitted = [Fitted.of(view, spec.downscale, spec.max_image_side) for view in views]
+        fitted = [Fitted.of(view, *spec.reduction) for view in views]
         self.views, self.cameras, self.device, self._spec = views, [x.camera for x in fitted], device, spec
         self._cameras = Cameras(self.cameras, spec.pixel_center, device)
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
@@ -67,7 +67,7 @@ class Pixels:
         """[H · W, 3] if all views have one lens. Looking a ray up is far quicker than undoing its distortion."""
         if not self._view_size or self._view_size > MAX_SHARED_PIXELS:
             return None
-        if len({(camera.width, *camera.lens) for camera in self.cameras}) > 1:
+        if len({camera.intrinsics for camera in self.cameras}) > 1:
             return None
         pixels = torch.arange(self._view_size, device=self.device).split(1 << 16)
         return torch.cat([self._cameras.own_directions(torch.zeros_like(part), part) for part in pixels])

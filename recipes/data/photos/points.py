@@ -63,7 +63,7 @@ def write_points(camera_file: Path, points: Points, names: Mapping[str, str]) ->
 
 
 def read_points(camera_file: Path, keys: Mapping[str, Any], views: Sequence[View]) -> Points | None:
-    """The points that a camera file's `keys` name. Cameras serve without them, so a bad file gives only a warning."""
+    """The points that a camera file's `keys` name. Cameras serve without them, so a bad file is only named."""
 
     def named_by(key: str) -> Path:
         path = Finder(camera_file.parent).find(str(keys[key])) or camera_file.parent / str(keys[key])
@@ -75,14 +75,14 @@ def read_points(camera_file: Path, keys: Mapping[str, Any], views: Sequence[View
     try:
         positions, colors = _read_cloud(named_by("ply_file_path"))
     except UserError as error:
-        log.warning(f"{error} Going on without the points that {camera_file.name} names.")
+        log.info(f"{error} Going on without the points that {camera_file.name} names.")
         return None
     seen_in = {}
     try:
         if keys.get("seen_file_path"):
             seen_in = _read_seen(named_by("seen_file_path"), len(positions))
     except UserError as error:
-        log.warning(f"{error} Going on without it.")
+        log.info(f"{error} Going on without it.")
     return renamed(checked_points(positions, colors, seen_in), {name: name for name in seen_in}, views)
 
 

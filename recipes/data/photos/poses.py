@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,14 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageChops
 
 from common.console import log, progress
 from common.files import atomic, write_json
+from common.fingerprints import fingerprint
 from recipes.data.photos.colmap_process import ask_colmap
 from recipes.data.photos.colmap_worker import Described
 from recipes.data.photos.image_files import Header, Orientation, read_image, read_lens_tags
+from recipes.data.photos.images import read_mask
 from recipes.data.photos.pairs import Pair, first_pairs, second_pairs
+
+MaskPair = tuple[Path | None, Path | None]
 
 TOLERATED_SHARE = 0.03
 """Up to this share of the photos may be left out without a second attempt, which takes several times as long."""
@@ -43,21 +48,24 @@ def copy_name(place: int) -> str:
     return f"{place:06}.jpg"
 
 
-def best_model(folder: Path, headers: dict[Path, Header], work: Path, threads: int, in_order: bool) -> Described | None:
+def best_model(
+    folder: Path, headers: dict[Path, Header], masks: Mapping[Path, MaskPair], work: Path, threads: int, in_order: bool
+) -> Described | None:
     """The model that places most of the photos in `folder`. `work` keeps what is done, for as long as they are alike.
 
     Its photos are copies named by `copy_name`. They may be smaller, and are never mirror images.
     """
-    _clear_if_of_other_photos(work, [[x.relative_to(folder).as_posix(), x.stat().st_size] for x in headers], in_order)
+    stamps = [[x.relative_to(folder).as_posix(), fingerprint([x, *filter(None, masks[x])])] for x in headers]
+    _clear_if_of_other_photos(work, stamps, in_order)
     count = len(headers)
-    quick = _attempt(folder, headers, work, QUICK, first_pairs(count, in_order), threads)
+    quick = _attempt(folder, headers, masks, work, QUICK, first_pairs(count, in_order), threads)
     lost = {place for place in range(count) if copy_name(place) not in _placed(quick)}
     hopeful = {place for place in lost if not _is_blank(work / QUICK.name / "photos" / copy_name(place))}
     if len(hopeful) <= TOLERATED_SHARE * count:
         return quick["model"]
     log.info(f"{len(lost)} of {count} photos are not placed. Trying again, with more features.")
     pairs = second_pairs(count, in_order, hopeful, quick["inliers"])
-    thorough = _attempt(folder, headers, work, THOROUGH, pairs, threads)
+    thorough = _attempt(folder, headers, masks, work, THOROUGH, pairs, threads)
     return max(thorough, quick, key=lambda answer: len(_placed(answer)))["model"]
 
 
@@ -71,13 +79,19 @@ def _clear_if_of_other_photos(work: Path, photos: list[list], in_order: bool) ->
 
 
 def _attempt(
-    folder: Path, headers: dict[Path, Header], work: Path, effort: Effort, pairs: list[Pair], threads: int
+    folder: Path,
+    headers: dict[Path, Header],
+    masks: Mapping[Path, MaskPair],
+    work: Path,
+    effort: Effort,
+    pairs: list[Pair],
+    threads: int,
 ) -> dict[str, Any]:
     """The answer of `colmap_worker.reconstruct`."""
     work = work / effort.name
     with suppress(OSError, ValueError):
         return json.loads((work / "answer.json").read_bytes())
-    _write_copies(headers, work / "photos", effort.side, threads)
+    _write_copies(headers, masks, work / "photos", effort.side, threads)
     lenses = {(header.size, _focal_length(photo)) for photo, header in headers.items()}
     one_camera = len({size for size, _ in lenses}) == 1 and len({focal for _, focal in lenses if focal}) <= 1
     doubled = min(effort.side, max(max(size) for size, _ in lenses)) < effort.doubled_below
@@ -91,7 +105,9 @@ def _placed(answer: dict[str, Any]) -> set[str]:
     return {photo["name"] for photo in answer["model"]["photos"]} if answer["model"] else set()
 
 
-def _write_copies(headers: dict[Path, Header], folder: Path, side: int, threads: int) -> None:
+def _write_copies(
+    headers: dict[Path, Header], masks: Mapping[Path, MaskPair], folder: Path, side: int, threads: int
+) -> None:
     copies = {photo: folder / copy_name(place) for place, photo in enumerate(headers)}
     left = [photo for photo, copy in copies.items() if not copy.exists()]
     with (
@@ -99,21 +115,31 @@ def _write_copies(headers: dict[Path, Header], folder: Path, side: int, threads:
         ThreadPoolExecutor(min(threads, MAX_READERS)) as pool,
     ):
         try:
-            for _ in pool.map(lambda photo: _write_copy(photo, headers[photo], copies[photo], side), left):
+            for _ in pool.map(
+                lambda photo: _write_copy(photo, headers[photo], masks[photo], copies[photo], side), left
+            ):
                 advance()
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def _write_copy(photo: Path, header: Header, copy: Path, side: int) -> None:
-    image, tags = read_image(photo).convert("RGB"), read_lens_tags(photo)
+def _write_copy(photo: Path, header: Header, masks: MaskPair, copy: Path, side: int) -> None:
+    """Its mask goes first, into `masks` beside its folder. That also hides what is clear in the photo."""
+    image, tags, unmirrored = read_image(photo), read_lens_tags(photo), Orientation(header.orientation.mirrored)
+    shown = image.getchannel("A")
+    if mask := read_mask(photo, header.orientation, *masks):
+        shown = ImageChops.darker(shown, mask)
+    image = image.convert("RGB")
     image.thumbnail((side, side), Image.Resampling.LANCZOS)
+    shown = shown.resize(image.size, Image.Resampling.BOX).point(lambda value: 255 * (value > 127))
+    with atomic(copy.parent.with_name("masks") / f"{copy.name}.png") as file:
+        unmirrored.of_image(shown).save(file, "png")
     details = dict(tags.get(ExifTags.IFD.Exif, {}))
     with suppress(KeyError, TypeError, ValueError):  # It counts pixels, which are now larger.
         key = ExifTags.Base.FocalPlaneXResolution
         tags[ExifTags.IFD.Exif] = details | {key: float(details[key]) * image.width / header.size[0]}
     with atomic(copy) as file:
-        Orientation(header.orientation.mirrored).of_image(image).save(file, "jpeg", quality=97, exif=tags)
+        unmirrored.of_image(image).save(file, "jpeg", quality=97, exif=tags)
 
 
 def _focal_length(photo: Path) -> str | None:

@@ -6,6 +6,7 @@ from common.errors import some
 from recipes.data.photos.image_files import read_preview
 from recipes.data.photos.views import Capture, View
 
+MOST_UNPLACED = 0.2
 FEW_PHOTOS = 12
 FEW_POINTS = 100
 """A photo that observes fewer is loosely tied to the others."""
@@ -23,6 +24,15 @@ def capture_problems(capture: Capture) -> list[str]:
     views = sorted(capture.train + capture.val + capture.test, key=lambda view: view.name)
     found = (check(capture, views) for check in (_unplaced, _few, _overlap, _parallax, _blur))
     return [message for message in found if message]
+
+
+def capture_faults(capture: Capture) -> dict[str, str]:
+    """For `Run.failed`: what is so wrong that no scene made of this capture can be trusted."""
+    views = capture.train + capture.val + capture.test
+    faults = {"the depths": _parallax(capture, views) if capture.points else None}
+    if capture.poses_are_found and len(capture.unplaced) > MOST_UNPLACED * (len(capture.unplaced) + len(views)):
+        faults["the poses"] = _unplaced(capture, views)
+    return {name: cause for name, cause in faults.items() if cause}
 
 
 def _unplaced(capture: Capture, views: list[View]) -> str | None:

@@ -9,7 +9,7 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.files import write_bytes
 from common.ownership import RECORDS
-from recipes.data.held_out import Record, Split, Splitter
+from recipes.data.held_out import UNKNOWN, Record, Split, Splitter
 from recipes.data.photos.captures import PhotoSpec
 from recipes.data.photos.views import Capture, View
 
@@ -24,17 +24,19 @@ def split_views(spec: PhotoSpec, capture: Capture, past: Sequence[Checkpoint], t
         capture.train,
         capture.test or capture.val,
         lambda view: (view.name, [view.image]),
+        lambda view: [*view.camera.position.tolist(), *view.camera.forward.tolist()],
         Record(settings["data"], [settings[key] for key in RULE_KEYS]),
         records,
         "views",
         same_if="name",
     )
     if training:
+        splitter.require_same_data(past)
         return splitter.for_training(capture.split_is_drawn)
     split = splitter.for_scoring(capture.split_is_drawn)
     if split.held_out:
         return split
-    log.warning("No view is held out, so these are scores of all views in `data`.")
+    log.info("No view is held out, so these are scores of all views in `data`.")
     splitter.train, splitter.held_out = [], capture.train
     return splitter.for_scoring(drawn=False, partly=True) if records else Split([], capture.train, False, {})
 
@@ -44,8 +46,12 @@ def _record_of(checkpoint: Checkpoint, capture: Capture) -> Record | None:
     state: dict[str, Any] = checkpoint.state
     if "split" in state:
         return Record(**state["split"])
-    if "scene" not in state or not capture.split_is_drawn:
-        return None
+    if "scene" not in state or "shared" in state:
+        # An original keeps to the split that comes with the data. A file of splats may be of any tool.
+        return UNKNOWN if capture.split_is_drawn or "extent" in state else None
+    if not capture.split_is_drawn:
+        names = [view.name for view in capture.train]
+        return Record(state["spec"]["data"], [], dict.fromkeys([*names, *state["scene"]["landmarks"]], ""))
     trained, scored = set(state["scene"]["landmarks"]), list[str]()
     with suppress(OSError, ValueError, LookupError, TypeError):
         run = checkpoint.path.parents[1]

@@ -44,28 +44,39 @@ def neighbours(camera: Camera, others: list[Camera], points: Tensor) -> list[int
 
 def sweep(picture: Picture, others: list[Picture], nearest: float) -> tuple[Tensor, Tensor]:
     """[H, W] depths from `nearest` on, and [H, W] whether the photos match there."""
+    costs = sweep_costs(picture, others, nearest)
+    smooth = _along_rows(costs) + _along_rows(costs.mT).mT
+    plane = smooth.argmin(dim=0, keepdim=True).clamp(1, PLANES - 2)
+    before, at, after = (smooth.gather(0, plane + k)[0] for k in (-1, 0, 1))
+    between = ((before - after) / (2 * (before + after - 2 * at)).clamp(min=1e-6)).clamp(-1, 1)
+    return nearest / ((plane[0] + between + 1) / PLANES).square(), costs.gather(0, plane)[0] < MATCHED
+
+
+def sweep_costs(picture: Picture, others: list[Picture], nearest: float) -> Tensor:
+    """[D, H, W] how badly the others match at each plane, from the farthest to that at `nearest`."""
     camera, grey = picture.camera, picture.rgba[:3].mean(dim=0)[None]
     marks = (torch.arange(PLANES) + 1) / PLANES
     depths = nearest / marks.square()
     points = camera.rays().at(depths.expand(grey.numel(), -1)).transpose(0, 1).reshape(-1, 3)
-    mean = _window(grey)
-    variance = _window(grey.square()) - mean.square() + NOISE**2
+    mean = window(grey)
+    variance = window(grey.square()) - mean.square() + NOISE**2
     best = second = torch.full((PLANES, camera.height, camera.width), 2.0)
     for other, rgba in others:
         column, row, _, seen = other.locate(points)
         places = torch.stack([2 * column / other.width - 1, 2 * row / other.height - 1], dim=1).nan_to_num()
         image = rgba[:3].mean(dim=0)[None, None]
         warped = F.grid_sample(image, places[None, None], padding_mode="border", align_corners=False).view_as(best)
-        their_mean = _window(warped)
-        spread = (variance * (_window(warped.square()) - their_mean.square() + NOISE**2)).rsqrt()
-        cost = torch.where(seen.view_as(best), 1 - (_window(warped * grey) - mean * their_mean) * spread, UNSEEN)
+        their_mean = window(warped)
+        spread = (variance * (window(warped.square()) - their_mean.square() + NOISE**2)).rsqrt()
+        cost = torch.where(seen.view_as(best), 1 - (window(warped * grey) - mean * their_mean) * spread, UNSEEN)
         best, second = best.minimum(cost), second.minimum(best.maximum(cost))
-    costs = ((best + second) / 2 if len(others) > 1 else best).clamp(max=UNSEEN + 0.2)  # Others may be occluded.
-    smooth = _along_rows(costs) + _along_rows(costs.mT).mT
-    plane = smooth.argmin(dim=0, keepdim=True).clamp(1, PLANES - 2)
-    before, at, after = (smooth.gather(0, plane + k)[0] for k in (-1, 0, 1))
-    between = ((before - after) / (2 * (before + after - 2 * at)).clamp(min=1e-6)).clamp(-1, 1)
-    return nearest / ((plane[0] + between + 1) / PLANES).square(), costs.gather(0, plane)[0] < MATCHED
+    return ((best + second) / 2 if len(others) > 1 else best).clamp(max=UNSEEN + 0.2)  # Others may be occluded.
+
+
+def deviations(picture: Picture) -> Tensor:
+    """[H, W] of the brightness in each window."""
+    grey = picture.rgba[:3].mean(dim=0)[None]
+    return (window(grey.square()) - window(grey).square()).relu().sqrt()[0]
 
 
 def agrees(camera: Camera, depths: Tensor, other: Camera, their_depths: Tensor) -> Tensor:
@@ -84,7 +95,7 @@ def without_specks(depths: Tensor) -> Tensor:
     return ((around - depths).abs() < 0.2 * depths).sum(dim=0) >= LEAST_ALIKE
 
 
-def _window(images: Tensor) -> Tensor:
+def window(images: Tensor) -> Tensor:
     """Means over squares, in [D, H, W] images."""
     wide = F.pad(images, (WINDOW // 2,) * 4, mode="replicate")
     for axis in (1, 2):

@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from common.errors import reading, some
 from common.files import write_json
-from recipes.data.photos.cameras import Camera
+from recipes.data.photos.camera_models import keys_of, lens_of
+from recipes.data.photos.cameras import OPENCV_AXES, Camera
 from recipes.data.photos.image_files import image_size
 from recipes.data.photos.placement import origin_of
 from recipes.data.photos.points import read_points, write_points
@@ -25,9 +26,14 @@ from recipes.data.photos.views import (
     report_missing,
     without_suffix,
 )
+from recipes.models.lenses import Lens
 
 SPLITS = ("train", "val", "test")
-PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "PERSPECTIVE")
+LISTED_COEFFICIENTS = {
+    6: ("k1", "k2", "k3", "k4", "p1", "p2"),
+    12: ("k1", "k2", "k3", "k4", "k5", "k6", "p1", "p2", "s1", "s2", "s3", "s4"),
+}
+"""What nerfstudio's `distortion_params` are, by their number."""
 FOCAL_KEYS = ("x_fov", "y_fov", "fl_x", "fl_y", "camera_angle_x", "camera_angle_y")
 BLENDER_BOUNDS = (2.0, 6.0)
 
@@ -47,7 +53,8 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     on_its_rig = bool(((radii > 3) & (radii < 5)).all()) and not frames[0].keys() & {"fl_x", "aabb_scale"}
     bounds = BLENDER_BOUNDS if on_its_rig else None
     points = read_points(files["train"], tops["train"], splits["train"])
-    return Capture(splits["train"], splits.get("val", []), splits.get("test", []), bounds, points=points)
+    train, val, test = (splits.get(split, []) for split in SPLITS)
+    return Capture(train, val, test, bounds, points=points, camera_axes=_axes_of(tops["train"]))
 
 
 def read_transforms(file: Path, downscale: int, root: Path | None = None, only: set[str] | None = None) -> Capture:
@@ -65,7 +72,13 @@ def read_transforms(file: Path, downscale: int, root: Path | None = None, only: 
             splits[split] = [view for view in views if view.name in names]
     held_out = {view.name for view in splits["val"] + splits["test"]}
     train = splits["train"] or [view for view in views if view.name not in held_out]
-    return Capture(train, splits["val"], splits["test"], bounds, points=read_points(file, top, views))
+    points = read_points(file, top, views)
+    return Capture(train, splits["val"], splits["test"], bounds, points=points, camera_axes=_axes_of(top))
+
+
+def _axes_of(top: dict[str, Any]) -> Literal["opengl"] | None:
+    """A file that says which it has is read into ours."""
+    return "opengl" if top.get("camera_axes") else None
 
 
 def listed_images(file: Path) -> list[str]:
@@ -82,8 +95,8 @@ def photos_named_in(files: list[Path]) -> Iterator[Path]:
         yield from filter(None, map(finder.find, names))
 
 
-def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
-    """Each frame's name and camera, which need no image. `size` is for frames that give only angles."""
+def read_cameras(file: Path, size: tuple[int, int], axes: str | None = None) -> list[tuple[str, Camera]]:
+    """Each frame's name and camera, which need no image. `size` and `axes` are for frames that do not give theirs."""
     cameras, finder = [], Finder(file.parent)
 
     def size_of(frame: Frame, name: str) -> tuple[int, int]:
@@ -96,13 +109,13 @@ def read_cameras(file: Path, size: tuple[int, int]) -> list[tuple[str, Camera]]:
     for number, frame in enumerate(_read(file)[1]):
         name = _name(frame.get("file_path", f"{number:04}"))
         with describing(file, name):
-            camera = _camera(frame, partial(size_of, frame, name))
+            camera = _camera({"camera_axes": axes} | frame, partial(size_of, frame, name))
         parts = [part for part in without_suffix(name).split("/") if part.strip(".")]
         cameras.append(("/".join(parts) or f"{number:04}", camera))
     return cameras
 
 
-def write_transforms(file: Path, capture: Capture, root: Path) -> None:
+def write_transforms(file: Path, capture: Capture, root: Path, **notes: Any) -> None:
     """Write any capture as one such file, with photos' paths that start at `root`. Its points go beside it."""
     frames, content, new_names = {}, {}, {}
     for split in SPLITS:
@@ -112,11 +125,8 @@ def write_transforms(file: Path, capture: Capture, root: Path) -> None:
                 view.camera,
                 (x and Path(os.path.relpath(x, root)).as_posix() for x in (view.image, view.mask)),
             )
-            lens = dict(
-                zip(("fl_x", "fl_y", "cx", "cy", "k1", "k2", "k3", "k4", "p1", "p2"), camera.lens, strict=False)
-            )
-            frames[name] = {"file_path": name, "w": camera.width, "h": camera.height, **lens}
-            frames[name] |= {"camera_model": "OPENCV_FISHEYE" if camera.fisheye else "OPENCV"}
+            pinhole = {"fl_x": camera.fx, "fl_y": camera.fy, "cx": camera.cx, "cy": camera.cy}
+            frames[name] = {"file_path": name, "w": camera.width, "h": camera.height, **pinhole, **keys_of(camera.lens)}
             frames[name] |= {"transform_matrix": [*camera.camera_to_world.tolist(), [0, 0, 0, 1]]}
             frames[name] |= {key: value for key, value in (("mask_path", mask), ("depths", view.depths)) if value}
             names.append(name)
@@ -125,7 +135,7 @@ def write_transforms(file: Path, capture: Capture, root: Path) -> None:
             content[f"{split}_filenames"] = names
     bounds = dict(zip(("near", "far"), capture.bounds or (), strict=False))
     cloud = write_points(file, capture.points, new_names) if capture.points else {}
-    write_json(file, {**bounds, **cloud, **content, "frames": list(frames.values())})
+    write_json(file, {"camera_axes": "opengl", **notes, **bounds, **cloud, **content, "frames": list(frames.values())})
 
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Frame]]:
@@ -163,24 +173,38 @@ def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerate
 
 
 def _camera(frame: Frame, size: Callable[[], tuple[int, int]]) -> Camera:
-    model = str(frame.get("camera_model") or "OPENCV").strip().upper()
-    if model not in (*PINHOLES, "OPENCV_FISHEYE"):
-        raise ValueError(f"its camera_model is {model}, and those known are {', '.join(PINHOLES)} and OPENCV_FISHEYE")
-    if other := [key for key in ("equirectangular", "latlong", "ftheta_p0") if frame.get(key)]:
-        raise ValueError(f"its camera model, {other[0]}, is not known")
     matrix = np.array(frame["transform_matrix"], dtype=float)
     if matrix.shape not in ((3, 4), (4, 4)):
         raise ValueError(f"its transform_matrix has shape {list(matrix.shape)}, not [4, 4]")
+    if len(matrix) == 4 and np.abs(matrix[3, :3]).max() > 1e-4:
+        raise ValueError("the last row of its transform_matrix is not 0, 0, 0, 1, so it may be transposed")
+    if (axes := str(frame.get("camera_axes") or "opengl").strip().lower()) not in ("opengl", "opencv"):
+        raise ValueError(f"its camera_axes is {axes}, not opengl or opencv")
+    pose = matrix[:3] @ OPENCV_AXES if axes == "opencv" else matrix[:3]
     width, height = (round(float(frame[key])) for key in "wh") if {"w", "h"} <= frame.keys() else size()
+    if (lens := _lens(frame)).projection == "equirectangular":
+        return Camera.all_around(pose, width, height)
     fx, fy = _focal(frame, "x", width), _focal(frame, "y", height)
     if fx is None and fy is None:
         raise KeyError("fl_x or camera_angle_x")
     cx, cy = float(frame.get("cx", width / 2)), float(frame.get("cy", height / 2))
-    keys = ("k1", "k2", "k3", "k4", "p1", "p2")
-    k1, k2, k3, k4, p1, p2 = map(float, frame.get("distortion_params") or [frame.get(key, 0) for key in keys])
-    fisheye = model == "OPENCV_FISHEYE" or bool(frame.get("is_fisheye"))
     focals = [focal for focal in (fx, fy) if focal is not None]
-    return Camera(matrix[:3], width, height, focals[0], focals[-1], cx, cy, (k1, k2, k3, k4), (p1, p2), fisheye)
+    return Camera(pose, width, height, focals[0], focals[-1], cx, cy, lens)
+
+
+def _lens(frame: Frame) -> Lens:
+    model, keys = str(frame.get("camera_model") or "OPENCV").strip().upper(), dict(frame)
+    if frame.get("is_fisheye") and "FISHEYE" not in model:  # instant-ngp has flags for names.
+        model = "OPENCV_FISHEYE"
+    if frame.get("latlong"):
+        model = "EQUIRECTANGULAR"
+    if other := [key for key in ("equirectangular", "orthographic") if frame.get(key)]:
+        raise ValueError(f"its camera model, {other[0]}, is not known")
+    if listed := keys.pop("distortion_params", None):
+        if len(listed) not in LISTED_COEFFICIENTS:
+            raise ValueError(f"the order of its {len(listed)} distortion_params is not known; name them k1, p1, …")
+        keys |= zip(LISTED_COEFFICIENTS[len(listed)], listed, strict=True)
+    return lens_of(model, keys)
 
 
 def _focal(frame: Frame, axis: str, side: int) -> float | None:

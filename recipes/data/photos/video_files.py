@@ -9,7 +9,6 @@ from typing import IO
 
 import numpy as np
 
-from common.console import log
 from common.errors import UserError, reading
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
@@ -55,7 +54,10 @@ class Video:
         if self.is_hdr and " zscale " in self._ask("-filters"):
             filters.append(TONE_MAPPING)
         elif self.is_hdr:
-            log.warning(f"{self.path} is in HDR, and its colours will be pale: {self._ffmpeg} has no zscale filter.")
+            raise UserError(
+                f"{self.path} is in HDR, and {self._ffmpeg} has no zscale filter to map its colours. Set "
+                "IMAGEIO_FFMPEG_EXE to an ffmpeg that has, or export the video without HDR."
+            )
         filters.append("scale=iw*sar:ih:flags=bicubic+accurate_rnd+full_chroma_int,format=rgb24")
         return self._decode([], ",".join(filters), ["-frames:v", str(len(numbers)), "-c:v", "ppm"])
 

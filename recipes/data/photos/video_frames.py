@@ -56,7 +56,9 @@ def keep_frames(file: Path, most: int, kept: Path, keep_poses: bool, threads: in
         if note.get("video") != fingerprint:
             raise UserError(f"{kept.parent} was trained on other pictures than those of {file}. Start another --run.")
         if note["most"] != most:
-            log.warning(f"prepared_frames={most} has no effect: the run keeps the frames that it began with.")
+            raise UserError(
+                f"{kept.parent} began with prepared_frames={note['most']}. Set that, or start another --run."
+            )
     elif (note.get("video"), note.get("most")) != (fingerprint, most):
         video = Video(file, threads)
         require_pycolmap(f"{file} has no cameras. Finding them")
@@ -100,10 +102,10 @@ def _choose(video: Video, most: int) -> list[int]:
             f"its {count:,} frames show {len(chosen)}. {damaged or 'Film a textured scene while you walk around it.'}"
         )
     if video.complaint:
-        log.warning(f"{video.path} is damaged ({video.complaint}). The {count:,} frames that could be read are used.")
+        log.info(f"{video.path} is damaged ({video.complaint}). The {count:,} frames that could be read are used.")
     if stations[-1].place > WIDE_SPACING * most:
         needed = round(stations[-1].place / WIDE_SPACING * 2)
-        log.warning(f"{most} frames of {video.path} may overlap too little. If so, set prepared_frames={needed}.")
+        log.info(f"{most} frames of {video.path} may overlap too little. If so, set prepared_frames={needed}.")
     log.info(f"{len(chosen)} of its {count:,} frames are chosen.")
     return chosen
 

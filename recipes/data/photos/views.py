@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -57,6 +58,8 @@ class Capture:
     """The photos for which COLMAP found no pose."""
     poses_are_found: bool = False
     """Whether the data has none. Found ones are in a frame of their own."""
+    camera_axes: Literal["opengl", "opencv"] | None = "opengl"
+    """Those that the camera file had. None until that is known: its poses are then as they stand in it."""
 
 
 @contextmanager
@@ -103,4 +106,4 @@ def report_missing(source: Path, missing: list[str], num_listed: int, tolerated:
     if len(missing) == num_listed or (missing and not tolerated):
         raise UserError(f"{message} Put the images there, or take those views out.")
     if missing:
-        log.warning(f"{message} They are left out.")
+        log.info(f"{message} They are left out.")

@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.console import log, progress
+from common.checkpoints import Checkpoint
+from common.console import progress
 from common.errors import UserError, reading
 from common.files import atomic
 from common.metrics import Surface
+from common.serialization import unpack
 from recipes.data.arrays import Archive
 from recipes.data.meshes import Frame, read_mesh, sample_surface
 from recipes.models.scans.registration import Poses, Templates, free_axes, icp, random_starts, search
@@ -67,13 +69,29 @@ class Alignment:
             return cls(arrays["points"], arrays["normals"])
 
     @classmethod
-    def find(cls, folders: list[Path | None]) -> "Alignment | None":
-        """In the first of these prepared folders that has one."""
-        for path in (folder / ALIGNMENT_FILE for folder in folders if folder):
-            if path.is_file():
-                return cls.read(path)
-        log.warning(f"align: the {ALIGNMENT_FILE} of the training data is not at hand, so inputs are not turned.")
-        return None
+    def of(cls, checkpoint: Checkpoint) -> "Alignment | None":
+        """That with which a checkpoint learnt: in its run or its prepared data, or in itself if it was shared."""
+        if "alignment" in (extras := unpack(checkpoint.state.get("extras"), checkpoint.extras) or {}):
+            return cls(*extras["alignment"])
+        runs = (folder.parent for folder in checkpoint.path.absolute().parents[:2] if folder.name == "checkpoints")
+        named = checkpoint.state.get("shapes", {}).get("folder"), checkpoint.state["spec"].get("data")
+        folders = [*(run / "prepared" for run in runs), *map(Path, filter(None, named))]
+        return next((cls.read(x / ALIGNMENT_FILE) for x in folders if (x / ALIGNMENT_FILE).is_file()), None)
+
+    @classmethod
+    def required(cls, checkpoint: Checkpoint, data: Path | None) -> "Alignment":
+        """The same, or else that of prepared `data`."""
+        if found := cls.of(checkpoint):
+            return found
+        if data and (data / ALIGNMENT_FILE).is_file():
+            return cls.read(data / ALIGNMENT_FILE)
+        raise UserError(
+            f"{checkpoint.path} learnt with align, and the {ALIGNMENT_FILE} by which inputs are turned is not at hand. "
+            "Set `data` to the prepared folder that has it."
+        )
+
+    def add_to(self, checkpoint: Checkpoint) -> None:
+        checkpoint.set_extra_state(checkpoint.extra_state() | {"alignment": [self.points, self.normals]})
 
     def save(self, path: Path) -> None:
         with atomic(path) as file:

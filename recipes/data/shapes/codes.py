@@ -11,6 +11,7 @@ from torch import Tensor
 
 from common import draws
 from common.errors import UserError, reading, require_at_most, some
+from common.files import text_of
 from common.spec import Location, Settings
 from recipes.data.arrays import read_array
 from recipes.data.meshes import Frame
@@ -90,7 +91,7 @@ def read_codes(path: Path, length: int) -> Coded:
 
 
 def _rows_of_table(path: Path) -> list[tuple[str, np.ndarray, Frame]]:
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    lines = text_of(path.read_bytes()).splitlines()
     start = next((k for k, line in enumerate(lines) if "code_0" in line.lower()), None)
     if start is None:
         raise ValueError("it has no header with the columns code_0, code_1 and so on")

@@ -1,5 +1,6 @@
 """From a spec's `data` to lists of prepared shapes."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -16,11 +17,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from common.checkpoints import Checkpoint
 from common.console import log, progress
 from common.devices import cores_per_process
-from common.errors import UserError, some
-from common.files import require_writable, visible_files, write_json, written_elsewhere
+from common.errors import FailedChecks, UserError, some
+from common.files import names_a_file, require_writable, visible_files, write_json, written_elsewhere
+from common.fingerprints import fingerprint
 from common.spec import Location, RunSpec
-from recipes.data.held_out import Record, Split, Splitter
-from recipes.data.meshes import MESH_SUFFIXES
+from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
+from recipes.data.meshes import MESH_SUFFIXES, read_mesh
 from recipes.data.shapes.alignment import ALIGNMENT_FILE, Alignment
 from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us
 from recipes.data.shapes.toy_shapes import write_toy_shapes
@@ -38,8 +40,12 @@ class ShapeSpec(RunSpec):
     """A file of training shapes, {dataset: {class: [id, …]}}. By default, all that are not held out."""
     test_split: Location | None = None
     """A file of held-out shapes. By default, a seeded share."""
+    val_split: Location | None = None
+    """A file of validation shapes, which choose the best checkpoint. By default, a share of the training ones."""
+    val_share: float = Field(default=0.0, ge=0, lt=1)
+    """That share."""
     test_share: float = Field(default=0.15, ge=0, lt=1)
-    """The share held out when there is no test_split."""
+    """The share held out for the test when there is no test_split."""
     split_seed: NonNegativeInt = 0
     """Decides that share. It is apart from `seed` so that runs with different seeds can be compared."""
     true_meshes: Location | None = None
@@ -53,6 +59,9 @@ class ShapeSpec(RunSpec):
     memory_gb: NonNegativeFloat | None = None
     """Samples are held in memory if they take no more than this, and are otherwise read from disk at each step.
     By default 2, or on a GPU a third of its free memory."""
+
+    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
+        checkpoint.state.pop("shapes", None)
 
 
 class ShapeSet:
@@ -68,6 +77,10 @@ class ShapeSet:
             past: the checkpoint in use, or those that a new run takes weights from.
         """
         self.spec, self.past, self.data = spec, past, _data_folder(spec, cache)
+        self.unusable: dict[str, str] = {}
+        """For `Run.failed`: by name, why a shape that was to be prepared is left out."""
+        if output:
+            names_a_file(output, ())
         output = output and output.resolve()
         self.is_raw = output == self.data or not (self.data / "SdfSamples").is_dir()
         self.folder = (output or cache.resolve() / "prepared") if self.is_raw else self.data
@@ -76,11 +89,13 @@ class ShapeSet:
         self._alignment_file = self.folder / ALIGNMENT_FILE
         if spec.align and not self.is_raw and not self._alignment_file.exists():
             raise UserError(f"align: {self.data} was prepared without it. Set `data` to the meshes, or unset align.")
-        if not (spec.align or self.is_raw) and self._alignment_file.exists():
-            log.warning(f"{self.data} was prepared with align. Set align=true here too, so that inputs are turned.")
+        if not (spec.align or self.is_raw or past) and self._alignment_file.exists():
+            raise UserError(f"{self.data} was prepared with align. Set align=true here too, so that inputs are turned.")
         meshes = self.data if self.is_raw else spec.true_meshes
         if meshes and not meshes.is_dir():
-            log.warning(f"true_meshes: there is no folder {meshes}. Scoring goes on without it.")
+            if not any(checkpoint.state["spec"].get("true_meshes") == str(meshes) for checkpoint in past):
+                raise UserError(f"true_meshes: there is no folder {meshes}. Check the path, or set it to null.")
+            log.info(f"true_meshes: {meshes} is no longer there. Scoring goes on without it.")
         self._meshes = MeshFolder(meshes) if meshes else None
         if self.is_raw and not (self._meshes and self._meshes.files):
             raise UserError(
@@ -98,17 +113,18 @@ class ShapeSet:
         own = [shape for shape in share if not shape.is_prepared(num_samples, alignment.stamp if alignment else 0)]
         with written_elsewhere([shape.files() for shape in own], was_prepared_by_us):
             unusable = dict(gather_object(_prepare_all(own, num_samples, alignment, processes.is_main_process)))
-        for problem in unusable.values():
-            log.warning(f"Skipping {problem}")
+        self.unusable |= unusable
         usable = [shape for shape in shapes if shape.name not in unusable]
         if shapes and not usable:
-            raise UserError(f"None of {some(shape.mesh for shape in shapes)} is a usable mesh. Check `data`.")
+            raise UserError(f"No mesh is usable. {' '.join([*unusable.values()][:5])}")
         return usable
 
     def training_split(self) -> Split[Shape]:
         """The usable training and held-out shapes, prepared."""
         self._require_training_shapes()
-        split = self._splitter().for_training(drawn=self.spec.test_split is None)
+        splitter = self._splitter()
+        splitter.require_same_data(self.past)
+        split = splitter.for_training(drawn=self.spec.test_split is None)
         usable = set(self.prepare(split.train + split.held_out))
         split.train, split.held_out = ([x for x in shapes if x in usable] for shapes in (split.train, split.held_out))
         if not split.train:
@@ -116,6 +132,11 @@ class ShapeSet:
         for shape in split.held_out:
             shape.check()
         return split
+
+    def validation_split(self, train: list[Shape]) -> Split[Shape]:
+        """`train`, less the prepared shapes that choose the best checkpoint; and those."""
+        listed = self.listed(self.spec.val_split)
+        return validation_split(self.spec, train, listed and self.prepare(listed), self.past)
 
     def scoring_split(self) -> Split[Shape]:
         """The held-out shapes alone, prepared."""
@@ -134,7 +155,7 @@ class ShapeSet:
         """For a checkpoint to say which shapes its codes belong to."""
         return {"folder": str(self.folder), "train": [s.name for s in train], "test": [s.name for s in test]}
 
-    def prepare_everything(self, also: Sequence[Shape] = ()) -> None:
+    def prepare_everything(self) -> None:
         """The `prepare` command. It also writes the split that it used, unless the spec has it from that very place."""
         self._require_training_shapes()
         writes = self.is_raw and PartialState().is_main_process
@@ -150,7 +171,7 @@ class ShapeSet:
                 (self.folder / UNFINISHED).touch()
             PartialState().wait_for_everyone()
             try:
-                usable = set(self.prepare([*self.train, *self.test, *also]))
+                usable = set(self.prepare([*self.train, *self.test, *(self.listed(self.spec.val_split) or [])]))
             except UserError:
                 if writes and was_whole:
                     (self.folder / UNFINISHED).unlink()
@@ -161,6 +182,8 @@ class ShapeSet:
             if writes:
                 (self.folder / UNFINISHED).unlink()
         log.info(f"{len(usable)} shapes are ready in {self.folder}.")
+        if self.unusable:
+            raise FailedChecks(self.unusable)
 
     def listed(self, split: Path | None) -> list[Shape] | None:
         """The shapes that a split file names, all of which must be there."""
@@ -178,6 +201,10 @@ class ShapeSet:
 
     def _alignment(self) -> Alignment:
         """That of the training shapes. It is made once, so that shapes which come later are turned as these were."""
+        if not self._alignment_file.exists() and (learnt := next(filter(None, map(Alignment.of, self.past)), None)):
+            if PartialState().is_main_process:
+                learnt.save(self._alignment_file)
+            return learnt
         if not self._alignment_file.exists() and self._scores_other_data():
             raise UserError(
                 f"align: {self._alignment_file} is missing, so other data cannot be turned as the training shapes "
@@ -245,17 +272,52 @@ def shape_splitter(
         elif (names := state.get("shapes")) and part in names:
             trained = names["train"] + (names.get("val", []) if part == "test" else [])
             records.append(record_of(state["spec"], trained, names[part]))
+        elif "shared" in state and part == "test":
+            records.append(UNKNOWN)
     today = record_of(spec.model_dump(mode="json"))
-    return Splitter(train, held_out, lambda shape: (shape.name, shape.sources()), today, records, "shapes", "id")
+    signature = _signature if part == "test" else lambda _: []
+    return Splitter(train, held_out, lambda x: (x.name, x.sources()), signature, today, records, "shapes", "id")
 
 
-def require_same_shapes(train: list[Shape], note: dict[str, Any] | None) -> None:
-    """A checkpoint's codes belong to the training shapes of its `note`, in that order."""
-    names = [shape.name for shape in train]
-    if note and note["train"] != names:
-        differing = sorted(set(note["train"]) ^ set(names))
+def validation_split(
+    spec: ShapeSpec, train: list[Shape], listed: list[Shape] | None, past: Sequence[Checkpoint], apart: bool = False
+) -> Split[Shape]:
+    """The `listed` shapes, or else a share of `train`. They leave `train`, unless the data keeps them `apart`."""
+    val = listed
+    if val is None:
+        count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
+        chosen = set(seeded_share([shape.name for shape in train], count, spec.split_seed))
+        val = [shape for shape in train if shape.name in chosen]
+    taken = set() if apart else {shape.mesh or shape.name for shape in val}
+    train = [shape for shape in train if (shape.mesh or shape.name) not in taken]
+    return shape_splitter(spec, train, val, past, "val").for_training(drawn=listed is None, quiet=True)
+
+
+def _signature(shape: Shape) -> list[float]:
+    with suppress(UserError):  # Preparing it will say what is wrong.
+        if shape.mesh:
+            return _moments_of_surface(np.asarray(read_mesh(shape.mesh).triangles))
+        if solid := shape.solid():
+            return _moments_of_surface(solid.vertices[np.vstack([solid.boundary, solid.sheets])])
+    return []
+
+
+def _moments_of_surface(triangles: np.ndarray) -> list[float]:
+    """For [F, 3, 3] corners. The middles of the edges integrate a quadratic exactly."""
+    areas = np.linalg.norm(np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0]), axis=1)
+    middles = (triangles + np.roll(triangles, 1, axis=1)) / 2
+    return moments_of(middles.reshape(-1, 3), areas.repeat(3)) if areas.any() else []
+
+
+def require_same_shapes(train: list[Shape], state: dict[str, Any]) -> None:
+    """The codes of a checkpoint with this `state` belong to its training shapes, in their order."""
+    split = state.get("val_split") or state.get("split") or {"train": {}}
+    prints = [x for name, x in split["train"].items() if name not in split.get("left_out", [])]
+    known, names = state.get("shapes", {}).get("train") or list(split["train"]), [shape.name for shape in train]
+    if known and known != names and prints != [fingerprint(shape.sources()) for shape in train]:
+        differing = sorted(set(known) ^ set(names))
         raise UserError(
-            f"The checkpoint has codes for other training shapes than `data` and train_split now give "
+            f"The checkpoint has codes for other training shapes than `data` and its splits now give "
             f"({some(differing) if differing else 'the order differs'}). Put that back, or start another --run "
             "with init_from."
         )

@@ -17,11 +17,11 @@ from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.tasks import TaskSpec, frame_of
 
 
-def context_of(scan: Scan, spec: TaskSpec, max_points: int) -> tuple[Tensor, Frame]:
+def context_of(scan: Scan, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:
     """[P, 4] rows of a scan in the model's frame, and the frame that took them there from the scan's."""
-    frame = frame_of(spec, scan.points)
+    frame = Frame() if normalized else frame_of(spec, scan.points)
     if spec.context == "dense":
-        log.warning("This model learnt from dense samples, and is given points on the surface alone.")
+        log.info("This model learnt from dense samples, and is given points on the surface alone.")
     return torch.from_numpy(np.pad(frame.normalize(scan.points[:max_points]), ((0, 0), (0, 1)))).float(), frame
 
 
@@ -33,7 +33,7 @@ def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) 
         require_volume(path, points)
         rows = np.pad(points[random.permutation(len(points))[:max_points]], ((0, 0), (0, 1)))
         if spec.context == "dense":
-            log.warning(f"{path} is a cloud, and this model learnt from dense samples. Give it a mesh for its best.")
+            log.info(f"{path} is a cloud, and this model learnt from dense samples. Give it a mesh for its best.")
     else:
         points, sphere = geometry.vertices, Frame.around(geometry.vertices)
         require_volume(path, points)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.console import log
 from common.errors import UserError, reading, some
 from recipes.data.listing import list_inputs
 from recipes.data.meshes import MESH_SUFFIXES, Frame, read_mesh
@@ -42,8 +41,8 @@ def match_meshes(inputs: list[Path], shapes: list[Shape]) -> dict[str, Path]:
     return matches
 
 
-def read_others(path: Path, shape: Shape, frame: Frame) -> "Trimesh":
-    """The mesh in the shape's stored frame, facing outward. `frame` takes it there."""
+def read_others(path: Path, shape: Shape, frame: Frame) -> tuple["Trimesh", bool]:
+    """The mesh, facing outward and taken by `frame` to the shape's own, and whether it then lies where that does."""
     from trimesh import Trimesh
 
     mesh = read_mesh(path)
@@ -51,9 +50,7 @@ def read_others(path: Path, shape: Shape, frame: Frame) -> "Trimesh":
     if truth is None:
         raise UserError(f"{shape.name} has no true surface to score {path} against. Set true_meshes to the meshes.")
     own, true = Frame.around(vertices), Frame.around(truth.points)
-    if not 0.33 < own.scale / true.scale < 3 or np.linalg.norm(own.offset - true.offset) * true.scale > 1:
-        message = f"{path} has another size or place than {shape.name}. If it is in the model's frame, set normalized."
-        log.warning(message, extra={"every_process": True})
+    is_there = bool(0.33 < own.scale / true.scale < 3 and np.linalg.norm(own.offset - true.offset) * true.scale <= 1)
     with reading(path, "a mesh"):
         solid = Solid.of_any_mesh(own.normalize(vertices), mesh.faces)
-    return Trimesh(own.restore(solid.vertices), np.vstack([solid.boundary, solid.sheets]), process=False)
+    return Trimesh(own.restore(solid.vertices), np.vstack([solid.boundary, solid.sheets]), process=False), is_there

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,16 +32,28 @@ Meshes = Literal["open", "closed"] | None
 class ScanSpec(Settings):
     """What `predict` does with a cloud."""
 
-    method: Literal["auto", "robust", "original"] = "auto"
-    """robust uses the keys below. original is the paper's way, which trusts every point and takes the cloud as it
-    lies. auto is original for normalized inputs, and unless `align` for the spec paper and the originals' specs."""
+    method: Literal["robust", "original"] = "robust"
+    """robust uses the keys below. original is the paper's way: it trusts every point, and turns nothing."""
     drop_strays: bool = True
     """Leave out lone points, haze and clumps that lie apart."""
     detail: bool = True
     """Follow the points beyond what the model can express, and leave the model the holes."""
 
-    def is_robust(self, as_original: bool) -> bool:
-        return self.method == "robust" or (self.method == "auto" and not as_original)
+    def require_turning(self, align: bool) -> None:
+        if align and self.method == "original":
+            raise UserError(
+                "The model learnt from shapes that align has turned, and scan.method=original would not turn the "
+                "input. Set scan.method=robust, or normalized=true if it lies as those do."
+            )
+
+
+def with_scan_method(stored: dict[str, Any], as_original: bool) -> dict[str, Any]:
+    """Releases before 0.3 told the method from other keys, which are `as_original` if it was the original's."""
+    scan = stored.get("scan") or {}
+    if scan.get("method", "auto") != "auto":
+        return stored
+    as_original = bool(stored.get("normalized")) or (as_original and not stored.get("align"))
+    return stored | {"scan": scan | {"method": "original" if as_original else "robust"}}
 
 
 class PosedScanSpec(ScanSpec):
@@ -123,8 +135,13 @@ def require_scan(path: Path, spec: ScanSpec, viewpoint: tuple[float, ...] | None
     return scan
 
 
-def read_scan(path: Path, spec: ScanSpec, meshes: Meshes, viewpoint: tuple[float, ...] | None = None) -> Scan | None:
-    """None for a sample file, and for a mesh unless `meshes` of some kind count as scans."""
+def read_scan(
+    path: Path, spec: ScanSpec, meshes: Meshes, viewpoint: tuple[float, ...] | None = None, within: float | None = None
+) -> Scan | None:
+    """None for a sample file, and for a mesh unless `meshes` of some kind count as scans.
+
+    A scan that is `normalized` already is not moved or scaled, and must lie `within` so much of the origin.
+    """
     if is_sample_file(path):
         return None
     geometry, random = read_geometry(path), np.random.default_rng(0)
@@ -149,7 +166,9 @@ def read_scan(path: Path, spec: ScanSpec, meshes: Meshes, viewpoint: tuple[float
                 geometry = Solid.of_any_mesh(*mesh).surface(MESH_POINTS, random)
         geometry.points = sphere.restore(geometry.points)
     require_volume(path, geometry.points[kept])
-    frame = Frame.around(geometry.points[kept])
+    if within and (reach := np.abs(geometry.points[kept]).max()) > within:
+        raise UserError(f"{path} reaches {reach:.3g} from the origin, so it is not `normalized`. Unset that.")
+    frame = Frame() if within else Frame.around(geometry.points[kept])
     if len(kept) > MAX_POINTS:
         kept = random.permutation(kept[evenly_first(frame.normalize(geometry.points[kept]), 0.05)[:MAX_POINTS]])
     cloud = Surface(

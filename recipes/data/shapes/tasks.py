@@ -20,13 +20,11 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError
 from common.spec import Location, Settings
-from recipes.data.held_out import Split
 from recipes.data.meshes import RADIUS, Frame
 from recipes.data.shapes import ifnet
-from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter
+from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter, validation_split
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
-from recipes.data.splits import seeded_share
 from recipes.models.ifnet import EncoderSpec
 
 Subset = PositiveInt | tuple[NonNegativeInt, ...] | None
@@ -46,10 +44,8 @@ class TaskSpec(ShapeSpec):
     """A folder of meshes, a prepared one with SdfSamples, or FS-SDF's with split.npz. Nothing is written into it."""
     category: str | None = None
     """FS-SDF's data: use this entry of cat_splits.npz."""
-    val_split: Location | None = None
-    """A file of validation shapes, which choose the best checkpoint. By default, a share of the training ones."""
     val_share: float = Field(default=0.05, ge=0, lt=1)
-    """That share."""
+    """The share of the training shapes that choose the best checkpoint, if there is no val_split."""
     train_subset: Subset = None
     """Train only on the shapes at these indices of the split, or on the first so many."""
     val_subset: Subset = None
@@ -82,7 +78,9 @@ class Parts:
     train: list[Shape]
     val: list[Shape]
     test: list[Shape]
-    is_held_out: bool = True
+    is_held_out: bool
+    unusable: dict[str, str]
+    """For `Run.failed`."""
     splits: dict[str, Any] = field(default_factory=dict)
     """For a checkpoint to know these shapes again."""
 
@@ -103,16 +101,18 @@ def load_parts(spec: TaskSpec, cache: Path, past: Sequence[Checkpoint], training
         for shape in test:
             shape.check()
         splitter = shape_splitter(spec, train, test, past)
+        splitter.require_same_data(past)
         split = splitter.for_training(drawn=False) if training else splitter.for_scoring(drawn=False, partly=True)
-        listed: list[Shape] | None = val
+        validation = validation_split(spec, split.train, val, past, apart=True) if training else None
+        unusable = {}
     else:
         shapes = ShapeSet(spec, cache, past=past)
-        listed = shapes.listed(spec.val_split) if training else []
+        shapes.listed(spec.val_split if training else None)  # A wrong file is refused before any work.
         split = shapes.training_split() if training else shapes.scoring_split()
-        listed = listed and shapes.prepare(listed)
-    parts = Parts([], [], split.held_out, split.is_held_out)
-    if training:
-        validation = _validation_split(spec, split.train, listed, past)
+        validation = shapes.validation_split(split.train) if training else None
+        unusable = shapes.unusable
+    parts = Parts([], [], split.held_out, split.is_held_out, unusable)
+    if validation:
         parts.splits = {"split": split.note, "val_split": validation.note}
         parts.train = _subset(validation.train, spec.train_subset, "train")
         parts.val = _subset(validation.held_out, spec.val_subset, "val")
@@ -121,26 +121,12 @@ def load_parts(spec: TaskSpec, cache: Path, past: Sequence[Checkpoint], training
     return parts
 
 
-def _validation_split(
-    spec: TaskSpec, train: list[Shape], listed: list[Shape] | None, past: Sequence[Checkpoint]
-) -> Split[Shape]:
-    val = listed
-    if val is None:
-        count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
-        chosen = set(seeded_share([shape.name for shape in train], count, spec.split_seed))
-        val = [shape for shape in train if shape.name in chosen]
-    taken = set() if ifnet.is_ifnet(spec.data) else {shape.mesh or shape.name for shape in val}
-    train = [shape for shape in train if (shape.mesh or shape.name) not in taken]
-    return shape_splitter(spec, train, val, past, "val").for_training(drawn=listed is None, quiet=True)
-
-
 def prepare_shapes(spec: TaskSpec, cache: Path, output: Path | None) -> None:
     """The `prepare` command."""
     if ifnet.is_ifnet(spec.data):
         log.info(f"{spec.data} is prepared already, as FS-SDF prepares it.")
     else:
-        shapes = ShapeSet(spec, cache, output)
-        shapes.prepare_everything(also=shapes.listed(spec.val_split) or [])
+        ShapeSet(spec, cache, output).prepare_everything()
 
 
 def _subset(shapes: list[Shape], subset: Subset, part: str) -> list[Shape]:

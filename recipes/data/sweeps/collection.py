@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from common import draws
+from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
 from common.spec import Location, RunSpec
@@ -58,6 +59,9 @@ class PairSpec(RunSpec):
     """Where rows correspond, keep those with z below this in both clouds."""
     augment: AugmentSpec = AugmentSpec()
     """Random changes to the training pairs."""
+
+    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
+        checkpoint.state.pop("pairs", None)
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class Pairs:
     def _tell(self, entry: Entry, message: str) -> None:
         if (told := message if "finite" in message else entry.name) not in self._told:
             self._told.add(told)
-            log.warning(f"{entry.files[0]}: {message}.", extra={"every_process": True})
+            log.info(f"{entry.files[0]}: {message}.", extra={"every_process": True})
 
 
 def as_specified(pair: Pair, spec: PairSpec, up: str, ego_motion: np.ndarray | None) -> Pair:

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, visible_files
+from common.files import any_case, text_of, visible_files
 from common.spec import Settings
 from recipes.data.arrays import Archive
 from recipes.data.clouds import points_of, read_rows
@@ -118,11 +118,11 @@ def _waymo_segments(root: Path, split: str) -> list[Path]:
     lists = [root / "ImageSets" / f"{name}.txt" for name in (["train"] if split == "train" else ["valid", "val"])]
     listing = next(filter(Path.is_file, lists), lists[0])
     with reading(listing, "a list of Waymo's segments", MAX_SPLIT_BYTES):
-        names = (PureWindowsPath(path).name for path in listing.read_text(encoding="utf-8-sig").split())
+        names = (PureWindowsPath(path).name for path in text_of(listing.read_bytes()).split())
         segments = [name_inside(name.removesuffix(".tfrecord")) for name in names]
     folders = [root / "scene_flow_data_npz" / name for name in segments if not name.startswith(WAYMO_BROKEN)]
     if absent := [folder.name for folder in folders if not folder.is_dir()]:
-        log.warning(f"{listing} names {len(absent)} segments that are not there and are left out: {some(absent, 3)}.")
+        log.info(f"{listing} names {len(absent)} segments that are not there and are left out: {some(absent, 3)}.")
     return folders
 
 

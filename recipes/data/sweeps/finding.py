@@ -3,12 +3,14 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import PartialState
 
 from common import draws
@@ -17,7 +19,7 @@ from common.console import log
 from common.errors import UserError, some
 from common.files import any_case, is_own, natural_order, visible_files
 from recipes.data.clouds import ROW_SUFFIXES
-from recipes.data.held_out import Record, Split, Splitter
+from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
@@ -29,7 +31,7 @@ from recipes.data.sweeps.toy_streets import write_toy_streets
 SWEEP_SUFFIXES = ROW_SUFFIXES
 NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_labels")
 """How the names of Argoverse 2's other feather files begin."""
-HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
+VALIDATION_FOLDERS = ("val", "valid", "validation")
 
 
 def training_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
@@ -47,7 +49,14 @@ def training_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ())
         names = [entry.name for entry in train]
         chosen = set(names[len(names) - count :] if consecutive else seeded_share(names, count, 0))
         train, val = [x for x in train if x.name not in chosen], [x for x in train if x.name in chosen]
-    return _splitter(spec, train, val, past, apart=bool(spec.val_data or spec.val_dataset)).for_training(drawn)
+    splitter = _splitter(spec, train, val, past, apart=bool(spec.val_data or spec.val_dataset))
+    splitter.require_same_data(past)
+    return splitter.for_training(drawn)
+
+
+def is_test_split(spec: PairSpec, held_out: list[Entry]) -> bool:
+    """Whether the held-out pairs are for the test, and so must not choose the best checkpoint."""
+    return not (spec.val_data or spec.val_dataset) and any(x.name.lower().startswith("test/") for x in held_out)
 
 
 def scoring_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
@@ -58,10 +67,9 @@ def scoring_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) 
     train, val = _listed(data := _data(spec, cache), spec.dataset, spec)
     splitter = _splitter(spec, train if val else [], val or train, past, apart=False)
     if not (val or splitter.own):
-        if train[0].dataset:
-            log.warning(f"{data} has only training pairs, so these may not be scores of unseen ones.")
-        else:
-            log.info(f"Scoring every pair of {data}.")
+        log.info(f"Scoring every pair of {data}.")
+        if train[0].dataset and past and not splitter.past:  # An original may well have learnt from this training set.
+            splitter.past = [UNKNOWN]
     return splitter.for_scoring(drawn=not val and bool(splitter.own and splitter.own.held_out))
 
 
@@ -89,7 +97,19 @@ def _splitter(
             listed = sorted(train + val, key=lambda x: (x.files[0].parent, natural_order(x.files[0])))
             trained = [x.name for x in listed if x.name not in held_out]
             records.append(record_of(state["spec"], trained, note["held_out"]))
-    return Splitter(train, val, describe, today, records, "pairs")
+        elif "shared" in state:
+            records.append(UNKNOWN)
+    return Splitter(train, val, describe, _signature, today, records, "pairs")
+
+
+def _signature(entry: Entry) -> list[float]:
+    """The originals' data sets have none: they are large, and are read as they lie."""
+    with suppress(UserError):  # A bad pair is refused when it is needed.
+        if not entry.dataset and not (pair := (raw := read_pair(entry.files)).rows(*raw.finite)).is_empty:
+            source, target = pair.source.astype(float), pair.target.astype(float)
+            shift = np.linalg.norm(target.mean(axis=0) - source.mean(axis=0)) / (source.var(axis=0).sum() ** 0.5 or 1)
+            return [*moments_of(source), *moments_of(target), float(shift)]
+    return []
 
 
 def listing_fingerprint(entries: list[Entry]) -> int:
@@ -147,7 +167,8 @@ def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[E
     else:
         entries = _plain(data, spec.up)
         train, *others = (
-            [x for x in entries if x.name.lower().startswith(f"{part}/")] for part in ("train", *HELD_OUT_FOLDERS)
+            [x for x in entries if x.name.lower().startswith(f"{part}/")]
+            for part in ("train", *VALIDATION_FOLDERS, "test")
         )
         train, val = (train, next(filter(None, others), [])) if train else (entries, [])
     if not (train or val):

@@ -12,7 +12,7 @@ from common.errors import UserError, reading, some
 from common.files import any_case
 from recipes.data.arrays import Archive
 from recipes.data.clouds import feather_columns, points_of, read_rows
-from recipes.data.notices import warn_once
+from recipes.data.notices import tell_once
 from recipes.data.placeholders import placeholders
 from recipes.models.flow.motions import in_other_axes, require_rigid
 
@@ -114,7 +114,7 @@ def _blanked(path: Path, points: np.ndarray) -> np.ndarray:
     if not (flags := placeholders(points)).any():
         return points
     like = " ".join(f"{value:g}" for value in points[flags.argmax()])
-    warn_once(
+    tell_once(
         path.parent, f"rows of {like} in its clouds are taken for beams without a return, and count as not finite."
     )
     return np.where(flags[:, None], np.nan, points)

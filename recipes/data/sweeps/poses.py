@@ -6,16 +6,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case
+from common.files import any_case, text_of
+from recipes.data.cells import plain_lines
 from recipes.data.clouds import feather_columns
+from recipes.data.notices import tell_once
 from recipes.data.sweeps.pairs import Pair, read_pair
 from recipes.data.sweeps.recordings import drive_of, in_time_order
+from recipes.data.tables import Columns, after_labels, read_table
 from recipes.models.flow.motions import require_rigid
 from recipes.models.flow.odometry import contradictions
 
@@ -83,7 +87,7 @@ def _found(folder: Path, calibration: Path | None) -> Path | None:
     if drive.parent.name.lower() == "sequences":  # As KITTI's odometry set is downloaded.
         places.append(any_case(drive.parent.parent, f"poses/{drive.name}.txt"))
     if (found := _first_file(places)) and not calibration:
-        log.warning(
+        log.info(
             f"{found} is not used: KITTI's poses are its camera's, and there is no calib.txt. If they are the "
             "LiDAR's own, name the file with --set poses=FILE."
         )
@@ -121,14 +125,32 @@ def _by_time(file: Path, sweeps: list[Path]) -> np.ndarray:
         return _matrices(*np.split(np.array(found), [3], axis=1))
 
 
-def _lines(file: Path) -> list[list[str]]:
-    """The words of each line that has any, whatever the separator and encoding."""
-    content = file.read_bytes()
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    lines = (line.partition("#")[0] for line in text.splitlines())
-    # Beside semicolons or tabs, a comma is a decimal mark.
-    lines = (re.sub(r"(?<=\d),(?=\d)", ".", x) if re.search(r"[;\t]", x) and "." not in x else x for x in lines)
-    return [words for line in lines if (words := re.findall(r"[^\s,;:\"]+", line))]
+def _plain_name(name: str) -> str:
+    """`tx`, `pos_x` or `pose.position.x` is x; `q_w` or `orientation.w` is qw; `R_11` or `m11` is r11."""
+    if match := re.fullmatch(r"(.*?)[_. ]?([xyzw])(_m)?", name):
+        if re.search(r"^q|quat|orient|rot", match[1]):
+            return f"q{match[2]}"
+        if re.search(r"^(t|p|p_.*|)$|pos|trans", match[1]):
+            return match[2]
+    return re.sub(r"^[rm]_?(\d)_?(\d)$", r"r\1\2", name)
+
+
+def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimiter: str) -> list[int]:
+    """A matrix's, or TUM's after the time. Either may follow an index or a time."""
+    filled = after_labels(sample)
+    if not (count := {8: 7, 9: 7, 12: 12, 13: 12, 16: 16, 17: 16}.get(len(filled))):
+        raise ValueError(f"it has {len(filled)} numbers for each")
+    return filled[-count:]
+
+
+def _matrix_names(first: int) -> tuple[str, ...]:
+    rows = ([*(f"r{first + row}{first + k}" for k in range(3)), axis] for row, axis in enumerate("xyz"))
+    return tuple(name for row in rows for name in row)
+
+
+OF_POSES = Columns(
+    (("x", "y", "z", "qx", "qy", "qz", "qw"), _matrix_names(0), _matrix_names(1)), _unnamed_columns, _plain_name
+)
 
 
 def _listed(file: Path) -> np.ndarray:
@@ -137,14 +159,14 @@ def _listed(file: Path) -> np.ndarray:
         if file.suffix.lower() == ".npy":
             rows = np.load(file, mmap_mode="r", allow_pickle=False)
             rows = np.array(rows.reshape(len(rows), -1), float)
+            rows = rows[:, 1:] if rows.shape[1] == 8 else rows
         else:
-            lines = _lines(file)
-            lines = lines[bool(lines) and all(word[0].isalpha() for word in lines[0]) :]  # A header.
-            if len(widths := {len(words) for words in lines}) != 1:
-                raise ValueError(f"its lines have {some(sorted(widths)) or 'no'} numbers")
-            rows = np.array(lines, float)
-        if rows.shape[1] == 8:
-            return _matrices(rows[:, 1:4], rows[:, 4:])
+            lines = plain_lines(text_of(file.read_bytes()))
+            rows = read_table(
+                [re.sub(r"(?<=\d)\s+# .*", "", line) for line in lines], OF_POSES, partial(tell_once, file)
+            )
+        if rows.shape[1] == 7:
+            return _matrices(rows[:, :3], rows[:, 3:])
         if rows.shape[1] not in (12, 16):
             raise ValueError(f"it has {rows.shape[1]} numbers for each")
         return _completed(rows)
@@ -155,7 +177,8 @@ def _of_the_lidar(poses: np.ndarray, calibration: Path | None, sweeps: list[Path
     if not calibration:
         return poses
     with reading(calibration, "KITTI's calibration", MAX_BYTES):
-        entries = {words[0].lower(): words[1:] for words in _lines(calibration)}
+        lines = (line.replace(":", " ", 1).split(maxsplit=1) for line in plain_lines(text_of(calibration.read_bytes())))
+        entries = {key.lower(): re.findall(r"[^\s,;]+", "".join(rest)) for key, *rest in lines}
         numbers = next((entries[x] for x in ("tr", "tr_velo_to_cam", "tr_velo_cam") if x in entries), [])
         if len(numbers) not in (12, 16):
             raise UserError(

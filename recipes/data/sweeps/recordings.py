@@ -77,7 +77,28 @@ def in_time_order(files: Iterable[Path]) -> list[Path]:
     def padded(file: Path) -> Path:
         return file if is_count else Path(FRACTION.sub(lambda x: x[0].ljust(width, "0"), file.stem) + file.suffix)
 
-    return sorted(files, key=lambda file: (file.parent, natural_order(padded(file))))
+    return sorted(files, key=lambda file: [natural_order(x) for x in (*map(Path, file.parent.parts), padded(file))])
+
+
+def as_recorded(files: list[Path]) -> list[list[Path]]:
+    """The recordings among files that were listed one by one, each in time order.
+
+    A shell lists 10 before 8, and `find` in any order. So files whose paths differ only in numbers go by those, unless
+    they were plainly listed backwards. Where several folders hold several files each, each is a recording.
+    """
+    folders = [list(group) for _, group in groupby(files, key=lambda file: file.parent)]
+    recordings = []
+    for group in folders if min(map(len, folders), default=0) > 1 else [files]:
+        ordered = in_time_order(group)
+        is_series = len({re.sub(r"\d+", "0", str(file)) for file in group}) == 1
+        is_by_name = group == sorted(group) or _is_by_letters_alone(group)
+        recordings.append(ordered if is_by_name or (is_series and group != ordered[::-1]) else group)
+    return recordings
+
+
+def _is_by_letters_alone(files: list[Path]) -> bool:
+    """As a shell sorts in most locales, without regard to case and punctuation."""
+    return files == sorted(files, key=lambda file: re.sub(r"[\W_]", "", str(file).lower()))
 
 
 def successive(sweeps: list[Path]) -> list[tuple[Path, Path]]:

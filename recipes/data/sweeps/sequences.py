@@ -14,7 +14,7 @@ from recipes.data.sweeps.collection import PairSpec, as_specified, require_near
 from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, is_archive_of_a_pair, read_pair, turn
 from recipes.data.sweeps.poses import MAX_ERROR, ego_motions, require_fitting_poses
-from recipes.data.sweeps.recordings import in_time_order, within_logs
+from recipes.data.sweeps.recordings import as_recorded, sweeps_among, within_logs
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.motions import in_other_axes
 from recipes.models.flow.scene import Scene
@@ -53,22 +53,20 @@ class Sweeps:
                 raise UserError(f"{files[-1 if len(pair.source) else 0]}: none of its points is finite. Leave it out.")
             require_near(pair, farthest, files)
             if not finite.all():
-                log.warning(f"{files[0]}: {(~finite).sum()} rows are not finite, and their flow will be NaN.")
+                log.info(f"{files[0]}: {(~finite).sum()} rows are not finite, and their flow will be NaN.")
         posed = [index for index, files in enumerate(self.files) if files in self.motions]
         require_fitting_poses(posed, lambda index: self.read(index)[0], self.pose_files)
 
-    def warn_of_misfit(self, index: int, registration: Registration) -> None:
-        """If a pair's clouds hardly show one scene, or its poses are far from what they show."""
+    def misfit(self, registration: Registration) -> str | None:
+        """Why a pair's flow cannot be trusted: its clouds hardly show one scene, or its poses are far from them."""
         if registration.overlap < LEAST_OVERLAP:
-            message = (
-                f"only {registration.overlap:.0%} of what stands in it is found in the next cloud, so its flow may be "
-                "wrong. Check that they follow each other, and the poses, `up` and metres_per_unit."
+            return (
+                f"only {registration.overlap:.0%} of its non-ground points are found in the next cloud. Check that "
+                "they follow each other, and the poses, `up` and metres_per_unit."
             )
-        elif (gap := registration.disagreement) > MAX_ERROR / 2:
-            message = f"its poses put the scene {gap:.2f} m from where the sweeps show it. poses=null does without."
-        else:
-            return
-        log.warning(f"{self.files[index][0]}: {message}", extra={"every_process": True})
+        if (gap := registration.disagreement) > MAX_ERROR / 2:
+            return f"its poses put the scene {gap:.2f} m from where the sweeps show it. poses=null does without."
+        return None
 
     def read(self, index: int) -> tuple[Pair, np.ndarray]:
         """The finite points in the model's axes, and flags of the source's rows that those are."""
@@ -97,12 +95,17 @@ class Sweeps:
 def _pairs_of(paths: list[Path]) -> list[tuple[Path, ...]]:
     if archives := [path for path in paths if is_archive_of_a_pair(path)]:
         return [(path,) for path in archives] if len(archives) == len(paths) else []
-    if paths == sorted(paths) != in_time_order(paths):
-        log.warning("The inputs are in the order of the alphabet, not of their numbers. Is that their order in time?")
-    pairs: list[tuple[Path, ...]] = list(within_logs(paths))
+    if len(paths) > 2 and len({path.parent for path in paths}) == 1:  # As from `drive/*`, with its poses and its map.
+        sweeps = set(sweeps_among(paths))
+        paths = [path for path in paths if path in sweeps or not path.is_file()]
+    recordings = as_recorded(paths)
+    if (ordered := [path for recording in recordings for path in recording]) != paths:
+        log.info(f"Taking the inputs in the order of their numbers: {some(path.name for path in ordered)}.")
+    paths = ordered
+    pairs: list[tuple[Path, ...]] = [pair for recording in recordings for pair in within_logs(recording)]
     if len(pairs) < len(paths) - 1:
         if not pairs:
             raise UserError(f"{some(paths, 3)} are of different logs or sensors. Give sweeps that follow each other.")
         ends = some(sorted({*paths[:-1]} - {files[0] for files in pairs}), 3)
-        log.warning(f"No flow for {ends}: the next input is of another log, sensor or scene.")
+        log.info(f"No flow for {ends}: the next input is of another log, sensor or scene.")
     return pairs

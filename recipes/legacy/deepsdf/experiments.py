@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import require_writable, write_json
+from common.files import names_a_file, require_writable, write_json
 from common.spec import Spec, make_spec, read_settings
 from common.tracking import Row
 from recipes.data.splits import as_split
@@ -85,7 +85,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 adam["param_groups"], _ = adam["param_groups"][:1], parameters.pop("latents")
             moments = pickles.moments_by_name(adam, parameters)
     else:
-        log.warning(f"There is no {optimizer_file}. Further training would start Adam afresh.")
+        log.info(f"There is no {optimizer_file}. Further training would start Adam afresh.")
 
     history = _read_logs(folder / "Logs.pth", epoch)
     step = pickles.num_updates(moments) or len(history) or epoch
@@ -142,12 +142,13 @@ def _read_logs(path: Path, last_epoch: int) -> list[Row]:
                 )
             return rows
     except UserError as error:
-        log.warning(f"Going on without the earlier losses. {error}")
+        log.info(f"Going on without the earlier losses. {error}")
         return []
 
 
 def write_experiment(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
     """An experiment as the original saves it. The checkpoint must fit `settings`, our spec as JSON."""
+    names_a_file(folder, ())
     epoch = max(1, checkpoint.state["clock"]["epochs_done"])
     rows = [row for row in checkpoint.rows() if "loss" in row and row["epoch"] <= epoch]
     rates = [rows[-1][key] if rows else settings[key]["initial"] for key in ("decoder_lr", "code_lr")]

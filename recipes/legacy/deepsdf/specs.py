@@ -41,6 +41,7 @@ DEFAULTS: dict[str, Any] = {
     "checkpoint_every": "10 epochs",
     "norms_every": "1 epochs",
     "fit": {"steps": 800, "samples": 8000, "lr": 5e-3},
+    "scan": {"method": "original"},
     "eval_fit_steps": 1000,
     "eval_resolution": 256,
 }
@@ -84,6 +85,8 @@ def read_spec(path: Path) -> dict[str, Any] | None:
         settings |= {ours: f"{specs[theirs]} epochs" for theirs, ours in IN_EPOCHS.items() if specs.get(theirs)}
         for key in ("data", "train_split", "test_split", "true_meshes"):
             settings[key] = _located(settings.get(key), path)
+        if settings["true_meshes"] and not Path(settings["true_meshes"]).is_dir():
+            log.warning(f"{path}: ShapeNetPath is not used, as there is no folder {settings.pop('true_meshes')}.")
         description = specs.get("Description") or ""
         settings["description"] = description if isinstance(description, str) else " ".join(map(str.strip, description))
         settings["snapshots"] = [f"{epoch} epochs" for epoch in specs.get("AdditionalSnapshots") or [] if epoch]
@@ -163,5 +166,5 @@ def _entry(key: str, schedule: dict[str, Any], rate: float) -> dict[str, Any]:
         in_epochs = schedule["unit"] == "epoch" or kind in ("constant", "plateau")
         if kind == schedule["kind"] and in_epochs and not schedule["ramp"] and None not in entry.values():
             return {"Type": name, **entry}
-    log.warning(f"The original has no schedule like {key}. It gets the present rate, {rate:.3g}, as a constant.")
+    log.info(f"The original has no schedule like {key}. It gets the present rate, {rate:.3g}, as a constant.")
     return {"Type": "Constant", "Value": rate}

@@ -9,11 +9,11 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import require_writable
+from common.files import names_a_file, require_writable
 from recipes.legacy import pickles
 from recipes.legacy.metasdf import names
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved, checkpoint_file
-from recipes.legacy.metasdf.specs import FS_SDF
+from recipes.legacy.metasdf.specs import FS_SDF, run_name_of
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.metasdf import InnerSpec, first_rates
 
@@ -27,6 +27,8 @@ def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
         saved = Saved.read(path)
         spec = saved.settings(inner.rates)
         weights, moments = convert(saved, inner.model_copy(update=spec["inner"]))
+    if saved.encoder_kind != "none" and not saved.known and (name := run_name_of(path)):
+        spec["points"], spec["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
     step = saved.step or pickles.num_updates(moments) or saved.epoch
     clock = {"step": step, "epochs_done": saved.epoch, "items_done": 0}
     return Checkpoint(weights, moments, {"step": step, "clock": clock, "spec": spec}, path)
@@ -78,13 +80,13 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     """Write a checkpoint that fits `settings`, our spec as JSON, to a file or into a run folder. Returns the file."""
     encoder, decoder, inner = EncoderSpec(**settings["encoder"]), settings["decoder"], settings["inner"]
     epoch, plain = checkpoint.state["clock"]["epochs_done"], encoder.kind == "none"
-    if output.suffix.lower() not in SUFFIXES:
+    if not names_a_file(output, SUFFIXES):
         output = output / (f"{epoch:04}.pth" if plain else f"checkpoints/checkpoint_epoch_{epoch}.tar")
     require_writable(output)
     if not plain and (encoder.width != 1 or decoder["dims"] != PUBLISHED_DIMS[encoder.kind]):
-        log.warning("FS-SDF's code has fixed sizes. Give it those of encoder.width and decoder.dims to load this.")
+        log.info("FS-SDF's code has fixed sizes. Give it those of encoder.width and decoder.dims to load this.")
     if not plain and settings["extent"] != 1:
-        log.warning(f"This model expects clouds whose longest side is {settings['extent']}, where FS-SDF gives it 1.")
+        log.info(f"This model expects clouds whose longest side is {settings['extent']}, where FS-SDF gives it 1.")
 
     weights, moments = (
         {"inner_sigma": torch.ones(2), "outer_sigma": torch.ones(2)} | checkpoint.model,
@@ -96,7 +98,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
         }  # So nothing adapts there either.
     known: dict[str, Any] = {}
     if plain:
-        log.warning("MetaSDF saves its model as a pickled object. This file has model_state_dict to load into one.")
+        log.info("MetaSDF saves its model as a pickled object. This file has model_state_dict to load into one.")
     else:
         # FS-SDF divides its inner loss by the batch size. For any other divisor, the rates make up the difference.
         divisor = inner["divisor"] if inner["divisor"] == settings["batch_size"] else FS_SDF["batch_size"]

@@ -10,6 +10,7 @@ from common.console import log
 from common.errors import UserError, some
 from recipes.data.splits import read_list
 from recipes.legacy.metasdf.saved import SUFFIXES, checkpoint_file, epochs_in
+from recipes.legacy.metasdf.specs import require_sizes
 
 EXPERIMENTS = Path("if-net/experiments")
 FLAGS: dict[str, tuple[Any, str | None]] = {
@@ -62,6 +63,8 @@ def translate_flags(args: argparse.Namespace) -> None:
     if as_the_original and "batch_size" in given:
         args.set.insert(0, f"inner.divisor={given['batch_size']}")
     args.set[:0] = _settings(given, flags, args.command == "train")
+    if args.spec:
+        require_sizes(Path(args.spec).expanduser(), args.set)
     if "split_file" in given and args.command == "predict":
         args.input += _listed_clouds(Path(flags["data_path"]), given["split_file"])
     if "save_path" in given and args.command == "predict":

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from common.console import log
-from common.errors import reading
+from common.errors import UserError, reading
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved
 
 RUN_NAME = re.compile(r"iPC(?P<points>\d+)_dist.*_v(?P<voxels>\d+)_m.*?(_batched_maml_(?P<epochs>\d+))?")
@@ -13,6 +12,7 @@ FS_SDF: dict[str, Any] = {
     "epochs": 100,
     "batch_size": 8,
     "true_frame": True,
+    "scan": {"method": "original"},
     "checkpoint_every": "1 epochs",
     "eval_every": "1 epochs",
 }
@@ -20,6 +20,7 @@ METASDF = {
     "epochs": 3000,
     "true_frame": True,
     "context": "dense",
+    "scan": {"method": "original"},
     "lr": {"kind": "step", "initial": 5e-4, "interval": 350, "factor": 0.5},
     "max_grad_value": 0.5,
     "checkpoint_every": "1 epochs",
@@ -44,13 +45,27 @@ def read_spec(path: Path) -> dict[str, Any] | None:
     settings = FS_SDF | settings
     if saved.known:
         return settings
-    if name := next(filter(None, (RUN_NAME.fullmatch(folder.name) for folder in path.resolve().parents[:2])), None):
+    if name := run_name_of(path):
         settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
         settings["epochs"] = int(name["epochs"] or settings["epochs"])
-    else:
-        log.warning(
-            f"{path} does not say what it was trained on. Unless it was 32³ voxels, 300 points and batches of 8, set "
-            "encoder.voxels, points and inner.divisor."
-        )
     settings["encoder"]["norm"] = "batch" if settings["encoder"].get("voxels", 32) >= 32 else "fixed"
     return settings
+
+
+def run_name_of(path: Path) -> re.Match[str] | None:
+    """FS-SDF names a run's folder for its sizes."""
+    return next(filter(None, (RUN_NAME.fullmatch(folder.name) for folder in path.resolve().parents[:2])), None)
+
+
+def require_sizes(path: Path, overrides: list[str]) -> None:
+    """An encoder's weights fit any grid, and give a wrong shape on all but the one that they learnt with."""
+    if path.suffix.lower() not in SUFFIXES or run_name_of(path):
+        return
+    with reading(path, "a checkpoint of FS-SDF, IF-Net or MetaSDF"):
+        saved = Saved.read(path)
+    given = {override.partition("=")[0].strip() for override in overrides}
+    if saved.encoder_kind != "none" and not saved.known and (missing := sorted({"encoder.voxels", "points"} - given)):
+        raise UserError(
+            f"Neither {path} nor the name of its folder says what it was trained on. Give {' and '.join(missing)} "
+            "with --set, or FS-SDF's -res and -pc_samples."
+        )

@@ -11,7 +11,7 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import is_own, require_writable, write_bytes
+from common.files import is_own, names_a_file, require_writable, write_bytes
 from common.schedules import Schedule
 from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FOVNERF_KEYS, NERF_PYTORCH_KEYS, FovNerf
@@ -135,9 +135,9 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     if settings["model"] == "splats":
         raise UserError("Neither original has splats. `predict --output scene.splat.ply` writes their usual file.")
     if settings["pixel_center"]:
-        log.warning(f"pixel_center is {settings['pixel_center']}: the originals' renders will be shifted by that much.")
+        log.info(f"pixel_center is {settings['pixel_center']}: the originals' renders will be shifted by that much.")
     to_fovnerf, step = settings["model"] == "spheres" or settings["nerf"]["variant"] == "fovnerf", checkpoint.step
-    if output.suffix.lower() != ".tar":
+    if not names_a_file(output, [".tar"]):
         number = checkpoint.state["clock"]["epochs_done"] if settings["epochs"] else step
         output = output / (f"checkpoint_{number}.tar" if to_fovnerf else f"{step:06}.tar")
     require_writable(output)
@@ -146,7 +146,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     origin = {"origin": scene.origin} if any(scene.origin) else {}  # The originals pass over this key.
     if origin:
         place = ", ".join(f"{x:.6f}" for x in scene.origin)
-        log.warning(f"This model counts from ({place}). Subtract that from the cameras that an original is given.")
+        log.info(f"This model counts from ({place}). Subtract that from the cameras that an original is given.")
     if to_fovnerf:
         pickles.save(output, _to_fovnerf(checkpoint, settings, scene, decay) | origin)
     else:
@@ -178,9 +178,9 @@ def _to_fovnerf(checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene, 
     if ours.get("ndc") or ours.get("sampling") == "lindisp":
         raise UserError("FoV-NeRF has neither nerf.ndc nor lindisp. Export with nerf.variant=nerf-pytorch.")
     if settings["background"] == "white" and not ours.get("fine_samples"):
-        log.warning("This model learnt on a white background, and FoV-NeRF will render it on black.")
+        log.info("This model learnt on a white background, and FoV-NeRF will render it on black.")
     if ours.get("sampling", "").startswith("xyz") and scene.near != 0.1:
-        log.warning(f"FoV-NeRF will sample from 0.1, and this model learnt with near={scene.near:g}.")
+        log.info(f"FoV-NeRF will sample from 0.1, and this model learnt with near={scene.near:g}.")
     model_args: dict[str, Any] = {theirs: ours[key] for theirs, key in FOVNERF_KEYS[kind].items()} | {
         "near": scene.near,
         "far": scene.far,
@@ -246,9 +246,7 @@ def _config(settings: dict[str, Any], scene: Scene, file: Path) -> str:
     data = data.parent if data.is_file() else data
     blender = not (data / "poses_bounds.npy").exists()
     if blender and not ((data / "transforms_train.json").exists() and (scene.near, scene.far) == (2, 6)):
-        log.warning(
-            f"nerf-pytorch needs Blender's layout, and near and far edited to {scene.near:g} and {scene.far:g}."
-        )
+        log.info(f"nerf-pytorch needs Blender's layout, and near and far edited to {scene.near:g} and {scene.far:g}.")
     options = {"expname": folder.name, "basedir": folder.parent, "datadir": data}
     options |= {"dataset_type": "blender" if blender else "llff", "testskip": settings["test_every"]}
     options |= {"half_res": settings["downscale"] == 2} if blender else {"factor": settings["downscale"]}

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from common.console import log
 from common.errors import UserError, reading, some
+from common.files import text_of
 from common.spec import MAX_SPEC_BYTES
 from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FovNerf, NerfPytorch
@@ -34,7 +35,7 @@ def read_spec(path: Path) -> dict[str, Any] | None:
     if isinstance(options, FovNerf) and "loss" in entries and options.usable_losses != options.loss:
         log.warning(f"{path}: this model has no coarse colour, so CoarseColor_L2 is left out.")
     if isinstance(options, NerfPytorch) and options.dataset_type == "llff" and options.spherify and not options.no_ndc:
-        log.warning(f"{path}: spherify switches NDC off here. For weights that learnt with both, set nerf.ndc=true.")
+        log.info(f"{path}: spherify switches NDC off here. For weights that learnt with both, set nerf.ndc=true.")
     return options.settings(path.parent)
 
 
@@ -50,7 +51,7 @@ def read_entries(path: Path) -> tuple[type[FovNerf | NerfPytorch], dict[str, Any
         raise UserError(f"{path} holds no settings, and no args.txt or config.txt is beside it. Give --spec as well.")
     with reading(path, "a config of FoV-NeRF or nerf-pytorch", MAX_SPEC_BYTES):
         parser = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None, allow_no_value=True)
-        lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
+        lines = map(str.strip, text_of(path.read_bytes()).splitlines())
         parser.read_file(["[options]", *lines], path.name)
     texts = {key.lstrip("-").replace("-", "_"): text for part in parser.values() for key, text in part.items()}
     kind = FovNerf if path.suffix.lower() == ".ini" or "model" in texts else NerfPytorch

@@ -9,7 +9,7 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import require_writable
+from common.files import names_a_file, require_writable
 from recipes.legacy import pickles
 from recipes.models.flow.hplflownet import FIRST_CORRELATED, HPLFlowNet, NetworkSpec
 from recipes.models.flow.layers import Stack
@@ -96,14 +96,14 @@ def _to_ours(name: str, tensor: Tensor) -> Tensor:
 
 def write_checkpoint(output: Path, checkpoint: Checkpoint, network: NetworkSpec, first_rate: float) -> Path:
     """Write a checkpoint to a `.tar` file or into a folder. Returns the file."""
-    output = output if output.suffix.lower() in (".tar", ".pth") else output / LATEST
+    output = output if names_a_file(output, (".tar", ".pth")) else output / LATEST
     require_writable(output)
     if network.kind != "hplflownet":
         raise UserError(f"network.kind is {network.kind}, which the originals lack. To share it, set format=hub.")
     if network.width != 1:
         raise UserError(f"network.width is {network.width:g}, and the originals have only 1, so it cannot be exported.")
     if checkpoint.state["spec"].get("rigid_first"):
-        log.warning("This network learnt with rigid_first. In the originals, give it aligned clouds without ground.")
+        log.info("This network learnt with rigid_first. In the originals, give it aligned clouds without ground.")
     slots = layout(network)
     shapes = {ours: shape for _, ours, shape in slots if isinstance(ours, str)}
 

@@ -67,7 +67,7 @@ def translate_flags(args: argparse.Namespace) -> None:
 def read_spec(path: Path) -> dict[str, Any] | None:
     """Our settings for an original's config or checkpoint; None if the file is neither."""
     if path.suffix.lower() in (".tar", ".pth"):
-        log.warning(f"{path} does not hold its scales_filter_map. Unless it was the published one, give --spec.")
+        log.info(f"{path} gets the scales_filter_map of the published configs. For another, give its config as --spec.")
         return read_checkpoint(path).state["spec"] | {"max_depth": 35}
     if not (config := _config(path)):
         return None

@@ -52,4 +52,4 @@ def _in_slabs(network: nn.Module, source: Tensor, target: Tensor) -> Tensor:
 @cache
 def _tell_once() -> None:
     message = "Out of memory: going on with a part of the scene at a time. The flow differs a little for that."
-    log.warning(message, extra={"every_process": True})
+    log.info(message, extra={"every_process": True})

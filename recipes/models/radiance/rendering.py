@@ -95,9 +95,13 @@ class Rendering:
 
     @property
     def depth(self) -> Tensor:
-        """[R] depths at which half of the light is stopped; 0 where it never is."""
+        """[R] depths at which half of the light is stopped; 0 where it never is. They have a mean depth's gradient."""
         before_half = (self.weights.cumsum(dim=1) < 0.5).sum(dim=1, keepdim=True)
-        return torch.nn.functional.pad(self.depths, (0, 1)).gather(1, before_half)[:, 0]
+        median = torch.nn.functional.pad(self.depths, (0, 1)).gather(1, before_half)[:, 0].detach()
+        if not self.weights.requires_grad:
+            return median
+        mean = (self.weights * self.depths.detach()).sum(dim=1) / self.opacity.clamp(min=1e-6)
+        return median + (mean - mean.detach())
 
     def on(self, background: Tensor | float) -> Tensor:
         """[R, 3] colours in front of a background."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from recipes.models.lenses import Lens
+
 BLUR = 0.3
 """Variance in pixels² that is added to each splat on the screen, as the paper and other viewers do."""
 FAINTEST, STRONGEST = 1 / 255, 0.99
@@ -42,12 +44,25 @@ class Viewpoint:
     position: np.ndarray
     width: int
     height: int
-    lens: tuple[float, ...]
-    """fx, fy, cx, cy, k1 to k4, p1, p2, and whether it is a fisheye."""
+    pinhole: tuple[float, float, float, float]
+    """fx, fy, cx and cy."""
+    lens: Lens
     field: tuple[float, ...]
-    """The least and greatest x/z in view, the same of y/z, and the greatest radius. A lens is trusted only in there."""
+    """The least and greatest x/z in view, the same of y/z, and the greatest radius. It serves `is_usual` lenses."""
+    widest_angle: float
+    """Between the axis and any direction in view. It serves the others."""
     near: float
     """Splats whose centres are nearer than this are not drawn."""
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether the lens is a pinhole with radial and tangential distortion alone, which has a closed Jacobian."""
+        return self.lens.projection == "perspective" and not (self.lens.denominator or self.lens.prism)
+
+    @property
+    def distortion(self) -> tuple[float, ...]:
+        """k1 to k4, p1 and p2 of a lens that `is_usual`."""
+        return *self.lens.radial, *[0.0] * (4 - len(self.lens.radial)), *(self.lens.tangential or (0.0, 0.0))
 
     @property
     def limits(self) -> tuple[float, ...]:

@@ -80,8 +80,14 @@ class Raster:
     """[1, H, W] share of the background that shows."""
     nearness: Tensor
     """[1, H, W] blend of the splats' 1 / distance."""
-    depth: Tensor
-    """[H, W] at which half of the light is stopped; 0 where it never is."""
+    median: Tensor
+    """[H, W] `depth`, without a gradient."""
+
+    @property
+    def depth(self) -> Tensor:
+        """[H, W] at which half of the light is stopped; 0 where it never is. It has the gradient of a mean depth."""
+        mean = ((1 - self.clear).clamp(min=1e-6) / self.nearness.clamp(min=1e-12))[0]
+        return self.median * (mean / mean.detach())
 
     def on(self, background: Tensor | float) -> Tensor:
         return self.color + self.clear * background

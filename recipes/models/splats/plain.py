@@ -13,6 +13,8 @@ from recipes.models.splats import formulas
 from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, HIDDEN, STRONGEST, Gaussians, Viewpoint
 
 TILE = 16
+MARGIN = 0.5
+"""In radians. A splat that is farther outside the view of a lens that is not usual is not drawn."""
 
 
 class Ellipses(NamedTuple):
@@ -57,12 +59,8 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> E
     new = splats.positions.new_tensor
     turn, offsets = new(view.world_to_camera), splats.positions.T - new(view.position)
     points = offsets @ turn.T
-    z = points[:, 2:].clamp(min=view.near)
-    ideal, limits = points[:, :2] / z, new(view.limits)
-    pixels, slopes = _through_lens(view, ideal.detach())
-    centers = pixels + (slopes @ (ideal - ideal.detach())[..., None])[..., 0]
-    leaning = turn[:2] - ideal.clamp(limits[::2], limits[1::2])[..., None] * turn[2]
-    in_x, in_y = (slopes @ (leaning / z[..., None]) @ arms(splats)).unbind(1)
+    centers, slopes = (through_usual_lens if view.is_usual else through_any_lens)(view, points)
+    in_x, in_y = (slopes @ turn @ arms(splats)).unbind(1)
     xx, xy, yy = in_x.square().sum(1) + BLUR, (in_x * in_y).sum(1), in_y.square().sum(1) + BLUR
     determinants = torch.linalg.cross(in_x, in_y).square().sum(1) + BLUR * (xx + yy - BLUR)
     conics = torch.stack([yy, -xy, xx], dim=1) / determinants[:, None]
@@ -74,25 +72,47 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> E
     opacities = splats.opacities[0].sigmoid() * fade
     with torch.no_grad():
         half_sides = (2 * (opacities / FAINTEST).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
-        middle, depths = new([view.width, view.height]) / 2, offsets.norm(dim=1) if view.lens[-1] else points[:, 2]
-        seen = ((centers - middle).abs() < middle + half_sides).all(1) & (points[:, 2] > view.near)
+        middle, depths = new([view.width, view.height]) / 2, offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
+        seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
         order = (seen & (opacities > FAINTEST)).nonzero()[:, 0]
         order = order[depths[order].argsort(stable=True)]
     return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, pull[0])))
 
 
-def _through_lens(view: Viewpoint, ideal: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, 2] pixels, and [N, 2, 2] Jacobians. Outside the field the lens goes on in a straight line."""
-    fx, fy, cx, cy, *coefficients, fisheye = view.lens
-    radius = (ideal.square().sum(1, keepdim=True) + 1e-12).sqrt()
-    held, outward, focal = radius.clamp(max=view.field[4]), ideal / radius, ideal.new_tensor([fx, fy])
-    bent, along = (held.atan(), 1 / (1 + held.square())) if fisheye else (held, torch.ones_like(held))
-    across = (bent / held)[..., None]
-    bending = across * torch.eye(2).to(ideal) + (along[..., None] - across) * outward[:, None] * outward[..., None]
-    x, y, xx, xy, yy = formulas.distort(*(bent * outward).T, *coefficients)
-    slopes = focal[:, None] * torch.stack([xx, xy, xy, yy], dim=1).view(-1, 2, 2) @ bending
-    beyond = (slopes @ ((radius - held) * outward)[..., None])[..., 0]
-    return focal * torch.stack([x, y], dim=1) + ideal.new_tensor([cx, cy]) + beyond, slopes
+def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
+    """For [N, 3] points in the camera's axes: [N, 2] pixels, and their [N, 2, 3] Jacobians.
+
+    Outside the field the lens goes on in a straight line.
+    """
+    new, z = points.new_tensor, points[:, 2:].clamp(min=view.near)
+    ideal, limits, focal = points[:, :2] / z, new(view.limits), new(view.pinhole[:2])
+    held = ideal.detach() * (view.field[4] / ideal.detach().norm(dim=1, keepdim=True)).clamp(max=1)
+    x, y, xx, xy, yy = formulas.distort(*held.T, *view.distortion)
+    slopes = focal[:, None] * torch.stack([xx, xy, xy, yy], dim=1).view(-1, 2, 2)
+    pixels = focal * torch.stack([x, y], dim=1) + new(view.pinhole[2:]) + (slopes @ (ideal - held)[..., None])[..., 0]
+    leaning = -ideal.clamp(limits[::2], limits[1::2])[..., None]
+    return pixels, torch.cat([slopes, slopes @ leaning], dim=2) / z[..., None]
+
+
+def through_any_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The same by autograd, at any angle from the axis. A Jacobian's own gradient is that of its size alone."""
+    (fx, fy, cx, cy), distances = view.pinhole, points.norm(dim=1).clamp(min=1e-12)
+    x, y, z = points.detach().T
+    off_axis = (x * x + y * y + 1e-18).sqrt()
+    angles = torch.atan2(off_axis, z)
+    held = angles.clamp(max=view.widest_angle)
+    x, y, sines, cosines, beyond = x / off_axis, y / off_axis, held.sin(), held.cos(), angles - held
+    with torch.enable_grad():
+        direction = [part.requires_grad_() for part in (x * sines, y * sines, cosines.clone())]
+        u, v = view.lens.project(*direction)
+        rows = [torch.autograd.grad(a.sum(), direction, retain_graph=True, materialize_grads=True) for a in (u, v)]
+    slopes = torch.stack([fx * torch.stack(rows[0]), fy * torch.stack(rows[1])])  # [2, 3, N]
+    outward = (slopes * torch.stack([x * cosines, y * cosines, -sines])).sum(dim=1)
+    pixels = torch.stack([fx * u.detach() + cx, fy * v.detach() + cy]) + beyond * outward
+    pixels, slopes = torch.where(beyond < MARGIN, pixels, 1e9).T, (slopes / distances).permute(2, 0, 1)
+    if points.requires_grad:
+        pixels = pixels + (slopes.detach() * (points - points.detach())[:, None]).sum(dim=2)
+    return pixels, slopes
 
 
 def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:

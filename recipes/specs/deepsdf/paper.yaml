@@ -15,6 +15,7 @@ decoder:
 decoder_lr: {kind: step, initial: 5e-4, interval: 500, factor: 0.5}
 code_lr: {kind: step, initial: 1e-3, interval: 500, factor: 0.5}
 fit: {steps: 800, samples: 8000, lr: 5e-3}
+scan: {method: original}
 checkpoint_every: 10 epochs
 snapshot_every: 1000 epochs
 snapshots: [100 epochs, 500 epochs]

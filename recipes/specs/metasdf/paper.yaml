@@ -11,6 +11,7 @@ encoder: {kind: five_level, voxels: 128}
 decoder: {dims: [256, 256, 256]}
 inner: {steps: 5, rates: per_parameter, lr: 1e-4, divisor: 8}
 lr: 1e-4
+scan: {method: original}
 checkpoint_every: 1 epochs
 eval_every: 1 epochs
 val_batches: 15

@@ -38,13 +38,15 @@ def test_photos_that_differ_from_those_that_were_trained_on_are_named_and_left_o
     assert "deleted: 01.png; added: new.png; changed: 02.png" in warning
 
 
-def test_another_tools_weights_on_found_poses_get_a_warning(caplog):
+def test_another_tools_weights_on_found_poses_are_refused():
     write_photos_with_kept_poses(4)
     spec = nerf.Spec(data="data", steps=1)
     capture = replace(read_capture(spec, Path("run"), True), bounds=(2, 6))
-    for state, warns in (({}, False), ({"step": 0}, True)):
+    for state in ({}, {"step": 0, "landmark": capture.train[1].camera.position.tolist()}):
         choose_scene(spec, state, lambda: capture)
-        assert ("frame of their own" in caplog.text) == warns
+    for state in ({"step": 0}, {"step": 0, "landmark": [7, 8, 9]}):
+        with pytest.raises(UserError, match="frame of their own"):
+            choose_scene(spec, state, lambda: capture)
 
 
 def test_kept_poses_are_refused_when_none_of_their_photos_is_left():

@@ -1,13 +1,18 @@
-import itertools
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from recipes.data.photos import colmap
 from recipes.data.photos.cameras import Camera, Cameras
-from recipes.data.photos.flight import fly_through
+from recipes.data.photos.flight import fly_through, read_tour, tour_note
+from recipes.data.photos.transforms import read_cameras, write_transforms
+from recipes.data.photos.views import Capture, View
+from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot
@@ -37,27 +42,61 @@ def test_the_first_pixel_is_up_and_left_of_a_camera_that_looks_along_minus_z(cen
     assert (rays.directions[5] - rays.directions[0]).tolist() == pytest.approx([0.1, -0.05, 0])
 
 
-@pytest.mark.parametrize("model", ["OPENCV", "OPENCV_FISHEYE"])
-def test_rays_through_a_distorting_lens_go_where_colmap_projects_them(model):
-    fisheye, cases = model == "OPENCV_FISHEYE", []
-    for k1, k2, *rest in itertools.product([-0.2, 0, 0.3], [-0.05, 0.05], [-0.01, 0.01], [-0.01, 0.01]):
-        radial, tangential = ((k1, k2, *rest), (0, 0)) if fisheye else ((k1, k2, 0, 0), tuple(rest))
-        camera = Camera(TILTED, 12, 9, 11, 12, 6.3, 4.2, radial, tangential, fisheye)
-        rays = rays_of(camera)
+COEFFICIENTS = {"k": -0.1, "k0": 0.04, "k1": -0.08, "k2": 0.02, "k3": 0.01, "k4": -0.004, "k5": 0.003, "k6": 0.002}
+COEFFICIENTS |= {"p0": 0.006, "p1": 0.01, "p2": -0.007, "sx1": 0.008, "sy1": -0.005}
+COEFFICIENTS |= {"s0": 0.004, "s1": -0.003, "s2": 0.007, "s3": 0.002, "omega": 0.9, "alpha": 0.6, "beta": 1.2}
+COEFFICIENTS |= {"f": 11, "fx": 11, "fy": 12, "cx": 6.3, "cy": 4.2, "w": 12, "h": 9}
+
+
+@pytest.fixture(scope="module")
+def colmaps_models():
+    """By name, the parameters of every model that COLMAP has."""
+    names = "{name: pycolmap.Camera.create_from_model_id(1, x, 9.0, 12, 9).params_info for name, x in"
+    found = with_pycolmap(f"{names} pycolmap.CameraModelId.__members__.items() if name != 'INVALID'}}")
+    return {model: {x.strip(): COEFFICIENTS[x.strip()] for x in names.split(",")} for model, names in found.items()}
+
+
+def camera_of(model, params):
+    pose = np.vstack([TILTED * [1, -1, -1, 1], [0, 0, 0, 1]])
+    return colmap._camera({"model": model, "params": params, "width": 12, "height": 9, "camera_to_world": pose})
+
+
+def test_rays_of_every_model_of_colmap_go_where_it_projects_them(colmaps_models):
+    cases = {}
+    for model, params in colmaps_models.items():
+        rays = rays_of(camera := camera_of(model, params))
         pixels, depths = camera.project(rays.at(torch.full((108, 1), 2.5))[:, 0])
-        assert pixels.tolist() == list(range(108))
+        assert pixels.tolist() == list(range(108)), model
         np.testing.assert_allclose(depths, 2.5, rtol=1e-5)
-        directions = rays.directions.double().numpy() @ TILTED[:, :3] * [1, -1, -1]
-        cases.append([[11, 12, 6.3, 4.2, k1, k2, *rest], directions.tolist()])
+        cases[model] = [[*params.values()], (rays.directions.double().numpy() @ TILTED[:, :3] * [1, -1, -1]).tolist()]
     theirs = "pycolmap.Camera(model=model, width=12, height=9, params=params).img_from_cam(np.array(directions))"
-    for seen in with_pycolmap(f"[{theirs}.tolist() for params, directions in cases]", model=model, cases=cases):
-        np.testing.assert_allclose(seen, np.stack(np.divmod(np.arange(108), 12)[::-1], axis=1) + 0.5, atol=1e-3)
+    seen = with_pycolmap(f"{{model: {theirs}.tolist() for model, (params, directions) in cases.items()}}", cases=cases)
+    assert len(seen) >= 18
+    for model, pixels in seen.items():
+        expected = np.stack(np.divmod(np.arange(108), 12)[::-1], axis=1) + 0.5
+        np.testing.assert_allclose(pixels, expected, atol=1e-3, err_msg=model)
 
 
-def test_a_turned_or_reduced_camera_has_the_rays_of_its_image():
-    camera = Camera(TILTED, 7, 4, 11, 12, 3.3, 2.2, (0.1, 0.02, 0, 0), (0.01, -0.02))
+def test_cameras_of_all_models_at_once_and_from_our_own_file_have_the_same_rays(colmaps_models):
+    cameras = [camera_of(*pair) for pair in colmaps_models.items()]
+    views, pixels = torch.cartesian_prod(torch.arange(len(cameras)), torch.arange(108)).T
+    expected = torch.cat([rays_of(camera).directions for camera in cameras])
+    torch.testing.assert_close(Cameras(cameras, 0.5).rays(views, pixels).directions, expected)
+    capture = Capture([View(str(k), camera, Path(f"{k}.png")) for k, camera in enumerate(cameras)])
+    write_transforms(Path("cameras.json"), capture, Path())
+    for read in (
+        [x for _, x in read_cameras(Path("cameras.json"), (1, 1))],
+        read_tour(json.loads(json.dumps(tour_note(cameras, np.ones(len(cameras))))))[0],
+    ):
+        torch.testing.assert_close(torch.cat([rays_of(camera).directions for camera in read]), expected)
+
+
+def test_a_turned_mirrored_or_reduced_camera_has_the_rays_of_its_image():
+    lens = Lens(radial=(0.1, 0.02), tangential=(0.01, -0.02), prism=(0.01, 0.02, -0.03, 0.04))
+    camera = Camera(TILTED, 7, 4, 11, 12, 3.3, 2.2, lens)
     directions = rays_of(camera).directions.view(4, 7, 3)
     torch.testing.assert_close(rays_of(camera.turned()).directions.view(7, 4, 3), directions.rot90())
+    torch.testing.assert_close(rays_of(camera.mirrored()).directions.view(4, 7, 3), directions.flip(1))
     torch.testing.assert_close(rays_of(camera.reduced(3)).directions, directions[1, [1, 4]])
 
 

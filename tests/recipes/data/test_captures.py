@@ -14,6 +14,7 @@ from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import write_transforms
+from recipes.models.lenses import Lens
 from tests.colmap import require_colmap, with_pycolmap
 from tests.helpers import REFERENCE
 
@@ -69,7 +70,7 @@ def write_colmap(camera="PINHOLE 12 8 10 11 6 4"):
     ],
 )
 def test_intrinsics_are_found_however_they_are_stated(top, frame, lens):
-    assert pixels_of(write_capture([frame], top)).cameras[0].lens[:4] == pytest.approx(lens)
+    assert pixels_of(write_capture([frame], top)).cameras[0].intrinsics[2:6] == pytest.approx(lens)
 
 
 @pytest.mark.parametrize(
@@ -117,12 +118,12 @@ def test_a_photo_that_exif_turns_is_upright_with_each_colour_on_its_ray(stated):
         assert directions[0].tolist() == pytest.approx([-0.35, 0.55, -1])
 
 
-@pytest.mark.parametrize("settings", [{"downscale": 2}, {"max_image_side": 8}])
+@pytest.mark.parametrize("settings", [{"downscale": 2}, {"max_image_side": 8, "whole_factor": True}])
 def test_reducing_averages_blocks_of_each_channel(settings):
     rgba = np.dstack([RGB, RGB[::-1, :, 0]])
     pixels = pixels_of(write_capture(image=Image.fromarray(rgba)), **settings)
     np.testing.assert_allclose(255 * pixels.image(0)[0], rgba.reshape(4, 2, 6, 2, 4).mean(axis=(1, 3)), atol=0.51)
-    assert pixels.cameras[0].lens[:4] == [5, 5, 3, 2]
+    assert pixels.cameras[0].intrinsics[2:6] == (5, 5, 3, 2)
 
 
 def test_a_reduced_copy_is_used_and_not_reduced_again():
@@ -167,7 +168,13 @@ def test_a_given_split_is_kept():
         ({"transform_matrix": np.full((4, 4), np.nan).tolist()}, "not finite"),
         ({"transform_matrix": np.diag([1, 1, 0, 1]).tolist()}, "singular"),
         ({"transform_matrix": [1, 2, 3]}, "shape"),
-        ({"camera_model": "EQUIRECTANGULAR"}, "EQUIRECTANGULAR"),
+        ({"camera_model": "CYLINDRICAL"}, "CYLINDRICAL"),
+        ({"camera_model": "OPENCV_FISHEYE", "k5": 0.1}, "its lens has k5"),
+        ({"b1": "0.5", "p3": 0}, "its lens has b1,"),
+        ({"dist_coeffs": [[0, 0.1, 0, 0]]}, "its lens has dist_coeffs"),
+        ({"distortion_params": [0.1, 0, 0, 0, 0]}, "order of its 5 distortion_params"),
+        ({"transform_matrix": (np.eye(4) + np.eye(4, k=-3)).tolist()}, "transposed"),
+        ({"camera_axes": "unity"}, "opengl or opencv"),
         ({"fl_x": 0}, "focal length is zero"),
         ({"w": 8, "h": 12}, "is 12×8, and its intrinsics are for 8×12"),
         ({"w": 1e6, "h": 1e6}, "pixels"),
@@ -210,16 +217,13 @@ def test_colmaps_world_to_camera_pose_becomes_ours(binary):
         shutil.rmtree("data/sparse/0")
     (view,) = capture_of("data").train
     np.testing.assert_allclose(view.camera.camera_to_world, [[0, 0, -1, 1], [-1, 0, 0, 2], [0, 1, 0, 3]], atol=1e-12)
-    assert view.camera.lens == [10, 10, 6, 4, 0.1, 0, 0, 0, 0, 0, False]
+    assert view.camera.intrinsics[2:] == (10, 10, 6, 4, Lens(radial=(0.1, 0, 0, 0)))
     assert view.depths == pytest.approx((2, 3, 4), abs=0.03)
 
 
-@pytest.mark.parametrize(
-    ("camera", "message"), [("FOV 12 8 10 10 6 4 0.1", r"00\.png.*FOV"), ("NEW 12 8 1", "cameras.txt")]
-)
-def test_an_unknown_colmap_camera_is_refused(camera, message):
-    with pytest.raises(UserError, match=message):
-        capture_of(write_colmap(camera))
+def test_an_unknown_colmap_camera_is_refused():
+    with pytest.raises(UserError, match=r"cameras\.txt"):
+        capture_of(write_colmap("NEW 12 8 1"))
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
@@ -332,3 +336,18 @@ def test_real_captures_load(real_data):
         pixels, _ = view.camera.project(torch.tensor(seen[:, 2:]))
         found = np.stack(np.divmod(pixels.numpy(), view.camera.width)[::-1], axis=1) + 0.5
         assert np.median(np.linalg.norm(found - seen[:, :2], axis=1)) < 1
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [((640, 480), (480, 360)), ((481, 1000), (231, 480)), ((300, 200), (300, 200))]
+)
+def test_max_image_side_is_the_side_that_comes_out_and_pixels_stay_on_their_rays(size, expected):
+    ramps = np.dstack([*np.meshgrid(*(255 * (np.arange(side) + 0.5) / side for side in size)), np.zeros(size[::-1])])
+    top = {"fl_x": 500, "w": size[0], "h": size[1]}
+    pixels = pixels_of(
+        write_capture(top=top, image=Image.fromarray(ramps.round().astype(np.uint8))), max_image_side=480
+    )
+    assert (pixels.cameras[0].width, pixels.cameras[0].height) == expected
+    rays, rgba, _ = pixels[torch.arange(len(pixels))]
+    column, row, _, _ = pixels.views[0].camera.locate(rays.origins + rays.directions)
+    np.testing.assert_allclose(rgba[:, :2], torch.stack([column / size[0], row / size[1]], dim=1), atol=1.1 / 255)

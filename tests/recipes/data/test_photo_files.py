@@ -151,11 +151,15 @@ def test_dynamic_masks_are_not_counted_among_llffs_photos():
         ("images/00_mask.png", False),
     ],
 )
-def test_a_mask_is_used_if_its_name_tells_what_black_means_and_else_reported(name, used, caplog):
+def test_a_mask_is_used_if_its_name_tells_what_black_means_and_else_needs_the_key(name, used):
     write_capture()
     save(f"data/{name}", 255 * HIDDEN)
-    np.testing.assert_array_equal(counted_of("data"), HIDDEN > 0 if used else True)
-    assert (f"{name} may be masks" in caplog.text) != used
+    if used:
+        return np.testing.assert_array_equal(counted_of("data"), HIDDEN > 0)
+    with pytest.raises(UserError, match=f"{name}.*masks_hide"):
+        counted_of("data")
+    for hidden, counted in (("black", HIDDEN > 0), ("white", HIDDEN == 0), ("nothing", True)):
+        np.testing.assert_array_equal(counted_of("data", masks_hide=hidden), counted)
 
 
 @pytest.mark.parametrize("lies", ["as stored", "upright", "with the same tag"])

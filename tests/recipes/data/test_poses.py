@@ -35,6 +35,15 @@ def motion_by(file, names=("0.bin", "1.bin")):
         LINES.replace(" ", ";").replace(".", ",").encode(),
         LINES.replace("\n", " 0 0 0 1\n").encode(),
         TUM.encode(),
+        ("Drive 7, 2 May\n\n" + TUM[2:]).encode(),
+        "Poses\nframe;qw;qx;qy;qz;tx (m);ty (m);tz (m)\na;1;0;0;0;0,5;0;0\nb;0,70710678;0;0;0,70710678;2,5;0;0".encode(
+            "utf-16"
+        ),
+        b"%time,field.pose.position.x,field.pose.position.y,field.pose.position.z,field.pose.orientation.w,"
+        b"field.pose.orientation.x,field.pose.orientation.y,field.pose.orientation.z\n"
+        b"1,0.5,0,0,1,0,0,0\n2,2.5,0,0,0.70710678,0,0,0.70710678\n",
+        b"id tx ty tz r11 r12 r13 r21 r22 r23 r31 r32 r33\n7 0.5 0 0 1 0 0 0 1 0 0 0 1\n8 2.5 0 0 0 -1 0 1 0 0 0 0 1\n",
+        "".join(f"{k} {line} # a remark\n" for k, line in enumerate(LINES.splitlines())).encode(),
     ],
 )
 def test_poses_are_read_however_they_were_saved(content):
@@ -45,7 +54,10 @@ def test_poses_are_read_however_they_were_saved(content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (LINES[:-3], "its lines have 11, 12 numbers"),
+        (LINES[:-3], "has 11 values"),
+        ("#DIV/0!" + LINES[1:] + LINES, "'#DIV/0!', which is not a plain number"),
+        (LINES + "#N/A " * 12 + "\n" + LINES, "'#N/A', which is not a plain number"),
+        ("#DIV/0! " * 12 + "\n" + LINES, "is not 12 plain numbers"),
         (LINES.replace("-1", "-2"), "not a rotation"),
         (LINES.replace("2.5", "nan"), "not a rotation"),
         (LINES.splitlines()[0], "has 1 poses"),

@@ -14,7 +14,7 @@ from recipes import deepsdf
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import MeshFolder, read_split, seeded_share
-from tests.helpers import call, contents, refusal, steps
+from tests.helpers import call, contents, failure, refusal, steps
 
 PREPARE = "prepare", "--spec", "demo", "--output", "out", "--set", "data=meshes", "--set", "prepared_samples=2000"
 
@@ -49,12 +49,12 @@ def test_prepared_files_are_the_originals_and_match_a_closed_form():
     assert np.mean(np.abs(rows[:, 3]) < 0.02) == pytest.approx(0.47 * 0.629 + 0.47 * 0.223 + 0.06 * 0.059, abs=0.01)
 
 
-def test_prepare_skips_unusable_meshes_and_redoes_only_what_is_missing_or_changed():
+def test_prepare_names_unusable_meshes_and_redoes_only_what_is_missing_or_changed():
     write_boxes("a.obj", "b.STL", "c.off", "d.ply")
     for name, content in (("empty.ply", ""), ("nan.obj", "v 0 0 nan\nv 1 0 0\nv 0 1 0\nf 1 2 3"), ("._a.obj", "x")):
         Path("meshes", name).write_text(content)
     before = contents("meshes")
-    printed = call(deepsdf, *PREPARE)
+    printed = failure(deepsdf, *PREPARE)
     assert [name for name in ("empty.ply", "nan.obj", "._a") if name in printed] == ["empty.ply", "nan.obj"]
     assert len(read_split(Path("out/splits/train.json")) + read_split(Path("out/splits/test.json"))) == 4
     assert contents("meshes") == before
@@ -63,7 +63,7 @@ def test_prepare_skips_unusable_meshes_and_redoes_only_what_is_missing_or_change
     old = [(path.stat().st_mtime_ns, np.load(path)["neg"].tobytes()) for path in files]
     Path("out/NormalizationParameters/meshes/all/b.npz").unlink()
     trimesh.creation.icosphere(1).export("meshes/c.off")
-    call(deepsdf, *PREPARE)
+    failure(deepsdf, *PREPARE)
     new = [(path.stat().st_mtime_ns, np.load(path)["neg"].tobytes()) for path in files]
     assert [(a[0] == b[0], a[1] == b[1]) for a, b in zip(old, new, strict=True)] == [(1, 1), (0, 1), (0, 0), (1, 1)]
 

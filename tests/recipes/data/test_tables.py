@@ -1,4 +1,4 @@
-"""Clouds as text: each row is read, or counted in a warning, or the file is refused."""
+"""Clouds as text: each row is read, or the file is refused."""
 
 import re
 
@@ -60,10 +60,10 @@ def test_no_spoilt_row_vanishes(separator, header, spoilt):
     np.testing.assert_array_equal(found, POINTS[[k for k in range(12) if all((k, a) not in spoilt for a in range(3))]])
 
 
-def test_spoilt_rows_at_the_top_are_counted_with_the_files_name(caplog):
-    path = saved("a.csv", "x,y,z\nn/a,n/a,n/a\n1.5,,\n" + lines(POINTS, ","))
-    np.testing.assert_array_equal(read_cloud(path).points, POINTS)
-    assert "a.csv: 2 lines above its first point are not read, beginning with 'n/a,n/a,n/a'" in caplog.text
+@pytest.mark.parametrize("top", ["x,y,z\nn/a,n/a,n/a\n", "x,y,z\n1.5,,\n", "#DIV/0!,#DIV/0!,#DIV/0!\n"])
+def test_spoilt_rows_at_the_top_are_refused_like_any_other(top):
+    with pytest.raises(UserError, match=rf"a\.csv.*the row '{top.split()[-1]}'"):
+        read_cloud(saved("a.csv", top + lines(POINTS, ",")))
 
 
 @pytest.mark.parametrize(
@@ -120,4 +120,5 @@ def test_every_scan_of_a_pts_file_is_read():
     np.testing.assert_array_equal(read_cloud(INPUTS / "two_scans.pts").points, np.array(rows, float))
     found, warnings = read(f"5\n{lines(np.pad(POINTS[:5], ((0, 0), (0, 4))))}0\n7\n{lines(POINTS[5:])}")
     assert len(rows) == 600 and found.tolist() == POINTS.tolist() and not warnings
-    assert "says 20, and 12 rows follow" in read("20\n" + lines(POINTS))[1][0]
+    with pytest.raises(ValueError, match="says 20, and 12 rows follow"):
+        read("20\n" + lines(POINTS))

@@ -36,12 +36,11 @@ def test_yaml_takes_neither_a_class_for_octal_nor_a_folder_for_a_date():
     assert (spec.category, spec.seed, spec.data.name, spec.batch_size) == ("03001627", 10, "2024-05-02", 12)
 
 
-def test_an_originals_config_may_have_quotes_and_must_be_utf8():
+def test_an_originals_config_may_have_quotes_and_be_utf16():
     text = '\ufeffMODEL = "NeRF"\r\nskips = "[2, 3]"\r\nlr = 1e-4 ; größe\r\n'
     settings = nerf.read_spec(saved("A.INI", text))
     assert (settings["nerf"]["skips"], settings["lr"]["initial"]) == ([2, 3], 0.0001)
-    with pytest.raises(UserError, match="not UTF-8"):
-        nerf.read_spec(saved("a.txt", text.encode("utf-16")))
+    assert nerf.read_spec(saved("b.ini", text[1:].encode("utf-16"))) == settings
 
 
 @pytest.mark.parametrize(
@@ -139,7 +138,11 @@ def test_colmaps_text_may_be_saved_by_any_editor_and_name_photos_with_spaces():
     Path("data/images/00.png").rename("data/images/é 0.png")
     Path("data/sparse").rename("data/Sparse")
     (view,) = capture_of("data").train
-    assert (view.image.name, view.camera.lens, view.depths) == ("é 0.png", expected.camera.lens, expected.depths)
+    assert (view.image.name, view.camera.intrinsics, view.depths) == (
+        "é 0.png",
+        expected.camera.intrinsics,
+        expected.depths,
+    )
 
 
 @pytest.mark.parametrize("name", ["cameras.bin", "images.bin", "points3D.bin", "points3D.txt"])

@@ -16,7 +16,18 @@ from recipes.data.shapes.tasks import Tasks
 from recipes.legacy.metasdf import names, read_checkpoint, read_spec
 from recipes.models.ifnet import voxelize
 from recipes.models.metasdf import MetaSDF
-from tests.helpers import REFERENCE, RunsCode, assert_identical, call, contents, refusal, results, rows, weights
+from tests.helpers import (
+    REFERENCE,
+    RunsCode,
+    assert_identical,
+    attempt,
+    call,
+    contents,
+    refusal,
+    results,
+    rows,
+    weights,
+)
 
 GOLDEN = REFERENCE / "metasdf"
 RATES = ["static", "global", "per_step", "simple_per_parameter", "per_parameter"]
@@ -203,7 +214,8 @@ def test_scores_are_the_originals():
 
 
 def test_export_gives_back_the_originals_tensors(full):
-    call(metasdf, "export", "--resume", full, "--output", "out")
+    assert "Give encoder.voxels and points" in refusal(metasdf, "export", "--resume", full, "--output", "out")
+    call(metasdf, "export", "--resume", full, "--output", "out", encoder__voxels=32, points=300)
     ours, theirs = (torch.load(path)["model_state_dict"] for path in ("out/checkpoints/checkpoint_epoch_3.tar", full))
     assert_identical(ours, theirs | {"decoder.sigma": torch.ones(2), "decoder.sigma_outer": torch.ones(2)})
 
@@ -251,7 +263,7 @@ def test_fs_sdfs_demo_command_predicts_its_list(full):
         np.savez(f"data/{name}/pointcloud.npz", points=trimesh.creation.icosphere(2, 0.4).vertices)
     Path("data/demo.lst").write_text("a.ply\r\nb.ply\r\n\r\n")
     flags = "-exp", "exp", "-checkpoint", 3, "-data_path", "data/", "-split_file", "demo.lst", "-save_path", "out"
-    call(metasdf, "predict", *flags, "-inner_steps", 2, resolution=12)
+    attempt(metasdf, "predict", *flags, "-res", 32, "-pc_samples", 300, "-inner_steps", 2, resolution=12)
     assert sorted(path.name for path in Path("out").glob("*.ply")) == ["a-pointcloud.ply", "b-pointcloud.ply"]
 
 
@@ -278,4 +290,6 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_key(full):
     assert "encoder.width=1" in refusal(metasdf, "predict", "--spec", "fast", "--resume", full)
     state = seeded_weights("full_32")
     del state["decoder.lr.3.2"]
-    assert "missing or unknown: lr." in refusal(metasdf, "predict", "--resume", save("cut.tar", state))
+    assert "missing or unknown: lr." in refusal(
+        metasdf, "predict", "--resume", save("cut.tar", state), "-res", 32, "-pc_samples", 300
+    )

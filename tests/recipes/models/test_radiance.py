@@ -169,3 +169,14 @@ def test_samples_stay_where_they_are_under_bf16():
         with torch.autocast("cpu"):
             mixed = model(rays, lots(20))
         assert torch.equal(mixed.depths, exact.depths) and mixed.color.dtype == torch.float32
+
+
+def test_a_loss_on_a_rays_depth_moves_its_density_there():
+    logits, depths = torch.zeros(1, 16, requires_grad=True), torch.linspace(2, 6, 16)[None]
+    optimizer = torch.optim.Adam([logits], 0.05)
+    for _ in range(200):
+        optimizer.zero_grad()
+        depth = Rendering(torch.zeros(1, 3), compositing_weights(logits.exp()), depths, depths).depth
+        (depth - 4).square().sum().backward()
+        optimizer.step()
+    assert depth.item() == pytest.approx(4, abs=0.3)

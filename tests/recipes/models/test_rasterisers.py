@@ -15,17 +15,23 @@ from scipy.special import sph_harm_y
 
 from recipes.data.photos.cameras import Camera, Cameras
 from recipes.evaluation.images import image_scores
+from recipes.models.lenses import Lens
+from recipes.models.radiance.rendering import Scene
 from recipes.models.splats import plain, similarity
 from recipes.models.splats.cpu import rasteriser as cpu
 from recipes.models.splats.cpu import threads as cpu_threads
 from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
+from recipes.models.splats.model import Splats, SplatSpec
 
 POSE = np.column_stack([Rotation.from_rotvec([0.3, -0.5, 0.2]).as_matrix(), [0.2, -0.1, 0.4]])
 PINHOLE = Camera(POSE, 53, 70, 50.0, 56.0, 25.0, 37.0)
 LENSES = {
     "pinhole": PINHOLE,
-    "distorted": replace(PINHOLE, radial=(-0.15, 0.03, 0.0, 0.0), tangential=(0.01, -0.02)),
-    "fisheye": replace(PINHOLE, radial=(0.05, -0.01, 0.0, 0.0), fisheye=True),
+    "distorted": replace(PINHOLE, lens=Lens(radial=(-0.15, 0.03), tangential=(0.01, -0.02))),
+    "rational": replace(PINHOLE, lens=Lens(radial=(0.5, 0.1), denominator=(0.7, 0.1), prism=(0.01, 0, -0.02, 0))),
+    "fisheye": replace(PINHOLE, lens=Lens("fisheye", radial=(0.05, -0.01))),
+    "wide_fisheye": replace(PINHOLE, fx=20.0, fy=22.0, lens=Lens("fisheye")),
+    "panorama": Camera.all_around(POSE, 53, 70),
     "mirrored": PINHOLE.mirrored(),
 }
 BOTH = pytest.mark.parametrize("rasterise", [plain.rasterise, cpu.rasterise], ids=["plain", "cpu"])
@@ -182,3 +188,14 @@ def test_the_ssim_loss_is_the_score_and_has_its_gradient(size):
     assert [x.item() for x in values] == pytest.approx([score] * 2, abs=1e-5)
     ours, theirs = (torch.autograd.grad(3 * x, leaf)[0] for x in values)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5 * theirs.abs().max())
+
+
+def test_a_loss_on_the_depth_moves_the_splats_there():
+    splats = balls([PINHOLE.position + 3 * PINHOLE.forward], 2.0, [0.95], [[1, 1, 1]])
+    model = Splats(SplatSpec(degree=0), Scene(0.4, 9, [0, 0, 0], [1, 1, 1], True, [53, 70], []), splats)
+    optimizer = torch.optim.SGD([model.positions], 0.2)
+    for _ in range(20):
+        optimizer.zero_grad()
+        ((depth := model(model.viewpoint(PINHOLE, 0.5)).depth[37, 25]) - 2).square().backward()
+        optimizer.step()
+    assert depth.item() == pytest.approx(2, abs=0.01)

@@ -81,10 +81,10 @@ def test_a_photos_name_stays_text():
     assert '<p class="caution">&lt;b&gt;.jpg</p>' in Path("report.html").read_text()
 
 
-def test_a_run_on_few_photos_warns_and_its_report_says_so_also_after_evaluate(tiny_spec):
+def test_a_run_on_few_photos_says_so_and_its_report_too_also_after_evaluate(tiny_spec):
     toy_scene.write_toy_scene(Path("few"), 3, side=12)
     for command in (["prepare", *tiny_spec(nerf)], ["train"], ["evaluate"]):
-        assert "warning: There are only 5 photos" in call(nerf, *command, "--run", "run", data="few", steps=1)
+        assert "There are only 5 photos" in call(nerf, *command, "--run", "run", data="few", steps=1)
         if command[0] != "prepare":
             page = Path("run/report.html").read_text()
             assert "only 5 photos" in page and "From above: 5 cameras (2 scored" in page

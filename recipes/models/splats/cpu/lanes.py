@@ -107,16 +107,6 @@ def floor(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def atan(_: Any, x: Any) -> Any:
-    def build(builder: Any, x: Any) -> Any:
-        for lane in map(_INT, range(WIDTH)):
-            x = builder.insert_element(x, _call("atanf", builder, builder.extract_element(x, lane)), lane)
-        return x
-
-    return _function_of_lanes(build, _LANES, _LANES)
-
-
-@intrinsic
 def _of_bits(_: Any, x: Any) -> Any:
     return _function_of_lanes(lambda builder, x: builder.bitcast(builder.fptosi(x, _INTS), _FLOATS), _LANES, _LANES)
 

@@ -1,19 +1,21 @@
 """From splats in space to ellipses on the screen, and the gradient's way back. Each lane is a splat."""
 
-# A vector is a tuple of three lanes. `view` is a `Viewpoint` as a flat array; see `flat`.
+# A vector is a tuple of three lanes. `view` is a `Viewpoint` as a flat array; see `flat`. `splats` are the arrays of
+# `Gaussians`, and then what `through_lens` gives.
 
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from recipes.models.splats import formulas
+from recipes.models.splats import formulas, plain
 from recipes.models.splats.cpu.lanes import (
     WIDTH,
     Lanes,
     absolute,
     at_least,
     at_most,
-    atan,
     exp,
     inlined,
     kernel,
@@ -30,14 +32,23 @@ from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, Viewpoint
 Vector = tuple[Lanes, Lanes, Lanes]
 Arrays = tuple[np.ndarray, ...]
 
-POSITION, LENS, FISHEYE, LIMITS, RADIUS, NEAR, SIZE = 9, 12, 22, 23, 27, 28, 29
+POSITION, LENS, WIDE, LIMITS, RADIUS, NEAR, SIZE = 9, 12, 22, 23, 27, 28, 29
 
 _axes, _distort, _harmonics = map(inlined, (formulas.axes, formulas.distort, formulas.spherical_harmonics))
 
 
 def flat(view: Viewpoint) -> np.ndarray:
-    numbers = [*view.world_to_camera.flat, *view.position, *view.lens, *view.limits, view.field[4], view.near]
-    return np.array([*numbers, view.width, view.height], np.float32)
+    numbers = [*view.world_to_camera.flat, *view.position, *view.pinhole, *view.distortion, view.lens.is_wide]
+    return np.array([*numbers, *view.limits, view.field[4], view.near, view.width, view.height], np.float32)
+
+
+def through_lens(view: Viewpoint, positions: Tensor) -> np.ndarray:
+    """[8, N] pixels and their Jacobians in the world's axes. No rows for a usual lens, which the kernels know."""
+    if view.is_usual:
+        return np.empty((0, 0), np.float32)
+    turn = positions.new_tensor(view.world_to_camera)
+    pixels, slopes = plain.through_any_lens(view, (turn @ (positions - positions.new_tensor(view.position)[:, None])).T)
+    return torch.cat([pixels.T, (turn.T @ slopes.permute(1, 2, 0)).flatten(0, 1)]).numpy()
 
 
 @inlined
@@ -76,33 +87,20 @@ def _vector(view: np.ndarray, at: int) -> Vector:
 
 
 @inlined
-def _rows(array: np.ndarray, n: int) -> Vector:
-    return load(array, (0, n)), load(array, (1, n)), load(array, (2, n))
+def _rows(array: np.ndarray, n: int, first: int) -> Vector:
+    return load(array, (first, n)), load(array, (first + 1, n)), load(array, (first + 2, n))
 
 
 @inlined
-def _through_lens(view: np.ndarray, u: Lanes, v: Lanes) -> Any:
+def _through_usual_lens(view: np.ndarray, u: Lanes, v: Lanes) -> Any:
     """The pixel of (u, v), and the two rows of its Jacobian. Outside the field the lens goes on in a straight line."""
     radius = sqrt(u * u + v * v + 1e-12)
     inward = at_most(view[RADIUS] / radius, 1)
-    across, along = lanes(1), lanes(1)
-    if view[FISHEYE]:
-        across, along = atan(radius * inward) / (radius * inward), 1 / (1 + radius * inward * radius * inward)
-    extra = (along - across) / (radius * radius)
-    uu, uv, vv = across + extra * u * u, extra * u * v, across + extra * v * v
     k, fx, fy = LENS + 4, view[LENS], view[LENS + 1]
     x, y, xx, xy, yy = _distort(
-        u * inward * across,
-        v * inward * across,
-        view[k],
-        view[k + 1],
-        view[k + 2],
-        view[k + 3],
-        view[k + 4],
-        view[k + 5],
+        u * inward, v * inward, view[k], view[k + 1], view[k + 2], view[k + 3], view[k + 4], view[k + 5]
     )
-    xu, xv = fx * (xx * uu + xy * uv), fx * (xx * uv + xy * vv)
-    yu, yv = fy * (xy * uu + yy * uv), fy * (xy * uv + yy * vv)
+    xu, xv, yu, yv = fx * xx, fx * xy, fy * xy, fy * yy
     x = fx * x + view[LENS + 2] + (1 - inward) * (xu * u + xv * v)
     y = fy * y + view[LENS + 3] + (1 - inward) * (yu * u + yv * v)
     return x, y, (xu, xv, yu, yv)
@@ -112,24 +110,24 @@ def _through_lens(view: np.ndarray, u: Lanes, v: Lanes) -> Any:
 def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
     """What both passes need to know of the splats from `n` on."""
     turn = _vector(view, 0), _vector(view, 3), _vector(view, 6)
-    offset = _plus(_rows(splats[0], n), _times(lanes(-1), _vector(view, POSITION)))
+    offset = _plus(_rows(splats[0], n, 0), _times(lanes(-1), _vector(view, POSITION)))
     point = _dots(offset, turn)
     nearness = 1 / at_least(point[2], view[NEAR])
     u, v = point[0] * nearness, point[1] * nearness
-    x, y, slopes = _through_lens(view, u, v)
+    x, y, slopes = _through_usual_lens(view, u, v)
     held_u = at_most(at_least(u, view[LIMITS]), view[LIMITS + 1])
     held_v = at_most(at_least(v, view[LIMITS + 2]), view[LIMITS + 3])
     xu, xv, yu, yv = slopes
     # How x and y on the screen change with a step in the world.
     to_x = _mix(_times(nearness, (xu, xv, 0 - xu * held_u - xv * held_v)), turn)
     to_y = _mix(_times(nearness, (yu, yv, 0 - yu * held_u - yv * held_v)), turn)
+    if len(splats[6]):
+        x, y = load(splats[6], (0, n)), load(splats[6], (1, n))
+        to_x, to_y = _rows(splats[6], n, 2), _rows(splats[6], n, 5)
 
-    real, imaginary = (
-        load(splats[2], (0, n)),
-        (load(splats[2], (1, n)), load(splats[2], (2, n)), load(splats[2], (3, n))),
-    )
+    real, imaginary = load(splats[2], (0, n)), _rows(splats[2], n, 1)
     shrink = 1 / sqrt(real * real + _dot(imaginary, imaginary) + 1e-24)
-    real, imaginary, scales = shrink * real, _times(shrink, imaginary), _rows(splats[1], n)
+    real, imaginary, scales = shrink * real, _times(shrink, imaginary), _rows(splats[1], n, 0)
     a, b, c = _axes(real, *imaginary)
     arms = _times(exp(scales[0]), a), _times(exp(scales[1]), b), _times(exp(scales[2]), c)
     distance = sqrt(_dot(offset, offset) + 1e-24)
@@ -161,8 +159,8 @@ def project(
         reach = 2 * at_least(log_or_more(opacity * (1 / FAINTEST)), 0)
         half_width, half_height = sqrt(reach * xx), sqrt(reach * yy)
         seen = where(absolute(x - view[SIZE] / 2) < half_width + view[SIZE] / 2, half_height, 0)
-        seen = where(z > view[NEAR], where(inverse > 0, seen, 0), 0)
-        depth = distance if view[FISHEYE] else z
+        depth = distance if view[WIDE] else z
+        seen = where(depth > view[NEAR], where(inverse > 0, seen, 0), 0)
         store(spans, (0, n), at_most(at_least(y - seen, 0), view[SIZE + 1]))
         store(spans, (1, n), at_most(at_least(y + seen, 0), view[SIZE + 1]))
         store(spans, (2, n), depth)
@@ -226,9 +224,12 @@ def project_backward(
         lean_u = where(u > view[LIMITS], where(u < view[LIMITS + 1], xu * lean_x + yu * lean_y, 0), 0)
         lean_v = where(v > view[LIMITS + 2], where(v < view[LIMITS + 3], xv * lean_x + yv * lean_y, 0), 0)
         of_u, of_v = xu * of_x + yu * of_y - lean_u, xv * of_x + yv * of_y - lean_v
-        of_z = 0 - of_u * u - of_v * v - _dot(of_in_x, in_x) - _dot(of_in_y, in_y)
+        of_size = _dot(of_in_x, in_x) + _dot(of_in_y, in_y)
+        of_z = 0 - of_u * u - of_v * v - of_size
         of_position = _mix(_times(nearness, (of_u, of_v, of_z)), turn)
-        back = _plus(_vector(view, POSITION), _times(lanes(-1), _rows(splats[0], n)))
+        back = _plus(_vector(view, POSITION), _times(lanes(-1), _rows(splats[0], n, 0)))
+        if len(splats[6]):
+            of_position = _mix((of_x, of_y, of_size / at_least(place[3] * place[3], 1e-24)), (to_x, to_y, back))
         of_position = _plus(of_position, _times(of[10] / at_least(place[3] * place[3] * place[3], 1e-30), back))
         for k in range(3):
             store(out[0], (k, n), of_position[k])

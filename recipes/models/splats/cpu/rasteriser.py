@@ -23,6 +23,7 @@ class _Rasterise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, view: Viewpoint, fade: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         splats, count = tuple(x.detach().contiguous().numpy() for x in tensors[:-1]), len(fade)
+        splats += (projection.through_lens(view, tensors[0].detach()),)
         numbers, fades = projection.flat(view), fade.contiguous().numpy()
         ellipses, spans = torch.empty(count, WIDTH).numpy(), torch.empty(3, count).numpy()  # On cache lines.
         tasks = [(start, min(count, start + TASK)) for start in range(0, count, TASK)]
