@@ -59,7 +59,7 @@ def command_line() -> Iterator[None]:
     except (UserError, OSError) as error:
         if isinstance(error, OSError):
             error = UserError(f"{error.filename or 'System'}: {error.strerror or error}. Mend that and run again.")
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"error: {error}\n")  # In one piece, since other processes may be writing too.
         sys.exit(2)
     except FailedChecks:
         sys.exit(3)

@@ -142,7 +142,8 @@ class ExtraState:
 
     def refuse_what_would_be_lost(self) -> None:
         """Before a step is counted. An optimiser that lives for less than a step loses nothing."""
-        stepped, self._stepped = [x for x in self._stepped if x not in self.optimizers], []
+        prepared = {*self.optimizers, *map(_inner, self.accelerator._optimizers)}
+        stepped, self._stepped = [x for x in self._stepped if x not in prepared], []
         if lost := [x for x in stepped if x in self._strangers]:
             raise _lost(f"A {type(lost[0]).__name__} optimiser")
         self._strangers.update(stepped)

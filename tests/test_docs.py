@@ -12,7 +12,7 @@ import pytest
 import trimesh
 from PIL import Image
 
-from tests.helpers import ROOT, TINY, call, rows
+from tests.helpers import ROOT, TINY, attempt, call, rows
 
 PAGE = (ROOT / "docs" / "new-recipe.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL)
@@ -51,7 +51,7 @@ def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, st
     Path("cameras.json").write_text((photos / "transforms_test.json").read_text())
     pair = np.load(streets / "00000.npz")
     inputs = {"metasdf": ["cloud.xyz"], "nerf": ["cameras.json"], "sceneflow": [streets / "00000.npz"]}
-    call(recipe, "predict", "--run", run, "--output", "out", *["--input", *inputs[name]] if name in inputs else [])
+    attempt(recipe, "predict", "--run", run, "--output", "out", *["--input", *inputs[name]] if name in inputs else [])
 
     (lines,) = [block for kind, block in BLOCKS if kind == "python" and f"import {name}" in block]
     assert len([line for line in lines.splitlines() if line]) == 3

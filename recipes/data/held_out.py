@@ -22,7 +22,7 @@ from common.fingerprints import fingerprint, other_data
 
 Item = TypeVar("Item")
 SAME, ALIKE = 1e-4, 0.02
-"""By how much the signatures of a converted copy may differ; and those of a thinned one that has kept its name."""
+"""By how much the signatures of a converted copy may differ; and, perhaps, those of a thinned one."""
 
 
 @dataclass
@@ -203,12 +203,20 @@ class Splitter(Generic[Item]):
             log.info(f"The weights do not say which {self.noun} they learnt from, so none is known to be held out.")
             return False
         for record in self.past:
-            unsigned = {_stem(name) for name, x in record.train.items() if x not in record.signatures}
-            new = [name for name in map(self._name, unseen) if name not in record.held_out]
-            if not self._is_same_data(record) and (namesakes := [name for name in new if _stem(name) in unsigned]):
-                log.info(f"{some(namesakes, 3)} may be converted copies of the trained {self.noun} of those names.")
+            if not self._is_same_data(record) and (alike := self._namesakes(list(map(self._name, unseen)), record)):
+                log.info(f"{some(alike, 3)} may be converted copies of the trained {self.noun} of those names.")
                 return False
         return True
+
+    def _namesakes(self, names: list[str], record: Record) -> list[str]:
+        """Those that are named like a trained item, and that their signatures do not clearly tell from it."""
+        by_stem = {_stem(name): record.signatures.get(x) for name, x in record.train.items()}
+        alike = []
+        for name in (name for name in names if name not in record.held_out and _stem(name) in by_stem):
+            mine, theirs = self._signatures.get(self._prints[name]), by_stem[_stem(name)]
+            if theirs is None or (mine and theirs and np.abs(np.subtract(mine, theirs)).max() < ALIKE):
+                alike.append(name)
+        return alike
 
     def _seen(self, names: list[str], record: Record) -> list[str]:
         by_name = self._same_if == "name" or self._is_same_data(record)
@@ -233,14 +241,11 @@ class Splitter(Generic[Item]):
         if not trained:
             return []
         tree, converted = cKDTree(trained), []
-        by_stem = {_stem(name): record.signatures.get(x) for name, x in record.train.items()}
-        kept, is_other_data = set(self.own.held_out.values() if self.own else ()), not self._is_same_data(record)
+        kept = set(self.own.held_out.values() if self.own else ())
         for name in names:
             if (mine := self._prints[name]) in kept or not (numbers := self._signatures.get(mine)):
                 continue
-            namesake = by_stem.get(_stem(name)) if is_other_data else None
-            is_thinned = namesake and np.abs(np.subtract(numbers, namesake)).max() < ALIKE
-            if is_thinned or tree.query(numbers, p=np.inf)[0] < SAME:
+            if tree.query(numbers, p=np.inf)[0] < SAME:
                 converted.append(name)
         return converted
 

@@ -23,7 +23,20 @@ from markdown_it import MarkdownIt
 from common.compare import __main__ as compare
 from common.errors import UserError
 from recipes import starter
-from tests.helpers import DATA, ROOT, TINY, assert_identical, call, contents, losses, refusal, results, steps, weights
+from tests.helpers import (
+    DATA,
+    ROOT,
+    TINY,
+    assert_identical,
+    attempt,
+    call,
+    contents,
+    losses,
+    refusal,
+    results,
+    steps,
+    weights,
+)
 
 SHORT = ("--spec", "demo", "--set", "steps=4", "--set", "batch_size=8", "--set", "eval_every=null")
 FILES = {"README.md", "model.safetensors", "results.json", "spec.json", "state.json", "starter.py"}
@@ -266,8 +279,8 @@ def test_each_recipe_is_shared_without_paths_and_gives_the_same_results(name, ti
     np.savetxt("cloud.xyz", trimesh.creation.icosphere(2).vertices)
     np.savetxt("moved.xyz", trimesh.creation.icosphere(2).vertices + 0.1)
     inputs = {"nerf": [], "sceneflow": ["--input", "cloud.xyz", "moved.xyz"]}.get(name, ["--input", "cloud.xyz"])
-    call(recipe, "predict", "--run", "run", *inputs, "--output", "ours")
-    call(recipe, "predict", "--resume", "hf://me/model", *inputs, "--output", "theirs")
+    attempt(recipe, "predict", "--run", "run", *inputs, "--output", "ours")
+    attempt(recipe, "predict", "--resume", "hf://me/model", *inputs, "--output", "theirs")
     for folder in ("ours", "theirs"):  # The page lists the settings, whose paths differ.
         Path(folder, "report.html").unlink(missing_ok=True)
     assert contents("ours") == contents("theirs") != {}

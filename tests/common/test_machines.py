@@ -116,7 +116,7 @@ def test_a_hanging_step_ends_the_other_processes_and_a_long_evaluation_does_not(
         assert job.wait(0) == [1, None], job.printed
         (message,) = [line for line in job.printed.splitlines() if "error" in line.lower()]
         assert "has not answered in step_timeout_minutes" in message and "Traceback" not in job.printed
-    assert [row["step"] for row in rows("run") if "test/sdf_error" in row] == [2] and steps("run") == [2, 3]
+    assert [row["step"] for row in rows("run") if "val/sdf_error" in row] == [2] and steps("run") == [2, 3]
 
 
 def test_a_collective_that_another_ones_timeout_has_closed_gets_the_same_message():

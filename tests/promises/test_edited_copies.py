@@ -213,9 +213,9 @@ def test_gradients_are_sent_during_the_last_backward_pass():
     [
         (edits.EXACT["moving average"], "ok ok ok ok", ""),
         (edits.DRAWING["dropout"], "ok ok BROKEN BROKEN", "batch.uniform"),
-        (edits.UNSAVED, "ok BROKEN ok ok", "register_for_checkpointing"),
+        (edits.UNSAVED, "BROKEN", "scheduler was not prepared"),
         (edits.UNWEIGHTED, "ok ok BROKEN BROKEN", "batch.weight"),
-        (edits.ACCUMULATING, "ok ok ok BROKEN", "Extra.seen"),
+        (edits.ACCUMULATING, "ok ok BROKEN BROKEN", "Extra.seen"),
         (edits.LOADER, "BROKEN", "DataLoader"),
     ],
     ids=["sound", "dropout", "unsaved", "unweighted", "buffer", "loader"],

@@ -21,7 +21,7 @@ from recipes.data.meshes import write_ply
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import read_split
-from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, steps, weights
+from tests.helpers import assert_identical, attempt, call, failure, gap, losses, refusal, results, rows, steps, weights
 
 SHIFT, SCALE = np.array([1000.0, -50, 7]), 40
 
@@ -143,15 +143,15 @@ def test_a_turned_noisy_scan_with_strays_is_followed_and_its_row_gives_its_shape
     points = random.normal(trimesh.sample.sample_surface(turned, 4000, seed=0)[0], 0.003 * turned.extents.max())
     np.save("scan.npy", np.vstack([points, random.normal(SHIFT + 4 * SCALE, 1, (60, 3))]))
     assert error(predicted(trained, "scan.npy", resolution=96), turned, 2000) < 0.12  # The points are 0.24 % off.
-    assert "poor fit" not in Path("out/report.html").read_text()
     call(deepsdf, "predict", "--run", trained, "--output", "again", generate__codes="out/fits.csv")
     assert gap(turned, trimesh.load_mesh("again/scan.ply")) < 0.012
-    assert gap(turned, predicted(trained, "scan.npy", scan__method="original")) > 0.05
+    failure(deepsdf, "predict", "--run", trained, "--input", "scan.npy", "--output", "out", scan__method="original")
+    assert gap(turned, trimesh.load_mesh("out/scan.ply")) > 0.05
 
 
-def test_a_scan_of_something_else_gets_a_warning(trained):
+def test_a_scan_of_something_else_fails(trained):
     np.save("ring.npy", trimesh.sample.sample_surface(trimesh.creation.torus(1, 0.15), 600, seed=0)[0])
-    assert "warning: ring is a poor fit" in call(deepsdf, "predict", "--run", trained, "--input", "ring.npy")
+    assert "ring: the model's own shape lies" in failure(deepsdf, "predict", "--run", trained, "--input", "ring.npy")
 
 
 def test_a_blend_passes_from_one_input_to_the_other(trained, unseen):
@@ -179,7 +179,7 @@ def test_inputs_of_one_name_do_not_replace_each_other_or_themselves(trained, uns
     for name in inputs:
         Path(name).parent.mkdir(exist_ok=True)
         unseen.export(name)
-    call(deepsdf, "predict", "--run", trained, "--input", *inputs, "--output", "out", fit__steps=1)
+    attempt(deepsdf, "predict", "--run", trained, "--input", *inputs, "--output", "out", fit__steps=1)
     assert len(list(Path("out").glob("*.ply"))) == 3
     assert "replace the input" in refusal(deepsdf, "predict", "--run", trained, "--input", inputs[0], "--output", "x")
 
@@ -206,10 +206,11 @@ def test_snapshots_and_the_best_outlive_pruning(tiny):
         "snapshots": "[1 epochs]",
         "snapshot_every": 5,
         "test_share": 0.1,
+        "val_share": 0.1,
         "eval_every": 3,
     }
     call(deepsdf, *tiny, "--run", "run", **settings)
-    best = min((row["test/chamfer_x1000"], row["step"]) for row in rows("run") if "loss" not in row)[1]
+    best = min((row["val/chamfer_x1000"], row["step"]) for row in rows("run") if "val/chamfer_x1000" in row)[1]
     assert set(steps("run")) == {2, 5, 10, 12, best}
     call(deepsdf, "evaluate", "--run", "run", "--resume", "best")
     assert results("run")["step"] == best

@@ -19,7 +19,7 @@ from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.tasks import Tasks
 from recipes.data.splits import read_split
 from recipes.evaluation.surfaces import occupancy_scores
-from tests.helpers import assert_identical, call, gap, losses, refusal, results, rows, weights
+from tests.helpers import assert_identical, attempt, call, failure, gap, losses, refusal, results, rows, weights
 
 CPU = torch.device("cpu")
 PLAIN = {"encoder__kind": "none", "freeze_encoder": False, "pretrain": "null"}
@@ -171,7 +171,7 @@ def test_the_order_of_a_clouds_points_does_not_matter(trained):
     points = trimesh.creation.icosphere(3).vertices
     np.save("a.npy", points)
     np.save("b.npy", np.vstack([points[::-1], points[:9]]))
-    call(metasdf, "predict", "--run", trained, "--input", "a.npy", "b.npy", "--output", "out")
+    attempt(metasdf, "predict", "--run", trained, "--input", "a.npy", "b.npy", "--output", "out")
     assert Path("out/a.ply").read_bytes() == Path("out/b.ply").read_bytes()
 
 
@@ -189,13 +189,13 @@ def test_a_bad_cloud_gets_a_clear_error(trained, points, told):
     assert told in refusal(metasdf, "predict", "--run", trained, "--input", "cloud.npy")
 
 
-def test_a_field_without_a_surface_gets_a_clear_error(trained):
+def test_a_field_without_a_surface_fails(trained):
     checkpoint = checkpoints.CheckpointFolder(trained / "checkpoints").latest()
     checkpoint.model["decoder.layers.2.bias"] += 100
     checkpoint.path = Path("step-1")
     checkpoints.write(checkpoint)
     np.save("cloud.npy", trimesh.creation.icosphere(1).vertices)
-    assert "No surface was found for cloud.npy" in refusal(
+    assert "cloud: the model gives it no surface" in failure(
         metasdf, "predict", "--resume", "step-1", "--input", "cloud.npy"
     )
     assert not list(Path().rglob("*.ply"))
@@ -203,19 +203,19 @@ def test_a_field_without_a_surface_gets_a_clear_error(trained):
 
 def test_an_exported_model_gives_the_same_mesh_with_fs_sdfs_divisor(trained):
     np.save("cloud.npy", trimesh.creation.icosphere(2).vertices)
-    call(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "ours.ply", "-batch_size", 2)
+    attempt(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "ours.ply", "-batch_size", 2)
     call(metasdf, "export", "--run", trained, "--output", "out.tar")
     settings = {"inner__divisor": 8, "resolution": 40}
-    assert "the checkpoint learnt with" not in call(
+    assert "changes from" not in attempt(
         metasdf, "predict", "--resume", "out.tar", "--input", "cloud.npy", "--output", "back.ply", **settings
     )
     assert trimesh.load_mesh("back.ply").volume == pytest.approx(trimesh.load_mesh("ours.ply").volume, rel=1e-3)
 
 
-def test_other_inputs_than_the_model_learnt_with_are_warned_of(trained):
+def test_other_inputs_than_the_model_learnt_with_are_named(trained):
     np.save("cloud.npy", trimesh.creation.icosphere(2).vertices)
-    printed = call(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "out", extent=0.85)
-    assert "extent is 0.85, and the checkpoint learnt with 0.9" in printed
+    printed = attempt(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "out", extent=0.85)
+    assert "extent changes from 0.9 to 0.85" in printed
 
 
 def test_supervised_training_undoes_meta_training_and_respects_a_frozen_encoder(tiny):

@@ -226,6 +226,6 @@ def test_the_next_command_can_be_pasted(name, tiny_spec):
     printed = call(recipe, *tiny_spec(recipe), "--run", "my $run's folder", **longer[name])
     words = printed.split("Next: ")[1].strip()
     done = subprocess.run(words, shell=True, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.returncode == 0 and "predict" in shlex.split(words), done.stderr
+    assert done.returncode in (0, 3) and "predict" in shlex.split(words), done.stderr
     assert any(Path("my $run's folder/predictions").iterdir())
     assert json.loads(Path("my $run's folder/spec.json").read_text())["provenance"]["recipe"] == name

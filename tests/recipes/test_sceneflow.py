@@ -14,7 +14,7 @@ from recipes.data.clouds import read_rows
 from recipes.data.meshes import write_ply
 from recipes.data.sweeps.simulated import write_pair
 from recipes.data.sweeps.toy_streets import toy_street
-from tests.helpers import assert_identical, call, contents, losses, refusal, results, rows, weights
+from tests.helpers import assert_identical, attempt, call, contents, losses, refusal, results, rows, weights
 
 FREE = ("predict", "--spec", "label_free", "--run", "run")
 
@@ -118,7 +118,7 @@ def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, 
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1)
     report, holed = Path("run/report.html").read_bytes(), np.insert(street.source[::9], 5, np.nan, axis=0)
     inputs = save("0.npy", holed), save("1.npy", street.target[::8]), save("2.npy", street.source[::9])
-    assert "1 rows are not finite" in call(sceneflow, "predict", "--run", "run", "--input", *inputs)
+    assert "1 rows are not finite" in attempt(sceneflow, "predict", "--run", "run", "--input", *inputs)
     flow = np.load("run/predictions/0.npy")
     assert np.flatnonzero(np.isnan(flow).any(axis=1)).tolist() == [5] and flow.shape == holed.shape
     assert sorted(x.name for x in Path("run/predictions").iterdir()) == [
@@ -131,7 +131,8 @@ def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, 
     scene = np.load("run/predictions/0.scene.npz")
     assert len(scene["ground"]) == len(holed) and not scene["moving"][5] and scene["object_id"][5] == -1
     assert Path("run/report.html").read_bytes() == report
-    call(sceneflow, "predict", "--run", "run", "--input", *inputs[:0:-1], "--output", "clean")
+    inputs = save("2.npy", street.source[::9]), save("3.npy", street.target[::8])
+    attempt(sceneflow, "predict", "--run", "run", "--input", *inputs, "--output", "clean")
     np.testing.assert_array_equal(np.load("clean/2.npy"), np.delete(flow, 5, axis=0))
     assert len(np.unique(np.load("clean/2.npy"), axis=0)) == len(holed) - 1  # Far more than `points`, each its own.
 
@@ -173,10 +174,10 @@ def test_evaluate_scores_the_held_out_pairs_of_its_own_data_and_all_of_other_dat
     printed = call(sceneflow, "evaluate", "--run", "run", method="label_free")
     assert "predict --run run --set method=label_free --input" in printed
     assert results("run")["items"].keys() == held_out["items"].keys()
-    for file in Path("other").iterdir():  # The same names, and other pairs.
+    for file in Path("other").iterdir():  # Thinned copies cannot be told from other pairs of much the same street.
         np.savez(file, **{name: rows[::2] for name, rows in dict(np.load(file)).items()})
-    assert "names of trained ones" in call(sceneflow, "evaluate", "--run", "run", data="other")
-    assert len(results("run")["items"]) == 12
+    assert "may be converted copies" in call(sceneflow, "evaluate", "--run", "run", data="other")
+    assert len(results("run")["items"]) == 12 and not results("run")["held_out"]
 
 
 @pytest.mark.parametrize("rigid_first", [False, True])

@@ -105,6 +105,7 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
         weights, moments = (_scale_rates(tensors, divisor / inner["divisor"]) for tensors in (weights, moments))
         known = {key: settings[key] for key in ("points", "extent", "true_frame")}
         known |= {"encoder": {"voxels": encoder.voxels}, "inner": {"divisor": divisor}}
+        known["scan"] = {"method": settings["scan"]["method"]}
         log.info(
             f"FS-SDF's flags for it: -res {encoder.voxels} -pc_samples {settings['points']} -batch_size {divisor:g}"
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reading
+from recipes.data.shapes.scanned import with_scan_method
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved
 
 RUN_NAME = re.compile(r"iPC(?P<points>\d+)_dist.*_v(?P<voxels>\d+)_m.*?(_batched_maml_(?P<epochs>\d+))?")
@@ -42,9 +43,9 @@ def read_spec(path: Path) -> dict[str, Any] | None:
     if saved.encoder_kind == "none":
         return METASDF | METASDF_SIZES[settings["decoder"]["kind"]] | settings
 
-    settings = FS_SDF | settings
     if saved.known:
-        return settings
+        return FS_SDF | with_scan_method(settings, settings["true_frame"])
+    settings = FS_SDF | settings
     if name := run_name_of(path):
         settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
         settings["epochs"] = int(name["epochs"] or settings["epochs"])

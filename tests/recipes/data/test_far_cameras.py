@@ -120,5 +120,7 @@ def test_an_export_keeps_its_origin(photos, model):
         call(nerf, "--spec", "tiny.yaml", "--run", f"{name}-run", data=data, nerf__variant="fovnerf")
     np.testing.assert_allclose(losses("far-run"), losses("near-run"), rtol=1e-3)
     assert "441547.37" in call(nerf, "export", "--run", "far-run", "--output", "out/far.tar")
-    call(nerf, "evaluate", "--spec", "far-run/spec.json", "--run", "again", "--resume", "out/far.tar")
+    call(
+        nerf, "evaluate", "--spec", "far-run/spec.json", "--run", "again", "--resume", "out/far.tar", background="white"
+    )
     assert results("again")["metrics"] == pytest.approx(results("far-run")["metrics"])

@@ -120,7 +120,7 @@ def test_what_is_left_of_a_video_that_breaks_off_is_used_with_a_warning(caplog):
 
 
 @pytest.mark.slow
-def test_frames_are_kept_and_completed_and_a_trained_run_takes_no_others(caplog):
+def test_frames_are_kept_and_completed_and_a_trained_run_takes_no_others():
     encode("clip.mp4", pan(range(0, 200, 4)))
     numbers, whole = kept_numbers("clip.mp4", 12), contents("run")
     for number in numbers[5:]:
@@ -132,7 +132,9 @@ def test_frames_are_kept_and_completed_and_a_trained_run_takes_no_others(caplog)
     assert np.abs(np.asarray(Image.open(first))[..., 0] - WALL[:, 4 * numbers[0] :][:, :128]).mean() < 4
 
     Path("run/prepared/transforms.json").touch()
-    assert kept_numbers("moved.mp4", 8, keep_poses=True) == numbers and "has no effect" in caplog.text
+    assert kept_numbers("moved.mp4", 12, keep_poses=True) == numbers
+    with pytest.raises(UserError, match="began with prepared_frames=12"):
+        kept_numbers("moved.mp4", 8, keep_poses=True)
     with pytest.raises(UserError, match="trained on other pictures"):
         kept_numbers(encode("other.mp4", pan(range(1, 200, 4))), 12, keep_poses=True)
     assert len(kept_numbers("moved.mp4", 8)) == 8 and not Path("run/prepared/transforms.json").exists()
