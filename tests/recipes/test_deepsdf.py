@@ -211,7 +211,7 @@ def test_snapshots_and_the_best_outlive_pruning(tiny):
     }
     call(deepsdf, *tiny, "--run", "run", **settings)
     best = min((row["val/chamfer_x1000"], row["step"]) for row in rows("run") if "val/chamfer_x1000" in row)[1]
-    assert set(steps("run")) == {2, 5, 10, 12, best}
+    assert set(steps("run")) == {1, 5, 10, 12, best}
     call(deepsdf, "evaluate", "--run", "run", "--resume", "best")
     assert results("run")["step"] == best
 
