@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +15,9 @@ MAX_ARRAY_BYTES = 2 << 30
 MAX_ROWS = 50_000_000
 HEADER_BYTES = 1 << 14
 """More than NumPy allows a header."""
+CHUNK = 1 << 22
+_PARSING = threading.Lock()
+"""NumPy reads a header with `ast`, which in Python 3.11 can fail when two threads are in it."""
 
 
 class Archive(np.lib.npyio.NpzFile):
@@ -46,12 +50,16 @@ def read_array(path: Path, max_rows: int = MAX_ROWS, max_bytes: int = MAX_ARRAY_
 def _read(file: IO[bytes], size: int, max_rows: int, max_bytes: int) -> np.ndarray:
     header = io.BytesIO(file.read(HEADER_BYTES))
     read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(header)
+    with _PARSING:
+        shape, is_fortran, dtype = read_header(header)
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which could run code and are not loaded")
     require_at_most(max(shape, default=1), max_rows, "rows")
     require_at_most(promised := math.prod(shape) * dtype.itemsize, max_bytes, "bytes in one array")
     if header.tell() + promised > size:
         raise ValueError(f"it is cut short: it has fewer values than the {list(shape)} that its header promises")
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    file.seek(header.tell())
+    content = np.empty(promised, np.uint8)
+    for start in range(0, promised, CHUNK):
+        content[start : start + CHUNK] = np.frombuffer(file.read(min(CHUNK, promised - start)), np.uint8)
+    return np.ndarray(shape, dtype, content, order="F" if is_fortran else "C")
