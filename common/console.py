@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rich.console import Console
+from rich import get_console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("neural_3d_recipes")
@@ -68,7 +68,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
 @contextmanager
 def progress(title: str, total: int, done: int = 0, show: bool = True) -> Iterator[Callable[..., None]]:
     """A bar with the time left, or a line now and then in a log file. Yields `advance(note="")`."""
-    console = Console()  # On stdout: the launcher pipes stderr.
+    console = get_console()  # On stdout: the launcher pipes stderr. Bars on one console can be nested.
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
     bar = Progress(
         *columns,

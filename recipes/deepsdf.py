@@ -436,7 +436,10 @@ def reconstruct(spec: Spec, model: ShapeSpace, prior: ShapePrior, seen: Scan | O
     mesh = unrefined = mesh_of(spec, model, code, 48 if spec.scan.detail else spec.resolution)
     if spec.scan.detail:
         mesh, noise = surface_of(scan, prior.field_of(found, rows, bound_around(scan.points)), spec.resolution)
-    return mesh, Fit(scan.frame, code).measure(scan, mesh, noise, unrefined).rate_code(prior, judged=True)
+    result = Fit(scan.frame, code).measure(scan, mesh, noise, unrefined).rate_code(prior, judged=True)
+    if result.doubts and not spec.normalized and (standing := seen.off_support(spec.scan)):
+        return reconstruct(spec, model, prior, standing)
+    return mesh, result
 
 
 def predict(run: Run[Spec], model: ShapeSpace, checkpoint: Checkpoint) -> None:

@@ -344,7 +344,10 @@ def fit(spec: Spec, model: MetaSDF, seen: Scan | tuple[Tensor, Frame]) -> tuple[
     mesh.vertices = frame.restore(mesh.vertices)
     if spec.scan.detail and len(mesh.faces):
         mesh, noise = surface_of(scan, field_of_mesh(mesh, bound_around(scan.points)), spec.resolution)
-    return mesh, Fit(scan.frame).measure(scan, mesh, noise, unrefined, whole=True)
+    result = Fit(scan.frame).measure(scan, mesh, noise, unrefined, whole=True)
+    if result.doubts and not spec.normalized and (standing := seen.off_support(spec.scan)):
+        return fit(spec, model, standing)
+    return mesh, result
 
 
 def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":

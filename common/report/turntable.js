@@ -18,7 +18,7 @@ function turned(view, first, second, angle) {
   return rows;
 }
 
-function draw({ canvas, colour, vertices, faces, dotColours }, view, zoom) {
+function draw({ canvas, colour, vertices, faces, dotColours, vertexColours }, view, zoom) {
   const size = canvas.width, half = size / 2, image = new ImageData(size, size);
   const depths = new Float32Array(size * size).fill(-Infinity);
   const [X, Y, Z] = view.map((row, axis) => Float32Array.from({ length: vertices.length / 3 }, (_, k) => {
@@ -39,13 +39,15 @@ function draw({ canvas, colour, vertices, faces, dotColours }, view, zoom) {
     const nx = uy * vz - uz * vy, ny = uz * vx - ux * vz, area = ux * vy - uy * vx;
     if (!area) return;
     const facing = (LIGHT[0] * nx - LIGHT[1] * ny + LIGHT[2] * area) * Math.sign(area) / Math.hypot(nx, ny, area);
-    const light = 0.3 + 0.7 * Math.max(0, facing);
+    const ambient = vertexColours.length ? 0.7 : 0.3; // A scan's colours have their own light and shade.
+    const light = ambient + (1 - ambient) * Math.max(0, facing);
+    const own = vertexColours.length ? colour.map((_, k) => (vertexColours[3 * a + k] + vertexColours[3 * b + k] + vertexColours[3 * c + k]) / 3) : colour;
     const left = Math.max(0, Math.ceil(Math.min(X[a], X[b], X[c]))), right = Math.min(size - 1, Math.max(X[a], X[b], X[c]));
     const top = Math.max(0, Math.ceil(Math.min(Y[a], Y[b], Y[c]))), bottom = Math.min(size - 1, Math.max(Y[a], Y[b], Y[c]));
     for (let y = top; y <= bottom; y++) {
       for (let x = left; x <= right; x++) {
         const u = ((x - X[a]) * vy - (y - Y[a]) * vx) / area, v = ((y - Y[a]) * ux - (x - X[a]) * uy) / area;
-        if (u >= -1e-6 && v >= -1e-6 && u + v <= 1 + 1e-6) paint(x, y, Z[a] + u * uz + v * vz, light);
+        if (u >= -1e-6 && v >= -1e-6 && u + v <= 1 + 1e-6) paint(x, y, Z[a] + u * uz + v * vz, light, own);
       }
     }
   }
@@ -69,12 +71,13 @@ function draw({ canvas, colour, vertices, faces, dotColours }, view, zoom) {
 
 for (const table of document.querySelectorAll(".turntable")) {
   const panels = [...table.querySelectorAll("canvas")].map((canvas) => {
-    const { colour, vertices, faces, dots = "", dotColours = "" } = canvas.dataset;
+    const { colour, vertices, faces, dots = "", dotColours = "", vertexColours = "" } = canvas.dataset;
     return {
       canvas,
       colour: colour.split(",").map(Number),
       vertices: Int16Array.from([...decode(vertices, Int16Array), ...decode(dots, Int16Array)]),
       dotColours: decode(dotColours, Uint8Array),
+      vertexColours: decode(vertexColours, Uint8Array),
       faces: faces === undefined ? null : decode(faces, Uint16Array),
     };
   });

@@ -25,11 +25,21 @@ class Panel:
     """Points to draw over a mesh, like `vertices`."""
     dot_colours: str | None = None
     """Base64 of their red, green and blue bytes."""
+    vertex_colours: str | None = None
+    """Likewise, in place of `colour`."""
 
     @classmethod
-    def of_mesh(cls, label: str, colour: tuple[int, int, int], vertices: np.ndarray, faces: np.ndarray) -> "Panel":
-        vertices, faces = simplified(np.asarray(vertices), np.asarray(faces))
-        return cls(label, colour, _positions(vertices), _text(faces.astype("<u2")))
+    def of_mesh(
+        cls,
+        label: str,
+        colour: tuple[int, int, int],
+        vertices: np.ndarray,
+        faces: np.ndarray,
+        colours: np.ndarray | None = None,
+    ) -> "Panel":
+        rows, faces = simplified(np.hstack([vertices] if colours is None else [vertices, colours]), np.asarray(faces))
+        painted = None if colours is None else _text(rows[:, 3:].round().astype(np.uint8))
+        return cls(label, colour, _positions(rows[:, :3]), _text(faces.astype("<u2")), vertex_colours=painted)
 
     @classmethod
     def of_cloud(cls, label: str, colour: tuple[int, int, int], points: np.ndarray) -> "Panel":
@@ -42,19 +52,26 @@ class Panel:
 
 
 def simplified(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At most `MAX_FACES` faces, by merging the vertices in each cell of a grid. It asks nothing of the topology."""
+    """At most `MAX_FACES` faces, by merging the vertices in each cell of a grid. It asks nothing of the topology.
+
+    Columns after x, y and z are averaged too.
+    """
     cell = 1 / 128
     while len(faces) > MAX_FACES:
-        cells = ((vertices.clip(-REACH, REACH) + REACH) / cell).astype(np.int64) @ [1 << 40, 1 << 20, 1]
+        cells = ((vertices[:, :3].clip(-REACH, REACH) + REACH) / cell).astype(np.int64) @ [1 << 40, 1 << 20, 1]
         _, merged, counts = np.unique(cells, return_inverse=True, return_counts=True)
         corners = np.sort(merged[faces], axis=1)
         corners = corners[(np.diff(corners, axis=1) > 0).all(axis=1)]
-        if len(corners) > 4 * MAX_FACES or len(corners := np.unique(corners, axis=0)) > MAX_FACES:
+        if len(corners) > 4 * MAX_FACES or len(corners := _distinct(corners, len(counts))) > MAX_FACES:
             cell *= max(1.05, np.sqrt(len(corners) / MAX_FACES))
         else:
             vertices, faces = np.column_stack([np.bincount(merged, axis) / counts for axis in vertices.T]), corners
     used, faces = np.unique(faces, return_inverse=True)
     return vertices[used], faces.reshape(-1, 3)
+
+
+def _distinct(faces: np.ndarray, num_vertices: int) -> np.ndarray:
+    return faces[np.unique(np.ravel_multi_index(tuple(faces.T), (num_vertices,) * 3), return_index=True)[1]]
 
 
 def _positions(points: np.ndarray) -> str:

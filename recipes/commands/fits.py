@@ -5,8 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 from torch import nn
 
+from common.console import progress
 from common.errors import UserError
 from common.resumable import Results
 from common.run import Run
@@ -14,7 +16,7 @@ from recipes.data.clouds import GEOMETRY_SUFFIXES
 from recipes.data.listing import list_inputs
 from recipes.data.shapes.scanned import Scan, require_scan
 from recipes.evaluation.fits import FIT_CLASSES, Fit
-from recipes.models.scans.surface import surface_of
+from recipes.models.scans.alone import NUM_STAGES, surface_alone
 from recipes.outputs.fits import FitFiles
 from recipes.outputs.meshes import MeshFiles
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from trimesh import Trimesh
 
 Seen = TypeVar("Seen")
+LONG_JOB = 50_000
+"""A scan with more points gets a progress bar of its own."""
 
 
 def shape_inputs(run: Run) -> list[Path]:
@@ -51,11 +55,13 @@ def predict_without_prior(run: Run) -> None:
     if run.args.command != "predict" or not inputs:
         raise UserError("With prior: false there is no model. Run predict with --input and one or more clouds.")
     meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    files = FitFiles(meshes, inputs, spec, "A sparse or partial scan needs a model trained on shapes like it.")
+    files = FitFiles(meshes, inputs, spec, "A sparse scan needs a model trained on shapes like it.")
 
     def fit(scan: Scan) -> tuple["Trimesh", Fit]:
-        mesh, noise = surface_of(scan, None, spec.resolution)
-        return mesh, Fit(scan.frame).measure(scan, mesh, noise, whole=True)
+        with progress("Meshing", NUM_STAGES, show=run.is_main and len(scan.points) > LONG_JOB) as advance:
+            origin = scan.frame.normalize(np.zeros(3))
+            mesh, noise = surface_alone(scan, scan.sensors, origin, spec.resolution, spec.scan.closed, advance)
+        return mesh, Fit(scan.frame).measure(scan, mesh, noise)
 
     read = partial(require_scan, spec=spec.scan, viewpoint=spec.viewpoint)
     files.finish(fit_each(run, None, inputs, read, fit, files))

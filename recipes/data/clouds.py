@@ -1,6 +1,5 @@
 """Point clouds from any of the files that hold one."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +17,8 @@ from recipes.data.notices import tell_once
 from recipes.data.placeholders import placeholders
 from recipes.data.ply import read_ply
 from recipes.data.raw_sweeps import binary_rows
-from recipes.data.scans import e57_rows, las_rows, pcd_rows
+from recipes.data.records import Cloud
+from recipes.data.scans import read_e57, read_las, read_pcd
 from recipes.data.tables import text_rows
 
 if TYPE_CHECKING:
@@ -31,22 +31,23 @@ ROW_SUFFIXES = (".npy", ".npz", ".ply", ".bin", ".feather", *SCAN_SUFFIXES, ".dr
 POINT_KEYS = ("points", "point_cloud", "xyz", "vertices")
 
 
-def read_geometry(path: Path) -> "Trimesh | Surface":
+def read_geometry(path: Path) -> "Trimesh | Cloud":
     """A mesh if the file has faces, else a cloud, in the file's own units."""
     suffix = path.suffix.lower()
     if path.is_file() and suffix not in GEOMETRY_SUFFIXES:
         raise UserError(f"{path}: unknown kind of file. Meshes and clouds are read from {' '.join(GEOMETRY_SUFFIXES)}.")
     with reading(path, "a mesh or point cloud"):
         if suffix not in MESH_SUFFIXES:
-            return _checked(path, _reader(suffix)(path, MAX_VERTICES))
+            return _checked(path, _read(path, MAX_VERTICES))
         if suffix == ".ply":  # A scene would not keep a cloud's normals.
-            rows, polygons = read_ply(read_whole(path))
-            faces = polygons.triangles(rows[:, :3])
-            return mesh_of(scene_of(rows[:, :3], faces)) if len(faces) else _checked(path, rows)
+            cloud, polygons = read_ply(read_whole(path))
+            faces = polygons.triangles(cloud.points)
+            return mesh_of(scene_of(cloud.points, faces)) if len(faces) else _checked(path, cloud)
         scene = read_scene(path)
         if suffix in (".stl", ".glb") or any(len(getattr(part, "faces", ())) for part in scene.geometry.values()):
             return mesh_of(scene)
-        return _checked(path, np.vstack([np.empty((0, 3)), *(part.vertices for part in scene.geometry.values())]))
+        points = np.vstack([np.empty((0, 3)), *(part.vertices for part in scene.geometry.values())])
+        return _checked(path, Cloud(points))
 
 
 def read_cloud(path: Path) -> Surface:
@@ -63,7 +64,7 @@ def read_rows(path: Path, max_points: int = MAX_VERTICES) -> np.ndarray:
     with reading(path, "a point cloud"):
         if suffix == ".feather":
             return points_of(feather_columns(path, ("x", "y", "z"), max_points))
-        return points_of(_reader(suffix)(path, max_points))
+        return points_of(_read(path, max_points).points)
 
 
 def feather_columns(path: Path, names: tuple[str, ...], max_points: int = MAX_VERTICES) -> np.ndarray:
@@ -78,11 +79,7 @@ def feather_columns(path: Path, names: tuple[str, ...], max_points: int = MAX_VE
 
 def points_of(rows: np.ndarray) -> np.ndarray:
     """The first three columns. Raises ValueError unless there is a row for each point."""
-    if rows.size == 0:
-        raise ValueError("it has no points")
-    if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
-        raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
-    return rows[:, :3]
+    return Cloud.of_table(rows).points
 
 
 def require_volume(path: Path, points: np.ndarray) -> None:
@@ -92,15 +89,18 @@ def require_volume(path: Path, points: np.ndarray) -> None:
         raise UserError(f"{path}: its {len(points)} points are flat: they lie in one plane. A solid needs depth.")
 
 
-def _reader(suffix: str) -> Callable[[Path, int], np.ndarray]:
-    readers = {".bin": binary_rows, ".ply": _ply_rows, ".npy": _array_rows, ".npz": _array_rows, ".drc": _draco_rows}
-    readers |= {".pcd": pcd_rows, ".las": las_rows, ".laz": las_rows, ".e57": e57_rows}
-    return readers.get(suffix, _text_rows)
+def _read(path: Path, max_points: int) -> Cloud:
+    suffix = path.suffix.lower()
+    readers = {".ply": _ply_points, ".pcd": read_pcd, ".las": read_las, ".laz": read_las, ".e57": read_e57}
+    tables = {".bin": binary_rows, ".npy": _array_rows, ".npz": _array_rows, ".drc": _draco_rows}
+    if suffix in readers:
+        return readers[suffix](path, max_points)
+    return Cloud.of_table(tables.get(suffix, _text_rows)(path, max_points))
 
 
-def _checked(path: Path, rows: np.ndarray) -> Surface:
-    """The first three columns are points. The next three are normals if they have unit length, unlike colours."""
-    points = points_of(rows)
+def _checked(path: Path, cloud: Cloud) -> Cloud:
+    """Without beams that had no return, in doubles, and with normals only if they have unit length."""
+    points = points_of(cloud.points)
     empty = np.isnan(points).all(axis=1)
     if len(bad := np.flatnonzero(~np.isfinite(points).all(axis=1) & ~empty)):
         raise ValueError(f"{len(bad)} of its points are not finite, the first being number {bad[0] + 1}")
@@ -110,14 +110,29 @@ def _checked(path: Path, rows: np.ndarray) -> Surface:
             raise ValueError(f"it has no points, only rows such as {like}")
         tell_once(
             path,
-            f"{empty.sum()} of its {len(rows)} rows, such as {like}, are left out as beams without a return.",
+            f"{empty.sum()} of its {len(points)} rows, such as {like}, are left out as beams without a return.",
         )
-    rows = rows[~empty].astype(np.float64)
-    has_normals = rows.shape[1] >= 6 and np.allclose(np.linalg.norm(rows[:, 3:6], axis=1), 1, atol=0.02)
-    return Surface(rows[:, :3], rows[:, 3:6] if has_normals else None)
+    cloud = cloud[~empty]
+    cloud.points = cloud.points.astype(np.float64)
+    if cloud.normals is not None:
+        are_unit = np.allclose(np.linalg.norm(cloud.normals, axis=1), 1, atol=0.02)
+        cloud.normals = cloud.normals.astype(np.float64) if are_unit else None
+    _refuse_degrees(path, cloud.points)
+    return cloud
 
 
-def _ply_rows(path: Path, max_points: int) -> np.ndarray:
+def _refuse_degrees(path: Path, points: np.ndarray) -> None:
+    """A degree is some 100,000 metres, so a cloud with heights in metres would be a needle."""
+    ends = np.array([(axis.min(), axis.max()) for axis in points.T])
+    width, height, place = np.ptp(ends[:2], axis=1).max(), np.ptp(ends[2]), np.abs(ends[:2]).max()
+    if 0 < width < min(2, height / 50, place / 10) and place <= 360:
+        raise UserError(
+            f"{path}: x and y span only {width:.2g} and z spans {height:.3g}, so they seem to be longitude and "
+            "latitude in degrees. Project the cloud to metres first, such as to UTM with `pdal translate`."
+        )
+
+
+def _ply_points(path: Path, max_points: int) -> Cloud:
     return read_ply(read_whole(path, max_points))[0]
 
 

@@ -94,7 +94,8 @@ def read_scene(path: Path) -> Any:
         return scene_of(*draco.decode(content, path))
     if kind in ("ply", "off"):
         rows, polygons = read_ply(content) if kind == "ply" else read_off(content)
-        return scene_of(rows[:, :3], polygons.triangles(rows[:, :3]))
+        points = rows[:, :3] if isinstance(rows, np.ndarray) else rows.points
+        return scene_of(points, polygons.triangles(points))
     if kind == "glb":
         content = plain_glb(content, path, 3 * mesh_files.MAX_FACES, mesh_files.MAX_FACES)
     if kind == "stl" and content[0] == 0 and (extra := path.stat().st_size - len(content)) >= 50:
@@ -162,6 +163,11 @@ def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int, random: 
     areas, normals = areas_and_normals(vertices, faces)
     chosen = random.permutation(np.repeat(np.arange(len(faces)), random.multinomial(count, areas / areas.sum())))
     return Surface(points_on(vertices, np.asarray(faces)[chosen], random), normals[chosen])
+
+
+def colours_of(mesh: "Trimesh") -> np.ndarray | None:
+    """[V, 3] bytes, if its vertices have colours."""
+    return np.asarray(mesh.visual.vertex_colors)[:, :3] if mesh.visual.kind == "vertex" else None
 
 
 def write_ply(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recipes.data.polygons import Polygons
+from recipes.data.records import Cloud, colour_bytes
 
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q"}
@@ -31,12 +32,17 @@ class Property:
     """That of its length, if it is a list."""
 
 
-def read_ply(content: bytes) -> tuple[np.ndarray, Polygons]:
-    """[V, 3] vertices, or [V, 6] with their normals, and the faces. `content` is what `mesh_files.checked` returns."""
+def read_ply(content: bytes) -> tuple[Cloud, Polygons]:
+    """The vertices and the faces. `content` is what `mesh_files.checked` returns."""
     found = read_elements(content)
-    vertex = found["vertex"]
-    names = ["x", "y", "z", *(["nx", "ny", "nz"] if {"nx", "ny", "nz"} <= vertex.keys() else [])]
-    return np.column_stack([np.asarray(vertex[name]) for name in names]), _faces(found)
+
+    def columns(*choices: str) -> np.ndarray | None:
+        names = next((x for x in map(str.split, choices) if {*x} <= found["vertex"].keys()), None)
+        return None if names is None else np.column_stack([np.asarray(found["vertex"][name]) for name in names])
+
+    points, colours = columns("x y z"), columns("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue")
+    assert points is not None
+    return Cloud(points, columns("nx ny nz"), None if colours is None else colour_bytes(colours)), _faces(found)
 
 
 def read_elements(content: bytes) -> dict[str, Columns]:

@@ -1,6 +1,6 @@
 """Scanners' own formats, each through its library: PCD, LAS and LAZ, and E57. Call these inside `reading`.
 
-Each gives a row for every record of the file, in its order, with NaN for those that the file marks as invalid.
+Each gives a point for every record of the file, in its order, with NaN for those that the file marks as invalid.
 """
 
 import io
@@ -16,14 +16,15 @@ from recipes.data.arrays import MAX_ARRAY_BYTES
 from recipes.data.mesh_files import HEADER_BYTES, tidy
 from recipes.data.meshes import read_content
 from recipes.data.placeholders import placeholders
+from recipes.data.records import Cloud, colour_bytes
 
 CHUNK = 1 << 20
 """Points of a LAS file that are unpacked at once."""
 CUT_SHORT = "it has {:,} points, and its header promises {:,}"
 
 
-def pcd_rows(path: Path, max_points: int) -> np.ndarray:
-    """[N, 3], or [N, 6] with normals. As in PCL, VIEWPOINT tells where the sensor was and does not move the points."""
+def read_pcd(path: Path, max_points: int) -> Cloud:
+    """As in PCL, VIEWPOINT tells where the sensor was and does not move the points."""
     from pypcd4 import MetaData, PointCloud
 
     with path.open("rb") as file:
@@ -41,7 +42,9 @@ def pcd_rows(path: Path, max_points: int) -> np.ndarray:
     fields, encoding = header["FIELDS"].lower().split(), data[1].decode().lower()
     repeats = header.get("COUNT", "1 " * len(fields))
     require_at_most(sum(map(int, repeats.split())), 1 << 12, "values a point")
-    named = " ".join(name if re.fullmatch(r"[xyz]|normal_[xyz]", name) else f"f{k}" for k, name in enumerate(fields))
+    named = " ".join(
+        name if re.fullmatch(r"[xyz]|normal_[xyz]|rgba?", name) else f"f{k}" for k, name in enumerate(fields)
+    )
     plain = [f"FIELDS {named}", f"SIZE {header['SIZE']}", f"TYPE {header['TYPE'].upper()}", f"COUNT {repeats}"]
     plain += [f"WIDTH {count}", f"POINTS {count}", f"DATA {encoding}"]
     if not {*"xyz"} <= {*fields}:
@@ -63,11 +66,23 @@ def pcd_rows(path: Path, max_points: int) -> np.ndarray:
     normals = [f"normal_{axis}" for axis in "xyz"]
     if len(rows := cloud.numpy([*"xyz", *(normals if {*normals} <= {*fields} else [])])) != count:
         raise ValueError(CUT_SHORT.format(len(rows), count))
-    return rows
+    sensor = np.array(header.get("VIEWPOINT", "0 0 0").split()[:3], float)
+    found = Cloud(rows[:, :3], rows[:, 3:] if rows.shape[1] > 3 else None, None, np.broadcast_to(sensor, (count, 3)))
+    if name := next((name for name in ("rgb", "rgba") if name in fields), None):
+        found.colours = _unpacked(np.atleast_1d(cloud.pc_data[name]))
+    return found
 
 
-def las_rows(path: Path, max_points: int) -> np.ndarray:
-    """[N, 3] in doubles, with the header's scale and offset applied. Points flagged as withheld count as deleted."""
+def _unpacked(colours: np.ndarray) -> np.ndarray | None:
+    """PCL packs a colour into four bytes. As text, they are a whole number, or the float that they spell."""
+    if colours.itemsize == 8:
+        is_whole = ((colours % 1 == 0) & (np.abs(colours) < 2**32)).all()
+        colours = colours.astype(np.int64).astype("<u4") if is_whole else colours.astype("<f4")
+    return colour_bytes(colours.copy().view(np.uint8).reshape(-1, 4)[:, 2::-1]) if colours.itemsize == 4 else None
+
+
+def read_las(path: Path, max_points: int) -> Cloud:
+    """In doubles, with the header's scale and offset applied. Points flagged as withheld count as deleted."""
     import laspy
 
     with path.open("rb") as file:
@@ -78,7 +93,7 @@ def las_rows(path: Path, max_points: int) -> np.ndarray:
     if not 54 * int.from_bytes(start[100:], "little") <= int.from_bytes(start[96:100], "little") <= path.stat().st_size:
         raise ValueError("it is cut short, or its header is damaged")
     with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as file:
-        header, chunks = file.header, [np.empty((0, 3))]
+        header, chunks, colours = file.header, [np.empty((0, 3))], [np.empty((0, 3), np.uint16)]
         require_at_most(count := header.point_count, max_points, "points")
         stored = (path.stat().st_size - header.offset_to_point_data) // header.point_format.size
         if stored < count and not header.are_points_compressed:
@@ -86,13 +101,15 @@ def las_rows(path: Path, max_points: int) -> np.ndarray:
         for points in file.chunk_iterator(max(1, min(CHUNK, (64 << 20) // header.point_format.size))):
             chunks.append(np.column_stack([points.x, points.y, points.z]))
             chunks[-1][np.asarray(points.withheld, bool)] = np.nan
+            if "red" in header.point_format.dimension_names:
+                colours.append(np.column_stack([points.red, points.green, points.blue]))
     if len(rows := np.vstack(chunks)) != count:
         raise ValueError(CUT_SHORT.format(len(rows), count))
-    return rows
+    return Cloud(rows, colours=colour_bytes(np.vstack(colours)))
 
 
-def e57_rows(path: Path, max_points: int) -> np.ndarray:
-    """[N, 3] all scans one after another, each placed by its pose."""
+def read_e57(path: Path, max_points: int) -> Cloud:
+    """All scans one after another, each placed by its pose."""
     with needing("e57", f"Reading {path}"):
         import pye57
 
@@ -100,13 +117,19 @@ def e57_rows(path: Path, max_points: int) -> np.ndarray:
         with pye57.E57(str(path)) as file:
             headers = [file.get_header(index) for index in range(file.scan_count)]
             require_at_most(sum(header.point_count for header in headers), max_points, "points")
-            return np.vstack([np.empty((0, 3)), *(_e57_scan(file, header) for header in headers if header.point_count)])
+            scans = [_e57_scan(file, header) for header in headers if header.point_count]
     except pye57.libe57.E57Exception as error:  # Its further lines are for the library's developers.
         raise ValueError(str(error).strip().partition("\n")[0]) from None
+    rows = np.vstack([np.empty((0, 9)), *scans])
+    return Cloud(rows[:, :3], None, colour_bytes(rows[:, 3:6]), rows[:, 6:])
 
 
 def _e57_scan(file: Any, header: Any) -> np.ndarray:
-    """pye57's own `read_scan` drops rows, and takes the parts of a pose in the order of the file, not by name."""
+    """[N, 9] points, colours and the sensor's place.
+
+    pye57's own `read_scan` drops rows, and takes the parts of a pose in the order of the file, not by name.
+    """
+    from pye57 import libe57
     from pye57.utils import convert_spherical_to_cartesian
     from scipy.spatial.transform import Rotation
 
@@ -114,6 +137,10 @@ def _e57_scan(file: Any, header: Any) -> np.ndarray:
     axes = [kind + axis for axis in ("XYZ" if kind == "cartesian" else ("Range", "Azimuth", "Elevation"))]
     flags = [name for name in [f"{kind}InvalidState"] if name in header.point_fields]
     columns, buffers = file.make_buffers(axes + flags, header.point_count)
+    colours, sensor = np.zeros((3, header.point_count)), np.zeros(3)
+    for name, values in zip(("colorRed", "colorGreen", "colorBlue"), colours, strict=True):
+        if name in header.point_fields:  # pye57's own buffers are bytes, and scanners also write 16 bits.
+            buffers.append(libe57.SourceDestBuffer(file.image_file, name, values, len(values), True, True))
     reader = header.points.reader(buffers)
     try:
         if (count := reader.read()) != header.point_count:
@@ -128,5 +155,5 @@ def _e57_scan(file: Any, header: Any) -> np.ndarray:
         rotation = Rotation.from_quat([header["pose"]["rotation"][part].value() for part in "xyzw"])
         points = points @ rotation.as_matrix().T
     if header.node.isDefined("pose/translation"):
-        points += [header["pose"]["translation"][axis].value() for axis in "xyz"]
-    return points
+        sensor += [header["pose"]["translation"][axis].value() for axis in "xyz"]
+    return np.hstack([points + sensor, colours.T, np.broadcast_to(sensor, points.shape)])

@@ -22,6 +22,8 @@ COMMENT = re.compile(rf"\s*(?!{ERROR_CELL})(?:#|//|%)")
 COUNT = re.compile(r'\s*"?(\d{1,12})"?[\s,;]*')
 """The line before each scan of a PTS file."""
 AXES = ("x", "y", "z", "nx", "ny", "nz")
+RGB = ("r", "g", "b")
+SHORT = {"red": "r", "green": "g", "blue": "b"}
 SAMPLE = 1000
 """The rows from which the meaning of a column is judged."""
 
@@ -193,13 +195,14 @@ def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimite
         # Among spaces, words as many as the columns may be a title.
         if {*AXES[:3]} <= {name[-1:] for name in names} or (delimiter != " " and all(names[start:])):
             raise ValueError(f"its header, '{' '.join(names)[:80]}', does not say where x, y and z are; name them")
-    columns = filled[start : start + 6]
+    columns = filled[start : start + 10]
     if len(columns) < 3:
         raise ValueError("it has fewer than three columns of numbers")
-    return columns if len(columns) == 6 and {*columns} <= {*numeric(sample[0])} else columns[:3]
+    count = next((n for n in (10, 9, 7, 6) if {*columns[:n]} <= {*numeric(sample[0])} and n <= len(columns)), 3)
+    return columns[:count]
 
 
-OF_A_CLOUD = Columns((AXES, AXES[:3]), _unnamed_columns)
+OF_A_CLOUD = Columns((AXES + RGB, AXES, AXES[:3] + RGB, AXES[:3]), _unnamed_columns, lambda x: SHORT.get(x, x))
 
 
 def after_labels(sample: list[list[str]]) -> list[int]:

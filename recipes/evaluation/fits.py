@@ -1,13 +1,13 @@
 """How well a predicted mesh explains its input, where there is no ground truth."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from common.report.turntable import Panel
-from recipes.data.meshes import Frame
+from recipes.data.meshes import Frame, colours_of
 from recipes.data.shapes.scanned import Scan
 from recipes.models.scans.shape_prior import ShapePrior
 from recipes.models.scans.surface import DENSE
@@ -24,6 +24,7 @@ MIN_INLIERS, MIN_SEEN, MAX_UNUSUALNESS = 0.6, 0.2, 2.7
 MIN_POINTS, MIN_DEPTH = 50, 0.015
 MIN_SEEN_OF_WHOLE = (0.65, 0.88)
 """For a sparse scan and for a dense one."""
+MANY_FACES = 50_000
 GREY = (205, 205, 205)
 
 
@@ -47,7 +48,7 @@ class Fit:
     def measure(
         self, scan: Scan, mesh: "Trimesh", noise: float = 0.0, unrefined: "Trimesh | None" = None, whole: bool = False
     ) -> "Fit":
-        """Set a mesh beside its scan, both in the model's frame.
+        """Set a mesh beside its scan, both in the model's frame, and give it the scan's colours.
 
         `unrefined` is the model's own shape. `whole` says that the method cannot complete a partial scan.
         """
@@ -58,8 +59,10 @@ class Fit:
         if not len(mesh.faces):
             return self
         points, side = scan.points[:NUM_POINTS], mesh.extents.max()
-        distances, near = distances_to(mesh, points), max(NEAR * side, 3 * noise)
-        inliers, tree = np.mean(distances < near), cKDTree(scan.points)
+        distances, near = distances_to(mesh, points, len(mesh.faces) > MANY_FACES), max(NEAR * side, 3 * noise)
+        inliers, tree = np.mean(distances < near), cKDTree(scan.points, balanced_tree=False)
+        if scan.colours is not None:
+            mesh.visual.vertex_colors = scan.colours[tree.query(mesh.vertices, eps=0.2)[1]]
         gaps = tree.query(sample_surface(mesh, 2000, seed=0)[0])[0]
         spacings = tree.query(points, 4)[0][:, 3]
         # A thin shell around an open scan is all near the points, but has twice the area that they stand for.
@@ -78,7 +81,7 @@ class Fit:
         spreads = np.linalg.svd(points - points.mean(axis=0), compute_uv=False)
         if len(points) < MIN_POINTS:
             self.doubts.append(f"it has only {len(points)} points")
-        elif spreads[2] < MIN_DEPTH * spreads[0]:
+        elif spreads[2] < MIN_DEPTH * spreads[0] and (whole or self.code is not None):
             self.doubts.append("its points lie nearly in one plane")
         if scan.num_strays > 0.3 * scan.num_read:
             self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
@@ -90,8 +93,8 @@ class Fit:
             if np.sqrt(max(0, off**2 - (distances.mean() / side) ** 2)) > MAX_MODEL_DISTANCE:
                 self.doubts.append(f"the model's own shape lies {off:.1%} of the scan's size from it")
         view, colours = Frame.around(np.vstack([mesh.vertices, points])), colormaps["turbo"](distances / (2 * near))
-        panel = Panel.of_mesh("mesh", GREY, view.normalize(mesh.vertices), mesh.faces)
-        dotted = panel.with_dots(view.normalize(points), 255 * colours[:, :3])
+        panel = Panel.of_mesh("mesh", GREY, view.normalize(mesh.vertices), mesh.faces, colours_of(mesh))
+        dotted = replace(panel, vertex_colours=None).with_dots(view.normalize(points), 255 * colours[:, :3])
         self.panels, dotted.label = [dotted, panel], f"input by error: red is {200 * near / side:.0f} %"
         return self
 
@@ -108,9 +111,14 @@ class Fit:
 FIT_CLASSES = (Fit, Frame, Panel)
 
 
-def distances_to(mesh: "Trimesh", points: np.ndarray) -> np.ndarray:
-    """[N] exact distances to the triangles."""
+def distances_to(mesh: "Trimesh", points: np.ndarray, quick: bool = False) -> np.ndarray:
+    """[N] exact distances to the triangles. A `quick` search takes only those at the points' nearest vertices."""
     import igl
+    from scipy.spatial import cKDTree
 
     vertices, faces = np.array(mesh.vertices, np.float64), np.array(mesh.faces, np.int64)
+    if quick:
+        near = np.zeros(len(vertices), bool)
+        near[cKDTree(vertices, balanced_tree=False).query(points, 3)[1]] = True
+        faces = faces[near[faces].any(axis=1)]
     return np.sqrt(igl.point_mesh_squared_distance(np.array(points, np.float64), vertices, faces)[0])

@@ -18,7 +18,7 @@ from common.spec import Settings
 from recipes.data.listing import FITS_TABLE
 from recipes.data.shapes.codes import POSE_COLUMNS
 from recipes.evaluation.fits import Fit
-from recipes.outputs.meshes import NO_SURFACE, MeshFiles
+from recipes.outputs.meshes import NO_SURFACE, MeshFiles, decimated
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -36,7 +36,7 @@ class FitFiles:
         require_writable(self.table, self.page, made_from=())
 
     def write_mesh(self, name: str, mesh: "Trimesh", fit: Fit) -> Fit:
-        fit.has_mesh = self.meshes.write(name, mesh, fit.frame)
+        fit.has_mesh = self.meshes.write(name, decimated(mesh, self.settings["scan"]["faces"]), fit.frame)
         return fit
 
     def finish(self, fits: dict[str, Fit]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from common.console import log
 from common.errors import FailedChecks, UserError, some
 from common.files import clear, names_a_file, require_writable, write_bytes
-from recipes.data.meshes import Frame, write_ply
+from recipes.data.meshes import Frame, colours_of, write_ply
 from recipes.data.naming import short_names
 
 if TYPE_CHECKING:
@@ -49,6 +49,21 @@ def write_mesh(
     else:
         content = mesh.export(file_type=kind, digits=max(8, 8 - int(np.log10(mesh.scale))))
     write_bytes(path, content.encode() if isinstance(content, str) else content)
+
+
+def decimated(mesh: "Trimesh", num_faces: int | None) -> "Trimesh":
+    """With at most so many faces, by quadric edge collapse. Each vertex has the colour of the nearest old one."""
+    import igl
+    from scipy.spatial import cKDTree
+    from trimesh import Trimesh
+
+    if num_faces is None or len(mesh.faces) <= num_faces:
+        return mesh
+    faces = mesh.faces[igl.is_edge_manifold(np.array(mesh.faces))[1].all(axis=1)]  # It takes no others.
+    small = Trimesh(*igl.qslim(np.array(mesh.vertices), np.array(faces, np.int32), num_faces)[:2], process=False)
+    if (colours := colours_of(mesh)) is not None:
+        small.visual.vertex_colors = colours[cKDTree(mesh.vertices).query(small.vertices)[1]]
+    return small
 
 
 def upright_rotation(up: np.ndarray, front: np.ndarray | None = None) -> np.ndarray:
@@ -139,7 +154,7 @@ class MeshFiles:
     def write(self, name: str, mesh: "Trimesh", frame: Frame | None) -> bool:
         """Write a mesh in the units that `frame` came from. An empty mesh leaves no file, and gives False."""
         if len(mesh.faces):
-            write_mesh(self.path(name), (frame or Frame()).restore(mesh.vertices), mesh.faces)
+            write_mesh(self.path(name), (frame or Frame()).restore(mesh.vertices), mesh.faces, colours_of(mesh))
         else:
             clear(self.path(name))  # An earlier result would pass for this one.
         return bool(len(mesh.faces))

@@ -104,6 +104,7 @@ def test_a_parameter_without_a_gradient_does_not_decay(processes):
     assert weights("run")["4.never"].tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_buffer_that_accumulates_is_right_in_one_piece_and_stops_a_batch_that_is_split():
     assert_resumes_exactly(copy := edited(edits.ACCUMULATING))
     assert weights("plain")["4.seen"] == 8 * 7

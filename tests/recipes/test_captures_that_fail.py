@@ -53,6 +53,7 @@ def test_and_so_do_real_ones(real_data, name):
     assert [with_axes(x, None).camera_axes for x in (capture, with_axes(capture, "opencv"))] == ["opengl", "opencv"]
 
 
+@pytest.mark.slow
 def test_cameras_for_predict_have_the_axes_of_the_data_unless_they_say_otherwise():
     data = CAPTURES / "opencv-axes"
     call(nerf, "--spec", "demo", "--run", "run", data=data, **SMALL_GRID | {"steps": 20})
@@ -102,6 +103,7 @@ def test_a_model_whose_points_were_replaced_keeps_its_poses_and_has_no_false_tra
     assert not any(map(len, capture.points.seen_in.values()))
 
 
+@pytest.mark.slow
 def test_a_scene_that_does_not_explain_its_photos_fails_in_every_command():
     data = with_poses("rational-lens", np.random.default_rng(0).permutation)
     settings = SMALL_GRID | {"steps": 100, "batch_size": 256, "video_frames": 0, "resolution": 16}

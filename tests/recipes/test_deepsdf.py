@@ -149,6 +149,14 @@ def test_a_turned_noisy_scan_with_strays_is_followed_and_its_row_gives_its_shape
     assert gap(turned, trimesh.load_mesh("out/scan.ply")) > 0.05
 
 
+def test_the_table_under_a_shape_is_left_out(trained, unseen):
+    random, size = np.random.default_rng(0), unseen.extents.max()
+    table = random.uniform(-1.2, 1.2, (4000, 3)) * [size, size, 0] + [*unseen.centroid[:2], unseen.bounds[0, 2]]
+    points = np.vstack([trimesh.sample.sample_surface(unseen, 2000, seed=0)[0], table])
+    np.save("scan.npy", random.normal(points, 0.001 * size))
+    assert error(predicted(trained, "scan.npy", resolution=96), unseen, 2000) < 0.25
+
+
 def test_a_scan_of_something_else_fails(trained):
     np.save("ring.npy", trimesh.sample.sample_surface(trimesh.creation.torus(1, 0.15), 600, seed=0)[0])
     assert "ring: the model's own shape lies" in failure(deepsdf, "predict", "--run", trained, "--input", "ring.npy")

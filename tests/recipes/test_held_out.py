@@ -59,6 +59,7 @@ def test_nor_does_adding_a_pair(tiny_spec, streets, released):
     assert scored() == sorted(before["items"])
 
 
+@pytest.mark.slow
 def test_a_trained_pair_is_known_under_another_name_in_other_data_and_after_init_from(tiny_spec, streets):
     shutil.copytree(streets, "data", ignore=shutil.ignore_patterns("0000[0-5].npz"))
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", data="data", steps=1)

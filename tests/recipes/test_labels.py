@@ -138,6 +138,7 @@ def test_evaluate_refuses_cameras_of_another_frame(tiny_spec, photos, matrix, re
     assert "in another frame" in refusal(nerf, "evaluate", "--run", "run", data="other") and books() == before
 
 
+@pytest.mark.slow
 def test_scores_of_other_data_do_not_destroy_the_runs_own(tiny_spec, streets):
     shutil.copytree(streets, "data", ignore=shutil.ignore_patterns("0000[0-5].npz"))
     shutil.copytree(streets, "other", ignore=shutil.ignore_patterns("0000[2-9].npz", "0001*"))
@@ -148,6 +149,7 @@ def test_scores_of_other_data_do_not_destroy_the_runs_own(tiny_spec, streets):
     assert [x.read_bytes() for x in Path("run").glob("results.json.old-*")] == [own]
 
 
+@pytest.mark.slow
 def test_the_test_split_chooses_no_checkpoint(tiny_spec, photos, streets):
     for part, ignored in (("train", "0001*"), ("test", "0000*")):
         shutil.copytree(streets, f"pairs/{part}", ignore=shutil.ignore_patterns(ignored))
@@ -237,6 +239,7 @@ def test_so_is_one_to_the_package_and_a_new_release_is_none():
 
 
 @ALL
+@pytest.mark.slow
 def test_a_shared_model_neither_names_nor_locates_its_data_and_still_knows_it(recipe, tiny_spec, request):
     data = shutil.copytree(request.getfixturevalue(DATA[name_of(recipe)]), "secret-site")
     on_a_map = np.eye(4)

@@ -184,6 +184,7 @@ def limit(monkeypatch, kind, size_of, most):
     monkeypatch.setattr(kind, "forward", hungry)
 
 
+@pytest.mark.slow
 def test_fitting_and_meshing_shrink_their_chunks_when_memory_runs_out(tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=60, decoder_lr=2e-3)
     spec, model = deepsdf.load_run("run")
@@ -209,6 +210,7 @@ def test_so_does_adapting_to_a_cloud(tiny_spec, monkeypatch):
         torch.testing.assert_close(metasdf.adapt(spec, model, inputs, true_sdf, 2), expected)
 
 
+@pytest.mark.slow
 def test_so_does_rendering(tiny_spec, monkeypatch):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=2)
     expected = results("run")["metrics"]

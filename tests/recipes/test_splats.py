@@ -135,6 +135,7 @@ def test_a_run_on_reduced_photos_is_scored_at_their_full_size(trained):
     assert Image.open("run/renders/0.png").size == (64, 48)
 
 
+@pytest.mark.slow
 def test_the_points_hold_a_grid_to_the_wall(trained):
     errors = []
     for run, settings in (("aided", {}), ("alone", {"depth_weight": 0})):

@@ -121,11 +121,16 @@ def _fitted_normals(points: np.ndarray) -> np.ndarray:
     return np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][:, :, 0]
 
 
-def _outward(points: np.ndarray, normals: np.ndarray) -> np.ndarray | None:
-    """The normals, all turned round if they face inward; None if they do not agree with their neighbours."""
+def agree_with_neighbours(points: np.ndarray, normals: np.ndarray) -> bool:
     from scipy.spatial import cKDTree
 
-    neighbours = cKDTree(points).query(points, k=2)[1][:, 1]
-    if np.mean((normals * normals[neighbours]).sum(axis=1) > 0) < 0.8:
+    probes = slice(None, None, -(-len(points) // 10_000))
+    neighbours = cKDTree(points, balanced_tree=False).query(points[probes], k=2)[1][:, 1]
+    return bool(np.mean((normals[probes] * normals[neighbours]).sum(axis=1) > 0) >= 0.8)
+
+
+def _outward(points: np.ndarray, normals: np.ndarray) -> np.ndarray | None:
+    """The normals, all turned round if they face inward; None if they do not agree with their neighbours."""
+    if not agree_with_neighbours(points, normals):
         return None
     return normals if ((points - points.mean(axis=0)) * normals).sum() >= 0 else -normals

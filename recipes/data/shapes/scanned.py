@@ -1,4 +1,4 @@
-"""A user's scan, ready to be fitted: without its stray points, thinned, and in the unit sphere."""
+"""A user's scan, ready to be fitted: without its stray points, and in the unit sphere."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,14 +15,23 @@ from common.metrics import Surface
 from common.spec import Settings
 from recipes.data.clouds import read_geometry, require_volume
 from recipes.data.meshes import Frame, sample_surface
-from recipes.data.shapes.observations import Observations, bounds, is_sample_file, outward_normals, what_sides_tell
+from recipes.data.records import Cloud
+from recipes.data.shapes.observations import (
+    Observations,
+    agree_with_neighbours,
+    bounds,
+    is_sample_file,
+    outward_normals,
+    what_sides_tell,
+)
 from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.strays import find_strays
 from recipes.models.scans.registration import Poses, free_axes
-from recipes.models.scans.thinning import evenly_first
+from recipes.models.scans.support import above_support
+from recipes.models.scans.thinning import cell_means, cells_of, evenly_first, spacing_of
 
-MAX_POINTS = 80_000
-"""A larger scan is thinned to this many, where it is densest."""
+MAX_POINTS = 2_000_000
+"""In a larger scan, the points that share a cell of a fine grid are merged into their mean."""
 MESH_POINTS, MIN_POINTS_ALONE = 30_000, 100
 
 Meshes = Literal["open", "closed"] | None
@@ -38,6 +47,8 @@ class ScanSpec(Settings):
     """Leave out lone points, haze and clumps that lie apart."""
     detail: bool = True
     """Follow the points beyond what the model can express, and leave the model the holes."""
+    faces: int | None = Field(default=None, ge=100)
+    """Simplify each mesh to at most this many triangles."""
 
     def require_turning(self, align: bool) -> None:
         if align and self.method == "original":
@@ -67,6 +78,8 @@ class PosedScanSpec(ScanSpec):
     """Search for its scale. If false, it reaches as far as the whole shape."""
     starts: int = Field(default=8000, ge=1, le=1_000_000)
     """Poses that the search begins with. A small fragment may need more."""
+    closed: bool = False
+    """With `prior: false`: close every hole and open side, as for printing. A model's meshes are always closed."""
 
     @property
     def free(self) -> Tensor:
@@ -74,8 +87,8 @@ class PosedScanSpec(ScanSpec):
 
 
 @dataclass
-class Scan(Surface):
-    """The points are in random order, and the normals face outward."""
+class Scan(Cloud):
+    """The points are in random order."""
 
     frame: Frame = field(default_factory=Frame)
     """From the file's own units to those of the points."""
@@ -91,7 +104,7 @@ class Scan(Surface):
         heights = np.abs(rows[:, 3:]).max(axis=1)
         on_surface = np.sum(heights == 0) >= 4
         near = heights <= (0 if on_surface else np.sort(heights)[: max(4, min(2000, len(rows) // 20))][-1])
-        return cls(rows[near, :3].astype(np.float64), None, frame, num_read=int(near.sum()))
+        return cls(rows[near, :3].astype(np.float64), frame=frame, num_read=int(near.sum()))
 
     @classmethod
     def of_observations(cls, seen: Observations) -> "Scan":
@@ -102,6 +115,7 @@ class Scan(Surface):
             self,
             points=frame.normalize(self.points),
             normals=None if self.normals is None else frame.turn(self.normals),
+            sensors=None if self.sensors is None else frame.normalize(self.sensors),
             frame=self.frame.then(frame),
             eye=None if self.eye is None else frame.normalize(self.eye),
         )
@@ -116,6 +130,18 @@ class Scan(Surface):
         rotation, scale = left @ right, pose.scale[0].item()
         return self.moved(Frame(pose.shift[0].numpy() @ rotation / scale, scale, rotation))
 
+    def off_support(self, spec: ScanSpec) -> "Scan | None":
+        """What stands on the scan's table or floor, in its own unit sphere. None if there is no such thing."""
+        if (above := above_support(self.points)) is None or above.sum() < MIN_POINTS_ALONE:
+            return None
+        rest = self[above]
+        strays = find_strays(rest.points) & spec.drop_strays
+        rest = replace(rest[~strays], num_read=len(strays), num_strays=int(strays.sum()))
+        log.info(
+            f"{len(above) - len(strays):,} points are left out as a table or floor.", extra={"every_process": True}
+        )
+        return rest.moved(Frame.around(rest.points))
+
     def rows(self) -> Tensor:
         """[N, 5] x, y, z, lowest and highest distance. Any first few are spread evenly, and most are on the surface."""
         random, first = np.random.default_rng(0), evenly_first(self.points, 0.05)[:2000]
@@ -127,52 +153,73 @@ class Scan(Surface):
 
 
 def require_scan(path: Path, spec: ScanSpec, viewpoint: tuple[float, ...] | None) -> Scan:
-    """For a mesh without a prior."""
-    scan = read_scan(path, spec, "open", viewpoint)
+    """For a mesh without a prior. It may be flat, and of several things. Its normals face as the file has them."""
+    scan = _read(path, spec, "open", alone=True)
     if scan is None or len(scan.points) < MIN_POINTS_ALONE:
         found = "signed distances" if scan is None else f"only {len(scan.points)} points"
         raise UserError(f"{path} has {found}. Without a trained model, give a cloud of {MIN_POINTS_ALONE} or more.")
-    return scan
+    spreads = np.linalg.svd(scan.points[:10_000] - scan.points[:10_000].mean(axis=0), compute_uv=False)
+    if spreads[1] <= 1e-5 * spreads[0]:
+        raise UserError(f"{path}: its points lie on one line. A surface needs width.")
+    if viewpoint is not None:
+        scan.sensors = np.broadcast_to(np.array(viewpoint), scan.points.shape)
+    if scan.normals is not None and not agree_with_neighbours(scan.points, scan.normals):
+        scan.normals = None
+    return scan.moved(Frame.around(scan.points))
 
 
 def read_scan(
     path: Path, spec: ScanSpec, meshes: Meshes, viewpoint: tuple[float, ...] | None = None, within: float | None = None
 ) -> Scan | None:
-    """None for a sample file, and for a mesh unless `meshes` of some kind count as scans.
+    """One object, with outward normals. None for a sample file, and for a mesh unless such `meshes` count as scans.
 
     A scan that is `normalized` already is not moved or scaled, and must lie `within` so much of the origin.
     """
+    if (scan := _read(path, spec, meshes, alone=False)) is None:
+        return None
+    require_volume(path, scan.points)
+    if within and (reach := np.abs(scan.points).max()) > within:
+        raise UserError(f"{path} reaches {reach:.3g} from the origin, so it is not `normalized`. Unset that.")
+    scan.eye = None if viewpoint is None else np.array(viewpoint)
+    scan = scan.moved(Frame() if within else Frame.around(scan.points))
+    return replace(scan, normals=outward_normals(scan, scan.eye))
+
+
+def _read(path: Path, spec: ScanSpec, meshes: Meshes, alone: bool) -> Scan | None:
+    """In the file's own units."""
     if is_sample_file(path):
         return None
     geometry, random = read_geometry(path), np.random.default_rng(0)
-    if isinstance(geometry, Surface):
-        require_volume(path, geometry.points)
-        num_read, order = len(geometry.points), np.lexsort(geometry.points.T)  # So the file's order does not matter.
-        order = order[np.append(True, np.diff(geometry.points[order], axis=0).any(axis=1))]
-        strays = find_strays(geometry.points[order]) if spec.drop_strays else np.zeros(len(order), bool)
-        kept, num_strays = random.permutation(order[~strays]), int(strays.sum())
-        if num_strays:
-            message = f"{path}: {num_strays:,} of its {num_read:,} points are left out as strays."
-            log.info(message, extra={"every_process": True})
-    elif meshes is None:
-        return None
-    else:
-        num_read, num_strays, kept, sphere = MESH_POINTS, 0, np.arange(MESH_POINTS), Frame.around(geometry.vertices)
+    if not isinstance(geometry, Cloud):
+        if meshes is None:
+            return None
+        sphere = Frame.around(geometry.vertices)
         with reading(path, "a mesh"):
             mesh = sphere.normalize(geometry.vertices), geometry.faces
             if meshes == "open":
-                geometry = sample_surface(*mesh, MESH_POINTS, random)
+                surface = sample_surface(*mesh, MESH_POINTS, random)
             else:
-                geometry = Solid.of_any_mesh(*mesh).surface(MESH_POINTS, random)
-        geometry.points = sphere.restore(geometry.points)
-    require_volume(path, geometry.points[kept])
-    if within and (reach := np.abs(geometry.points[kept]).max()) > within:
-        raise UserError(f"{path} reaches {reach:.3g} from the origin, so it is not `normalized`. Unset that.")
-    frame = Frame() if within else Frame.around(geometry.points[kept])
-    if len(kept) > MAX_POINTS:
-        kept = random.permutation(kept[evenly_first(frame.normalize(geometry.points[kept]), 0.05)[:MAX_POINTS]])
-    cloud = Surface(
-        frame.normalize(geometry.points[kept]), None if geometry.normals is None else geometry.normals[kept]
-    )
-    eye = None if viewpoint is None else frame.normalize(np.array(viewpoint))
-    return Scan(cloud.points, outward_normals(cloud, eye), frame, eye, num_read, num_strays)
+                surface = Solid.of_any_mesh(*mesh).surface(MESH_POINTS, random)
+        return Scan(sphere.restore(surface.points), surface.normals, num_read=MESH_POINTS)
+    num_read, order = len(geometry.points), np.lexsort(geometry.points.T)  # So the file's order does not matter.
+    order = order[np.append(True, np.diff(geometry.points[order], axis=0).any(axis=1))]
+    strays = find_strays(geometry.points[order], alone) if spec.drop_strays else np.zeros(len(order), bool)
+    if num_strays := int(strays.sum()):
+        message = f"{path}: {num_strays:,} of its {num_read:,} points are left out as strays."
+        log.info(message, extra={"every_process": True})
+    geometry = geometry[random.permutation(order[~strays])]
+    return Scan(**vars(_merged(geometry, random)), num_read=num_read, num_strays=num_strays)
+
+
+def _merged(cloud: Cloud, random: np.random.Generator) -> Cloud:
+    """At most MAX_POINTS. Sparse parts keep their points, and dense ones lose noise."""
+    if len(cloud.points) <= MAX_POINTS:
+        return cloud
+    points = cloud.points - cloud.points[0]
+    width = spacing_of(points[: MAX_POINTS // 100]) / 10
+    while (excess := len((cells := cells_of(points, width))[0]) / MAX_POINTS) > 1:
+        width *= 1.05 * excess**0.5
+    merged = cloud[cells[0]]
+    merged.points = cloud.points[0] + cell_means(points, cells[1])
+    merged.colours = None if cloud.colours is None else cell_means(cloud.colours, cells[1]).round().astype(np.uint8)
+    return merged[random.permutation(len(merged.points))]

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recipes.models.scans.patches import Patches
 from recipes.models.scans.splines import SplineField
 from recipes.models.scans.thinning import cell_means, cells_of
 
@@ -19,6 +20,7 @@ WIDTHS = (0.2, 0.14, 0.1, 0.07, 0.05, 0.035, 0.02)
 """Points nearer than this do not act on each other. Wide ones settle the whole shape, narrow ones its thin parts."""
 STEPS_PER_WIDTH = 6
 SOFTENING = 0.02
+HEAVY_NOISE = 0.036
 PATCH_SIZES = (12, 32, 80, 200)
 FLAT, SHAPELESS = 0.35, 0.6
 """A patch's thickness over its width."""
@@ -88,6 +90,11 @@ def representatives(points: np.ndarray, count: int, noise: float) -> np.ndarray:
     """At most `count` places, evenly spread, in the middle of the band that noise makes of a surface."""
     from scipy.spatial import cKDTree
 
+    if noise > HEAVY_NOISE:  # An even spread would count the band's thin outskirts as much as its middle.
+        places = Patches.of_cloud(points).places
+        cell_of = cells_of(places, 2 * noise)[1]
+        crowds = np.bincount(cell_of)[cell_of]
+        return _spread(places[crowds >= 0.3 * np.median(crowds)], count, 1.5 * noise)
     tree, places = cKDTree(points), _spread(points, 3 * count, noise)
     for _ in range(2):
         # Each moves onto the plane of its smallest patch that is flat, or else of its flattest.

@@ -7,8 +7,10 @@ import torch
 
 from common.metrics import Surface
 from recipes.models.meshing import extract_mesh
-from recipes.models.scans.detail import Detailed, follow
+from recipes.models.scans.contour import contour
+from recipes.models.scans.fitting import follow
 from recipes.models.scans.outline import Dipoles, representatives
+from recipes.models.scans.patches import Patches
 from recipes.models.scans.splines import SplineField
 from recipes.models.scans.thinning import heavy_noise_of, pieces_of, spacing_of
 
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
 
 DENSE = 2500
 """From this many points on, a scan can show by itself what it encloses."""
-NUM_DIPOLES, NUM_DIPOLES_ALONE = 4000, 9000
+NUM_DIPOLES = 4000
+WIDEST_CELL, MAX_CHANGE = 0.13, 0.03
+"""Detail is no coarser and no larger than this, so that the prior keeps its shape in the holes."""
 MOSTLY_WHOLE = 0.25
 """The share of the prior's surface that may lie over holes. With more, the prior says what is inside."""
 OPEN = 0.12
@@ -29,28 +33,28 @@ def bound_around(points: np.ndarray) -> float:
     return max(1.05, float(np.abs(points).max()) + 0.1)
 
 
-def surface_of(scan: Surface, prior: SplineField | None, resolution: int) -> tuple["Trimesh", float]:
+def surface_of(scan: Surface, prior: SplineField, resolution: int) -> tuple["Trimesh", float]:
     """The mesh and the scan's noise, for points in random order that lie in about the unit sphere."""
-    base, normals, noise = prior, scan.normals, heavy_noise_of(scan.points)
-    if prior is None or len(scan.points) >= DENSE:
-        dipoles = _outline(scan, NUM_DIPOLES if prior else NUM_DIPOLES_ALONE, noise)
-        patches, share = _patches_over_holes(prior, scan.points, dipoles) if prior else (np.empty((0, 3)), 0.0)
-        if prior and len(patches) and share < MOSTLY_WHOLE:
-            places = np.vstack([dipoles.points.numpy(), patches])
-            known = None if normals is None else np.vstack([_normals_at(scan, dipoles), prior.normals(patches)])
-            dipoles = Dipoles.of_cloud(places, known, noise)
-            base = _blended(dipoles.enclosed(prior.bound), prior.halved(), scan.points, patches)
-        elif not len(patches):
-            base = dipoles.enclosed(bound_around(scan.points))
+    base, points, normals, noise = prior, scan.points, scan.normals, heavy_noise_of(scan.points)
+    if len(points) >= DENSE:
+        places = representatives(points, NUM_DIPOLES, noise)
+        dipoles = Dipoles.of_cloud(places, None if normals is None else _normals_at(scan, places), noise)
+        patches, share = _patches_over_holes(prior, points, dipoles)
+        if not len(patches):
+            base = dipoles.enclosed(bound_around(points))
+        elif share < MOSTLY_WHOLE:
+            known = None if normals is None else np.vstack([_normals_at(scan, places), prior.normals(patches)])
+            dipoles = Dipoles.of_cloud(np.vstack([places, patches]), known, noise)
+            base = _blended(dipoles.enclosed(prior.bound), prior.halved(), points, patches)
         if normals is None and base is not prior:
-            normals = dipoles.normals_at(scan.points)
-    assert base is not None
-    field = follow(base, scan.points, normals, noise)
-    return without_crumbs(mesh_of_field(field, base.bound, resolution), scan.points), field.noise
-
-
-def mesh_of_field(field: SplineField | Detailed, bound: float, resolution: int) -> "Trimesh":
-    return extract_mesh(lambda points: torch.from_numpy(field(points.numpy())), resolution, bound, trusted=0.1)
+            normals = dipoles.normals_at(points)
+    planes = Patches.of_cloud(points)
+    widths = planes.cell_widths().clip(max=WIDEST_CELL)
+    field = follow(
+        points, normals, widths, np.minimum(planes.thickness[planes.patch_of], max(noise, 0.01)), base, MAX_CHANGE
+    )
+    mesh = contour(field, base.bound * np.array([[-1.0] * 3, [1.0] * 3]), points, widths, resolution, 3 / resolution)
+    return without_crumbs(mesh, points), field.noise
 
 
 def field_of_mesh(mesh: "Trimesh", bound: float) -> SplineField:
@@ -86,16 +90,10 @@ def without_crumbs(mesh: "Trimesh", points: np.ndarray) -> "Trimesh":
     return mesh
 
 
-def _outline(scan: Surface, count: int, noise: float) -> Dipoles:
-    places = representatives(scan.points, count, noise)
-    return Dipoles.of_cloud(places, None if scan.normals is None else _normals_at(scan, places), noise)
-
-
-def _normals_at(scan: Surface, places: np.ndarray | Dipoles) -> np.ndarray:
+def _normals_at(scan: Surface, places: np.ndarray) -> np.ndarray:
     from scipy.spatial import cKDTree
 
     assert scan.normals is not None
-    places = places.points.numpy() if isinstance(places, Dipoles) else places
     return scan.normals[cKDTree(scan.points).query(places)[1]]
 
 
@@ -106,7 +104,8 @@ def _patches_over_holes(prior: SplineField, points: np.ndarray, dipoles: Dipoles
     """
     from scipy.spatial import cKDTree
 
-    places = np.array(mesh_of_field(prior, prior.bound, 56).vertices)
+    mesh = extract_mesh(lambda x: torch.from_numpy(prior(x.numpy())), 56, prior.bound, trusted=0.1)
+    places = np.array(mesh.vertices)
     unseen = places[cKDTree(points).query(places)[0] > max(0.06, 2.5 * spacing_of(points))]
     if not len(unseen):
         return unseen, 0.0

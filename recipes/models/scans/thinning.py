@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from recipes.models.scans.cells import side_by_side
+
 
 def cells_of(points: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
     """The first point in each cell of a grid, and for every point the number of its cell."""
@@ -31,6 +33,18 @@ def pieces_of(points: np.ndarray, gap: float) -> np.ndarray:
     links = cKDTree(points[first]).query_pairs(gap, output_type="ndarray").T
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(len(first),) * 2)
     return csgraph.connected_components(graph, directed=False)[1][cell_of]
+
+
+def nearest(points: np.ndarray, places: np.ndarray, ranks: range) -> tuple[np.ndarray, np.ndarray]:
+    """[M, K] distances and rows of the points nearest to each place, by rank from 1. Both are sorted meanwhile, which
+    for millions is several times as fast."""
+    from scipy.spatial import cKDTree
+
+    rows, order = side_by_side(points), side_by_side(places)
+    found = cKDTree(points[rows], balanced_tree=False).query(places[order], ranks[: len(points) - ranks[0] + 1])
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return found[0][back], rows[found[1]][back]
 
 
 def spacing_of(points: np.ndarray) -> float:

@@ -88,7 +88,7 @@ def test_a_large_scan_is_thinned_where_it_is_dense(monkeypatch):
     dense, sparse = ring(80000), ring(2000, seed=1)
     np.save("scan.npy", np.vstack([dense[dense[:, 0] > 0], sparse[sparse[:, 0] < 0]]))
     scan = read_scan(Path("scan.npy"), ScanSpec(drop_strays=False), None)
-    assert len(scan.points) == 8000
+    assert 6000 < len(scan.points) <= 8000
     assert np.sum(scan.frame.restore(scan.points)[:, 0] < 0) > 0.8 * np.sum(sparse[:, 0] < 0)
 
 

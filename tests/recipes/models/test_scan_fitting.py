@@ -10,11 +10,15 @@ from common.metrics import Surface
 from recipes.data.meshes import Frame
 from recipes.data.shapes.scanned import Scan
 from recipes.models.meshing import extract_mesh
-from recipes.models.scans.detail import follow
+from recipes.models.scans.cells import coordinates_of
+from recipes.models.scans.contour import contour
+from recipes.models.scans.fitting import follow
+from recipes.models.scans.multilevel import Equations, Grids
+from recipes.models.scans.octree import Octree
 from recipes.models.scans.outline import Dipoles
 from recipes.models.scans.registration import free_axes
 from recipes.models.scans.shape_prior import ShapePrior
-from recipes.models.scans.splines import SplineField, likeliest, stencils
+from recipes.models.scans.splines import SplineField
 from recipes.models.scans.surface import field_of_mesh, surface_of
 
 CENTRES = torch.tensor([[-0.35, -0.2, 0], [0.15, -0.25, 0], [0.2, 0.2, -0.1], [0.25, 0.3, 0.35]])
@@ -52,21 +56,32 @@ def test_a_spline_field_has_the_values_and_gradients_of_a_smooth_function_and_ha
 
 
 def test_the_likeliest_field_is_the_posterior_mean_of_its_gaussian_process():
-    random, spreads = np.random.default_rng(0), [0.3, 1.0, 2.0]
-    points, targets, asked = random.uniform(-1, 1, (40, 3)), random.normal(size=40), random.uniform(-1, 1, (60, 3))
+    random = np.random.default_rng(0)
+    points, asked = random.uniform(-1, 1, (2, 30, 3))
+    grids = Grids(octree := Octree(points, np.where(points[:, 0] > 0, 0.3, 0.6)))
 
     def features(places):
+        """Each free spline of each grid, from its formula."""
         levels = []
-        for level, spread in enumerate(spreads):
-            index, weights, _ = stencils(places, 8 >> level, 1.0)
-            levels.append(np.zeros((len(places), ((8 >> level) + 2) ** 3)))
-            np.put_along_axis(levels[-1], index, spread * weights, axis=1)
+        for level in octree.levels:
+            t = np.abs(places[:, None] / level.width - coordinates_of(level.free) - 0.5)
+            levels.append(level.width * np.where(t < 0.5, 0.75 - t**2, (1.5 - t).clip(min=0) ** 2 / 2).prod(axis=2))
         return np.hstack(levels)
 
-    known = features(points)
-    expected = features(asked) @ known.T @ np.linalg.solve(known @ known.T + np.eye(40), targets)
-    found = likeliest(8, *stencils(points, 8, 1.0)[:2], targets, spreads, np.ones(40), 200)
-    np.testing.assert_allclose(SplineField(found, 1.0)(asked), expected, atol=1e-3)
+    known = np.vstack([features(points), (features(points + np.array([1e-6, 0, 0])) - features(points)) / 1e-6])
+    targets = random.normal(size=60)
+    expected = features(asked) @ known.T @ np.linalg.solve(known @ known.T + np.eye(60), targets)
+    parts = zip(octree.matrices(points)[:2], np.split(targets, 2), strict=True)
+    details = grids.likeliest([Equations(*x, np.ones(30)) for x in parts], grids.widths, 0 * grids.widths, 200)
+    np.testing.assert_allclose(octree.values(grids.summed(details), asked), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cells_of_any_mix_of_sizes_give_a_closed_surface(seed):
+    points, widths = on_ball(60, seed=seed), 2 ** np.random.default_rng(seed).uniform(-8, -3, 60)
+    mesh = contour(ball(0.7), np.array([[-1, -1, -1], [1, 1, 1]]), points, widths, 8, 0.15)
+    assert mesh.is_watertight and mesh.euler_number == 2
+    assert mesh.volume == pytest.approx(4 / 3 * np.pi * 0.7**3, rel=0.03)
 
 
 def test_the_field_of_a_mesh_is_its_signed_distance():
@@ -88,8 +103,9 @@ def test_dipoles_face_out_of_a_ring_and_wind_once_round_its_inside():
 def test_detail_averages_noise_away_where_there_are_points_and_leaves_the_rest():
     points = on_ball(4000)
     points = np.random.default_rng(1).normal(points[points[:, 0] > 0], 0.01)
-    field, probes = follow(SplineField.through(ball(0.66), 16, 1.05), points, None), on_ball(500, seed=2)
-    assert np.abs(field.distances(probes[probes[:, 0] > 0.1])[0]).mean() < 0.003
+    widths, noise = np.full((2, len(points)), [[0.03], [0.01]])
+    field, probes = follow(points, None, widths, noise, SplineField.through(ball(0.66), 16, 1.05)), on_ball(500, seed=2)
+    assert np.abs(field(probes[probes[:, 0] > 0.1])).mean() < 0.003
     np.testing.assert_allclose(field(probes[probes[:, 0] < -0.6]), 0.04, atol=2e-3)
     assert field.noise == pytest.approx(0.007, rel=0.3)
 
@@ -110,7 +126,7 @@ def scan_of_balls(code, kept):
     points = np.array(trimesh.sample.sample_surface(mesh, 400, seed=0)[0])
     points = points[points @ [0.2, -1, 0.5] < kept]
     frame = Frame.around(own := 30 * points @ TURN + 1000)
-    return points, Scan(frame.normalize(own), None, frame)
+    return points, Scan(frame.normalize(own), frame=frame)
 
 
 @pytest.mark.parametrize("kept", [pytest.param(9, id="whole", marks=pytest.mark.slow), pytest.param(0.3, id="partial")])
