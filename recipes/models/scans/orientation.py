@@ -34,9 +34,8 @@ def oriented(
     sensors = np.tile(origin, (len(patches.places), 1)) if named is None else named[: len(patches.places)]
     rays = patches.places - sensors
     ranges, is_placed = np.linalg.norm(rays, axis=1).clip(min=1e-12), np.abs(sensors - origin).max() > 1e-6
-    is_possible = (is_placed or ranges.min() < FAR) and _hidden_share(
-        patches, sensors, rays / ranges[:, None]
-    ) < MAX_HIDDEN
+    is_possible = is_placed or ranges.min() < FAR
+    is_possible = is_possible and _hidden_share(patches, sensors, rays / ranges[:, None]) < MAX_HIDDEN
     if is_possible and (is_placed or _correlation(np.log(ranges), np.log(patches.least_radii)) > MIN_FALLOFF):
         normals = patches.normals[patches.patch_of] if given is None else given
         return np.where((normals * rays[patches.patch_of]).sum(axis=1, keepdims=True) > 0, -normals, normals), True

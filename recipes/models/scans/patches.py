@@ -47,10 +47,8 @@ class Patches:
         anchors = points[: max(MIN_PATCHES, len(points) // THINNING)]
         links = nearest(anchors, anchors, range(1, NUM_LINKS + 1))[1]
         patch_of = np.append(np.arange(len(anchors)), nearest(anchors, points[len(anchors) :], range(1, 2))[1])
-        (places, normals), (radii, thickness, doubt, latest) = (
-            np.zeros((2, *anchors.shape)),
-            np.zeros((4, len(anchors))),
-        )
+        places, normals = np.zeros((2, *anchors.shape))
+        radii, thickness, doubt, latest = np.zeros((4, len(anchors)))
         lowest, waiting, count, cost = np.full(len(anchors), np.inf), side_by_side(anchors), len(points), 0.0
         least = np.full(len(anchors), np.inf)
         while len(waiting) and count >= min(MIN_THINNED, len(points)):
