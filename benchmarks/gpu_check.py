@@ -125,7 +125,7 @@ def compare(model: str, cpu: Worker, device: Worker) -> Comparison:
     expected, found = cpu.run(model, "trained"), device.run(model, "trained")
     resumed = device.run(model, "resumed", "--resume", found / "checkpoints" / f"step-{RESUMED_FROM}")
     scored = device.run(model, "scored", "evaluate", "--resume", expected)
-    device.run(model, "trained", "predict", *_inputs(recipe, device.folder))
+    _predict(model, cpu, device)
     scores = [json.loads((x / "results.json").read_bytes())["metrics"][SCORES[recipe]] for x in (scored, expected)]
     losses = [pair for x in (found, resumed) for pair in zip(_logged(x), _logged(expected), strict=True)]
     differences = {
@@ -137,6 +137,20 @@ def compare(model: str, cpu: Worker, device: Worker) -> Comparison:
         "Score": abs(scores[0] / scores[1] - 1),
     }
     return Comparison(differences, _step_seconds(expected), _step_seconds(found))
+
+
+def _predict(model: str, cpu: Worker, device: Worker) -> None:
+    arguments = "predict", *_inputs(model.split("-")[0], device.folder)
+    try:
+        device.run(model, "trained", *arguments)
+    except CommandFailed as failure:
+        if "No surface was found" not in str(failure):
+            raise
+        try:  # After so few steps a field may have none, but then it has none on the CPU either.
+            cpu.run(model, "trained", *arguments)
+        except CommandFailed:
+            return
+        raise
 
 
 def difference(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
