@@ -172,3 +172,18 @@ def test_what_stands_on_a_plane_is_found_at_any_tilt(seed):
     above = above_support(points @ Rotation.random(random_state=seed).as_matrix())
     assert above[points[:, 2] > 0.015].all() and above[2000:].mean() < 0.002
     assert above_support(on_ball(2000, seed)) is None
+
+
+@pytest.mark.parametrize("count", [600, 20_000])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        trimesh.creation.torus(0.85, 0.13),
+        trimesh.creation.box([1.3, 1.3, 0.5]),
+        trimesh.creation.cone(0.9, 0.8),
+        trimesh.creation.cylinder(0.8, 0.6),
+    ],
+    ids=["ring", "box", "cone", "cylinder"],
+)
+def test_a_flat_side_of_an_object_is_no_table(shape, count):
+    assert above_support(trimesh.sample.sample_surface(shape, count, seed=0)[0]) is None

@@ -11,6 +11,8 @@ MIN_SHARE = 0.15
 """Of the scan's area, which the plane must have."""
 MAX_BEHIND = 0.25
 """Of the other points, which may lie on its far side, as the legs of a table do."""
+MIN_BEYOND = 1 / 3
+"""Of the plane's points, which must lie outside the footprint of the rest. Otherwise it is a side of the object."""
 
 
 def above_support(points: np.ndarray) -> np.ndarray | None:
@@ -24,10 +26,16 @@ def above_support(points: np.ndarray) -> np.ndarray | None:
         return None
     for _ in range(3):
         centre = probes[inliers].mean(axis=0)
-        normal = np.linalg.svd(probes[inliers] - centre, full_matrices=False)[2][-1]
+        *along, normal = np.linalg.svd(probes[inliers] - centre, full_matrices=False)[2]
         heights = (probes - centre) @ normal
         band = max(5 * np.median(np.abs(heights[inliers])), 0.2 * spacing_of(probes))
         inliers = np.abs(heights) <= band
     heights = (points - centre) @ normal
     fewer, more = sorted([heights > band, heights < -band], key=np.count_nonzero)
-    return more if more.any() and fewer.sum() <= MAX_BEHIND * (fewer.sum() + more.sum()) else None
+    if not more.any() or fewer.sum() > MAX_BEHIND * (fewer.sum() + more.sum()):
+        return None
+    angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+    directions = np.column_stack([np.cos(angles), np.sin(angles)]) @ along  # [16, 3] within the plane
+    footprint = np.quantile(points[more] @ directions.T, 0.99, axis=0)
+    beyond = (probes[inliers] @ directions.T > footprint).any(axis=1)
+    return more if beyond.mean() >= MIN_BEYOND else None
