@@ -1,19 +1,11 @@
-"""A simulated drive on disk in KITTI's and in Argoverse 2's layout, and `predict` on it.
+"""A simulated drive on disk, in KITTI's and in Argoverse 2's layout."""
 
-python -m benchmarks.drives FOLDER [SWEEPS [SENSOR]]
-"""
-
-import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from recipes import sceneflow
-from recipes.data.sweeps.lidar import Drive, SensorName
+from recipes.data.sweeps.lidar import Drive
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
 from recipes.models.flow.motions import homogeneous, in_other_axes
 
@@ -57,18 +49,3 @@ def errors(predictions: Path, pairs: list[Pair]) -> tuple[float, float]:
     each = [np.linalg.norm(np.load(file) - pair.flow, axis=1) for file, pair in zip(files, pairs, strict=True)]
     gaps, moving = np.concatenate(each), np.concatenate([np.asarray(pair.moving) for pair in pairs])
     return float(gaps[~moving].mean()), float(gaps[moving].mean())
-
-
-def rows(folder: Path, num_sweeps: int, sensor: SensorName) -> Iterator[str]:
-    pairs = write_drive(folder, Drive(0, sensor, num_sweeps), num_sweeps)
-    yield f"{np.mean([len(pair.source) for pair in pairs]):,.0f} points a sweep"
-    for layout in ("kitti", "argoverse"):
-        run, began = folder / f"run-{layout}", time.process_time()
-        sceneflow.main(["predict", "--spec", "label_free", "--run", str(run), "--input", str(folder / layout)])
-        seconds, (still, moving) = time.process_time() - began, errors(run / "predictions", pairs)
-        yield f"{layout}: still {still:.4f} m, moving {moving:.3f} m, {seconds / len(pairs):.2f} processor s a pair"
-
-
-if __name__ == "__main__":
-    given = dict(enumerate(sys.argv))
-    print(*rows(Path(given[1]), int(given.get(2, 200)), cast(SensorName, given.get(3, "beams32"))), sep="\n")

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from recipes import sceneflow
+from recipes.data.sweeps.drives import open_drives
 from recipes.data.sweeps.pairs import Pair
-from recipes.data.sweeps.sequences import Sweeps
 from recipes.evaluation.flow import flow_scores
 from recipes.models.flow.rigid import icp_flow
 
@@ -39,7 +39,9 @@ def rows(paths: list[Path], runs: list[Path]) -> Iterator[str]:
     }
     yield f"| Pair | Points | {' | '.join(methods)} |\n|{'---|' * (2 + len(methods))}"
     for path in paths:
-        pair = Sweeps([path], solver).read(0)[0]
+        drive = open_drives([path], solver)[0][0]
+        pair = drive.labelled(0, next(scans := drive.scans_from(0)), next(scans))
+        assert pair, f"{path} has no labels"
         for posed in [False] + [True] * (pair.ego_motion is not None):
             given = pair if posed else replace(pair, ego_motion=None)
             cells = " | ".join(cell(method, given) for method in methods.values())

@@ -41,8 +41,13 @@ class Results(Generic[Result]):
         sources: Iterable[Path] = (),
         dataclasses: Sequence[type] = (),
         lasting: bool = True,
+        share: Sequence[str] | None = None,
     ) -> None:
-        """`sources` are the files that the results are made from. Results that are not `lasting` stay in memory."""
+        """`sources` are the files that the results are made from. Results that are not `lasting` stay in memory.
+
+        `share` names this process's items, where they cannot be dealt out in turn.
+        """
+        self._share = run.share(list(names)) if share is None else share
         self._held: dict[str, Result] | None = None if lasting else {}
         self.run, self.title, self.names, self.dataclasses = run, title, list(names), dataclasses
         weights = zlib.crc32(to_safetensors(model.state_dict())) if model and lasting else 0
@@ -51,15 +56,15 @@ class Results(Generic[Result]):
             run.scratch() if lasting else run.outputs.records
         ) / f"{draws.key(title, weights, repr(stamps), *names):x}"
         self._first_file = 0
-        self.to_do = [name for name in run.share(self.names) if self._read(name, check_files=True) is None]
+        self.to_do = [name for name in self._share if self._read(name, check_files=True) is None]
         """This process's items that have no result yet."""
 
     def remaining(self) -> Iterator[str]:
         """`to_do`, with a progress bar."""
-        share = self.run.share(self.names)
-        if done := len(share) - len(self.to_do):
-            log.info(f"{self.title}: {done} of {len(share)} were done before this command was stopped.")
-        with progress(self.title, len(share), done, self.run.is_main and self._held is None) as advance:
+        count = len(self._share)
+        if done := count - len(self.to_do):
+            log.info(f"{self.title}: {done} of {count} were done before this command was stopped.")
+        with progress(self.title, count, done, self.run.is_main and self._held is None) as advance:
             for name in self.to_do:
                 self._first_file = len(self.run.outputs.written)
                 yield name
@@ -74,7 +79,7 @@ class Results(Generic[Result]):
         tensors["entry"] = torch.frombuffer(bytearray(json.dumps(entry).encode()), dtype=torch.uint8)
         write_bytes(self._folder / f"{draws.key(name):x}", to_safetensors(tensors))
 
-    def _stored(self, name: str) -> Result:
+    def __getitem__(self, name: str) -> Result:
         if (found := self._read(name)) is None:
             raise UserError(
                 f"The result for {name} is missing from {self._folder}. All processes must see that folder."
@@ -86,7 +91,7 @@ class Results(Generic[Result]):
         if self._held is not None:
             return map(self.run.gather(self._held).__getitem__, self.names)
         self.run.accelerator.wait_for_everyone()
-        return map(self._stored, self.names)
+        return map(self.__getitem__, self.names)
 
     def gather(self) -> dict[str, Result]:
         return dict(zip(self.names, self.in_order(), strict=True))

@@ -35,32 +35,28 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked, set_threads
 from common.errors import UserError
-from common.files import require_writable
 from common.metrics import means
-from common.report.page import write_report
 from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
+from recipes.commands.drives import predict_drives
 from recipes.data.splits import seeded_share
-from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
+from recipes.data.sweeps.collection import Entry, Pairs, PairSpec, require_near
 from recipes.data.sweeps.finding import is_test_split, scoring_split, simulated_pairs, training_split
 from recipes.data.sweeps.others import GivenFlows
 from recipes.data.sweeps.pairs import Pair
-from recipes.data.sweeps.sequences import Sweeps
 from recipes.data.sweeps.tasks import Task, register, shown_clouds
-from recipes.evaluation import argoverse, film
+from recipes.evaluation import argoverse
 from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
 from recipes.legacy import sceneflow as legacy
 from recipes.models.flow import label_free, lattice
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
-from recipes.models.flow.label_free import LabelFreeSpec
+from recipes.models.flow.objects import LabelFreeSpec
 from recipes.models.flow.pillars import PillarFlow
-from recipes.models.flow.scene import Scene
 from recipes.models.flow.shares import flow_in_shares
-from recipes.outputs.flows import FlowFiles
 
 CPU_POINTS = 8192
 """On a CPU, a micro-batch has about this many source points at most."""
@@ -70,7 +66,7 @@ NUM_PICTURES = 4
 
 Example = tuple[Pair, Task]
 Outcome = tuple[dict[str, float], np.ndarray | None, np.ndarray | None]
-"""A pair's scores; a picture if it is one of those shown; and its tally for Argoverse 2's scores, or its frame."""
+"""A pair's scores; a picture if it is one of those shown; and its tally for Argoverse 2's scores."""
 
 
 class Spec(PairSpec):
@@ -78,7 +74,7 @@ class Spec(PairSpec):
     input_keys = ("rigid_first",)
     start_keys = ("init_from", "network.init", "network.gain", "network.start_as_difference")
     scores_others = True
-    inference_keys = ("val_data", "val_dataset")
+    inference_keys = ("val_data", "val_dataset", "period", "deskew", "topic")
 
     method: Literal["network", "label_free"] = "network"
     """A trained network, or an optimisation for each pair that needs no checkpoint."""
@@ -162,7 +158,7 @@ def taught(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
         return pair
     registration = register(pair).as_fitted()
     flow = estimate(spec, teacher, pair, registration)
-    flow = label_free.solve(pair.source, pair.target, spec.label_free, registration=registration, guess=flow)
+    flow = label_free.pseudo_labels(registration, pair.target, pair.has_ground, flow, spec.label_free)
     return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.standing)
 
 
@@ -261,7 +257,7 @@ def validate(run: Run[Spec], model: nn.Module, pairs: Pairs) -> dict[str, dict[s
     items = {}
     for index in run.share(range(len(pairs))):
         name = pairs.entries[index].name
-        if (pair := pairs.draw(index, run.spec.loss == "epe", "val", name)).is_empty:
+        if (pair := pairs.draw(index, run.spec.loss == "epe", "val", name).labelled).is_empty:
             continue
         (residual,) = residual_flows(model, [task := Task.of(run.spec, pair, run.accelerator.device)])
         items[name] = {"loss": sum(term.item() for term in pair_losses(run.spec, pair, task, residual).values())}
@@ -273,7 +269,7 @@ def validate(run: Run[Spec], model: nn.Module, pairs: Pairs) -> dict[str, dict[s
 def estimate(spec: Spec, model: nn.Module | None, pair: Pair, registration: Registration | None = None) -> np.ndarray:
     """[N, 3] flow of every source point: by the network, or else by the label-free solver."""
     if model is None:
-        return label_free.solve(pair.source, pair.target, spec.label_free, registration=registration or register(pair))
+        return label_free.solve(pair.source, pair.target, spec.label_free, pair.has_ground, pair.ego_motion)
     is_registered = spec.network.kind == "pillars" or (spec.rigid_first and pair.ego_motion is not None)
     registration = (registration or register(pair)) if is_registered else None
     task = Task.of(spec, pair, next(model.parameters()).device, registration)
@@ -289,7 +285,7 @@ def evaluate(run: Run[Spec], model: nn.Module | None, step: int, pairs: Pairs, h
     sources += pairs.pose_files + (given.files if given else [])
     work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources)
     for name in work.remaining():
-        if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).is_empty:
+        if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).labelled.is_empty:
             work[name] = {}, None, None
             continue
         flow = given.draw(indices[name], True, "val", name).flow if given else estimate(run.spec, model, pair)
@@ -306,41 +302,14 @@ def evaluate(run: Run[Spec], model: nn.Module | None, step: int, pairs: Pairs, h
 
 
 def predict(run: Run[Spec], model: nn.Module | None) -> None:
-    """The flow and the scene from each input cloud to the next, and a report that plays them."""
-    spec, sweeps = run.spec, Sweeps(run.args.input, run.spec)
-    flows = FlowFiles(run.args.output or run.folder / "predictions", sweeps.files).check(sweeps.labels())
-    # A run's own report is that of its training or evaluation, if it has one.
-    is_its_report = not (run.is_read_only or (run.folder / "spec.json").exists())
-    folder = run.folder if is_its_report else flows.folder if run.is_read_only else run.folder / "predictions"
-    require_writable(folder / "report.html", *[folder / "results.json"] * is_its_report, made_from=())
-    sweeps.check(lattice.farthest(spec.network.scales))
-    if run.is_main:
-        flows.move_other_drive_aside(folder / "report.html")
-    run.accelerator.wait_for_everyone()
-    indices, sources = {stem: k for k, stem in enumerate(flows.stems)}, [x for files in sweeps.files for x in files]
-    work = Results[tuple[Outcome, str | None]](run, "Estimating", flows.stems, model, sources + sweeps.pose_files)
-    for stem in work.remaining():
-        pair, finite = sweeps.read(index := indices[stem])
-        flow = estimate(spec, model, pair, registration := register(pair))
-        flows.write(index, sweeps.as_given(flow, finite))
-        flows.write_scene(index, sweeps.scene_as_given(scene := Scene.of(registration, flow), finite))
-        scores = {} if pair.flow is None else beside_baselines(pair, flow)[0]
-        picture = picture_from_above(pair, flow, flow - scene.residual_flow) if index < NUM_PICTURES else None
-        frame = film.frame_of(pair.source, scene) if film.shows(index, len(indices)) else None
-        work[stem] = (scores, picture, frame), sweeps.misfit(registration)
-    gathered = work.gather()
-    results = {stem: outcome for stem, (outcome, _) in gathered.items()}
-    run.failed |= {stem: cause for stem, (_, cause) in gathered.items() if cause}
-    items = {stem: scores for stem, (scores, *_) in results.items() if scores}
-    pictures = film.film_of([frame for *_, frame in results.values() if frame is not None])
-    pictures |= {stem: picture for stem, (_, picture, _) in results.items() if picture is not None}
-    log.info(f"Flow: {flows.path(0) if len(flows.stems) == 1 else flows.folder}")
-    if is_its_report:
-        run.finish(0, means(items.values()), items, pictures)
-    elif run.is_main:
-        summary = {"step": 0, "metrics": means(items.values()), "items": items, "failed": run.failed}
-        write_report(folder, run.args.recipe, spec.model_dump(mode="json"), summary, pictures)
-        log.info(f"Report: {folder / 'report.html'}")
+    """The flow and the scene from each input cloud to the next. The solver gives a drive's poses, tracks and map."""
+    is_lidar = model is None or run.spec.network.kind == "pillars"
+
+    def network(pair: Pair) -> np.ndarray:
+        require_near(pair, lattice.farthest(run.spec.network.scales), run.args.input)
+        return estimate(run.spec, model, pair)
+
+    predict_drives(run, model, network if model else None, is_lidar)
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> nn.Module:

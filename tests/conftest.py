@@ -1,4 +1,6 @@
 import os
+import resource
+import shutil
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,30 @@ def tiny_spec(request, tmp_path):
 @pytest.fixture
 def tiny(tiny_spec):
     return tiny_spec(deepsdf)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on the path")
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        pytest.skip("Chromium does not start under ulimit -v")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. Afterwards, it must have asked for no other file and raised no error."""
+    page, requests, errors = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+    yield lambda path: page.goto(Path(path).resolve().as_uri()) and page
+    page.close()
+    assert not errors and [url.rpartition("/")[2] for url in requests] == ["report.html"]
 
 
 @pytest.hookimpl(tryfirst=True)

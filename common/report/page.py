@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from common.files import write_bytes
 from common.report.pictures import png_text
@@ -16,8 +17,8 @@ from common.tracking import MAX_DRAWN_ROWS, read_rows
 
 MAX_CURVE_POINTS = 400
 
-Pictures = Mapping[str, np.ndarray | list[Panel]]
-"""By caption: [H, W, 3] RGB bytes, or shapes to turn with the mouse."""
+Pictures = Mapping[str, np.ndarray | list[Panel] | Markup]
+"""By caption: [H, W, 3] RGB bytes, shapes to turn with the mouse, or frames for `player.js`."""
 
 
 def write_report(
@@ -77,6 +78,7 @@ def _write(
         columns=list(dict.fromkeys(name for scores in results["items"].values() for name in scores)),
         pictures={caption: _embed(x) for caption, x in pictures.items() if isinstance(x, np.ndarray)},
         turntables={caption: x for caption, x in pictures.items() if isinstance(x, list)},
+        players={caption: x for caption, x in pictures.items() if isinstance(x, Markup)},
         settings=flatten(settings),
         **rest,
     )

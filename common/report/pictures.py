@@ -19,11 +19,10 @@ def new_figure(width: float = 5.0, height: float = 3.2) -> "Figure":
 
 
 def png_text(picture: np.ndarray) -> str:
-    """As a PNG file in Base64. [T, H, W, 3] is a film, which plays ten frames a second."""
+    """As a PNG file in Base64."""
     from PIL import Image
 
-    first, *rest = map(Image.fromarray, picture if picture.ndim == 4 else [picture])
-    first.save(png := io.BytesIO(), "png", save_all=bool(rest), append_images=rest, duration=100)
+    Image.fromarray(picture).save(png := io.BytesIO(), "png")
     return base64.b64encode(png.getvalue()).decode()
 
 

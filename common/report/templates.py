@@ -14,7 +14,7 @@ PLOT_X, PLOT_Y = (60, 330), (185, 10)
 
 
 def render(template: str, /, **values: Any) -> str:
-    """`template` is a path in `common`. It also gets the turntable's `script`, which is the only one that may run."""
+    """`template` is a path in `common`. It also gets our `script`, which is the only one that may run."""
     return _environment().get_template(template).render(values)
 
 
@@ -22,7 +22,7 @@ def render(template: str, /, **values: Any) -> str:
 def _environment() -> "Environment":
     import jinja2
 
-    script = Path(__file__).with_name("turntable.js").read_text(encoding="utf-8")
+    script = "".join(Path(__file__).with_name(x).read_text(encoding="utf-8") for x in ("turntable.js", "player.js"))
     loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
     environment = jinja2.Environment(loader=loader, autoescape=True, auto_reload=False)
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

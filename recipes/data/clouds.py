@@ -58,13 +58,24 @@ def read_cloud(path: Path) -> Surface:
 
 def read_rows(path: Path, max_points: int = MAX_VERTICES) -> np.ndarray:
     """[N, 3] the points of a cloud in the file's order, those that are not finite included. It may be a LiDAR sweep."""
-    suffix = path.suffix.lower()
-    if path.is_file() and suffix not in ROW_SUFFIXES:
-        raise UserError(f"{path}: unknown kind of file. Clouds are read from {' '.join(ROW_SUFFIXES)}.")
+    return read_sweep(path, max_points).points
+
+
+def read_sweep(path: Path, max_points: int) -> Cloud:
+    """The same with their times, if the file has them. Argoverse 2's are left out: its points are deskewed already."""
+    require_sweep_file(path)
     with reading(path, "a point cloud"):
-        if suffix == ".feather":
-            return points_of(feather_columns(path, ("x", "y", "z"), max_points))
-        return points_of(_read(path, max_points).points)
+        if path.suffix.lower() == ".feather":
+            return Cloud(points_of(feather_columns(path, ("x", "y", "z"), max_points)))
+        cloud = _read(path, max_points)
+        return Cloud(points_of(cloud.points), times=cloud.times)
+
+
+def require_sweep_file(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Expected a point cloud; check the path.")
+    if path.suffix.lower() not in ROW_SUFFIXES:
+        raise UserError(f"{path}: unknown kind of file. Clouds are read from {' '.join(ROW_SUFFIXES)}.")
 
 
 def feather_columns(path: Path, names: tuple[str, ...], max_points: int = MAX_VERTICES) -> np.ndarray:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recipes.data.polygons import Polygons
-from recipes.data.records import Cloud, colour_bytes
+from recipes.data.records import Cloud, colour_bytes, time_field
 
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q"}
@@ -42,7 +42,10 @@ def read_ply(content: bytes) -> tuple[Cloud, Polygons]:
 
     points, colours = columns("x y z"), columns("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue")
     assert points is not None
-    return Cloud(points, columns("nx ny nz"), None if colours is None else colour_bytes(colours)), _faces(found)
+    cloud = Cloud(points, columns("nx ny nz"), None if colours is None else colour_bytes(colours))
+    if (name := time_field(found["vertex"])) and isinstance(times := found["vertex"][name], np.ndarray):
+        cloud.times = times
+    return cloud, _faces(found)
 
 
 def read_elements(content: bytes) -> dict[str, Columns]:

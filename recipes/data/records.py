@@ -1,5 +1,6 @@
 """What a file says of each of its points."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -15,6 +16,9 @@ class Cloud(Surface):
     sensors: np.ndarray | None = None
     """[N, 3] where each point was seen from. Files name the origin when they do not know."""
 
+    times: np.ndarray | None = None
+    """[N] when each was measured, in any unit."""
+
     @classmethod
     def of_table(cls, rows: np.ndarray) -> "Cloud":
         """Of a table without names. After x, y and z may come unit normals, and colours as whole numbers."""
@@ -23,6 +27,8 @@ class Cloud(Surface):
         if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
             raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
         cloud, width = Cloud(rows[:, :3]), rows.shape[1]
+        if width < 6:
+            return cloud
         sample = rows[:: -(-len(rows) // 10_000)]
         sample = sample[np.isfinite(sample[:, :3]).all(axis=1) & sample[:, :3].any(axis=1)].astype(float)
         for start in {6: (3,), 7: (4, 3), 9: (3, 6), 10: (4, 7, 3)}.get(width, (3,) * (width > 6)):
@@ -37,6 +43,12 @@ class Cloud(Surface):
     def __getitem__(self, rows: np.ndarray) -> Self:
         columns = {x.name: getattr(self, x.name) for x in fields(Cloud)}
         return type(self)(**vars(self) | {name: x[rows] for name, x in columns.items() if x is not None})
+
+
+def time_field(names: Collection[str]) -> str | None:
+    """Of a file's fields, in lower case, the one with each point's time, as LiDARs' drivers name it."""
+    known = "time", "t", "timestamp", "time_stamp", "times", "timestamps", "offset_time", "time_offset", "gps_time"
+    return next((name for name in known if name in names), None)
 
 
 def colour_bytes(colours: np.ndarray) -> np.ndarray | None:

@@ -16,7 +16,7 @@ from recipes.data.arrays import MAX_ARRAY_BYTES
 from recipes.data.mesh_files import HEADER_BYTES, tidy
 from recipes.data.meshes import read_content
 from recipes.data.placeholders import placeholders
-from recipes.data.records import Cloud, colour_bytes
+from recipes.data.records import Cloud, colour_bytes, time_field
 
 CHUNK = 1 << 20
 """Points of a LAS file that are unpacked at once."""
@@ -70,6 +70,9 @@ def read_pcd(path: Path, max_points: int) -> Cloud:
     found = Cloud(rows[:, :3], rows[:, 3:] if rows.shape[1] > 3 else None, None, np.broadcast_to(sensor, (count, 3)))
     if name := next((name for name in ("rgb", "rgba") if name in fields), None):
         found.colours = _unpacked(np.atleast_1d(cloud.pc_data[name]))
+    if time := time_field(fields):
+        column = f"f{fields.index(time)}"
+        found.times = np.atleast_1d(cloud.pc_data[column]) if column in cloud.fields else None
     return found
 
 
@@ -98,14 +101,16 @@ def read_las(path: Path, max_points: int) -> Cloud:
         stored = (path.stat().st_size - header.offset_to_point_data) // header.point_format.size
         if stored < count and not header.are_points_compressed:
             raise ValueError(CUT_SHORT.format(max(0, stored), count))
+        time, times = time_field(list(header.point_format.dimension_names)), [np.empty(0)]
         for points in file.chunk_iterator(max(1, min(CHUNK, (64 << 20) // header.point_format.size))):
             chunks.append(np.column_stack([points.x, points.y, points.z]))
             chunks[-1][np.asarray(points.withheld, bool)] = np.nan
+            times += [np.array(points[time])] if time else []
             if "red" in header.point_format.dimension_names:
                 colours.append(np.column_stack([points.red, points.green, points.blue]))
     if len(rows := np.vstack(chunks)) != count:
         raise ValueError(CUT_SHORT.format(len(rows), count))
-    return Cloud(rows, colours=colour_bytes(np.vstack(colours)))
+    return Cloud(rows, colours=colour_bytes(np.vstack(colours)), times=np.concatenate(times) if time else None)
 
 
 def read_e57(path: Path, max_points: int) -> Cloud:

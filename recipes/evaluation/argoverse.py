@@ -31,6 +31,8 @@ def tally(pair: Pair, flow: np.ndarray, rigid: np.ndarray) -> np.ndarray | None:
 
     The columns are the number of points, and the sums of their speeds and of the errors of `flow`, `rigid` and no flow.
     """
+    if pair.valid is not None:
+        pair, flow, rigid = pair.labelled, flow[pair.valid], rigid[pair.valid]
     if pair.flow is None or pair.moving is None or pair.classes is None or pair.ground is None:
         return None
     background, ego_motion = pair.classes == 0, pair.ego_motion

@@ -7,11 +7,13 @@ import numpy as np
 from common.report.pictures import new_figure, rasterize
 from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.motions import MOVING
-from recipes.models.flow.rigid import icp_flow, thin
+from recipes.models.flow.neighbours import thin
+from recipes.models.flow.rigid import icp_flow
 
 
 def flow_scores(pair: Pair, flow: np.ndarray) -> dict[str, float]:
     """Gu et al.'s six scores of an [N, 3] flow, the last two only with a camera; and the EPE of what moves or not."""
+    pair, flow = pair.labelled, flow if pair.valid is None else flow[pair.valid]
     assert pair.flow is not None
     error = np.linalg.norm(flow - pair.flow, axis=1)
     relative = error / (np.linalg.norm(pair.flow, axis=1) + 1e-4)
@@ -70,7 +72,9 @@ def picture_from_above(pair: Pair, flow: np.ndarray, rigid: np.ndarray) -> np.nd
     """What moves apart from the [N, 3] `rigid` flow, with arrows; and beside it the error, if there are labels."""
     own = flow - rigid
     panels = {"motion apart from the sensor's (m)": own} | (
-        {} if pair.flow is None else {"error (m)": flow - pair.flow}
+        {}
+        if pair.flow is None
+        else {"error (m)": (flow - pair.flow) * (1 if pair.valid is None else pair.valid[:, None])}
     )
     figure, across, ahead = new_figure(5.2 * len(panels), 5), -pair.source[:, 0], pair.source[:, 2]
     low, high = np.percentile([across, ahead], [2, 98], axis=1)

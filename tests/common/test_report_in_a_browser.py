@@ -1,7 +1,6 @@
 """Reports as Chromium shows them."""
 
 import io
-import resource
 import shlex
 import shutil
 import sys
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 import trimesh
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from benchmarks.pictures import render_mesh
 from common.report.page import write_page, write_report
@@ -22,28 +20,6 @@ from tests.helpers import TINY, call, results
 from tests.promises.cases import SCORED
 
 HOSTILE = """</script><img src=x onerror="document.title='ran'">{{ 7 * 7 }}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium")):
-        pytest.skip("chromium is not on the path")
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        pytest.skip("Chromium does not start under ulimit -v")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a report. Afterwards, it must have asked for no other file and raised no error."""
-    page, requests, errors = browser.new_page(), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
-    yield lambda path: page.goto(Path(path).resolve().as_uri()) and page
-    page.close()
-    assert not errors and [url.rpartition("/")[2] for url in requests] == ["report.html"]
 
 
 def pixels(canvas):
@@ -82,7 +58,7 @@ def test_a_scan_is_drawn_over_its_mesh_in_its_own_colours_and_hidden_behind_it(v
     ball, towards_eye = trimesh.creation.icosphere(3, 0.8), 0.8 * np.array([0.62, -0.62, 0.48])
     panel = Panel.of_mesh("mesh", BLUE, ball.vertices, ball.faces)
     panel = panel.with_dots(np.array([towards_eye, -towards_eye]), np.array([[255, 0, 0], [0, 255, 0]]))
-    write_page(Path("report.html"), "Fits", {"description": ""}, {}, {"scan": [panel]}, [HOSTILE])
+    write_page(Path("report.html"), "Fits", {"description": ""}, {}, {"scan": [panel]}, {"scan": HOSTILE})
     page = visit("report.html")
     drawn = pixels(page.locator("canvas"))
     assert drawn[256, 256].tolist() == [255, 0, 0] and not (drawn == [0, 255, 0]).all(axis=2).any()

@@ -1,5 +1,3 @@
-import base64
-import io
 import os
 import re
 import shutil
@@ -10,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from benchmarks.drives import LIDAR_TO_CAMERA, TO_FILE_AXES, errors, write_drive
+from benchmarks.odometry import end_error, motion_scores, read_poses
 from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.sweeps.lidar import Drive
@@ -27,14 +25,8 @@ def drive(tmp_path_factory):
     return (folder := tmp_path_factory.mktemp("drive")), write_drive(folder, Drive(0, "beams16", 3), 3)
 
 
-@pytest.fixture(autouse=True)
-def _without_pictures_of_pairs(monkeypatch):
-    monkeypatch.setattr(sceneflow, "NUM_PICTURES", 0)
-
-
 def frames_of(report):
-    pictures = re.findall(r"data:image/png;base64,([\w+/=]+)", Path(report).read_text())
-    return max(Image.open(io.BytesIO(base64.b64decode(x))).n_frames for x in pictures)
+    return Path(report).read_text().count("<g data-frame=")
 
 
 def ego_motions():
@@ -42,7 +34,7 @@ def ego_motions():
 
 
 @pytest.mark.parametrize("layout", ["kitti", "argoverse"])
-def test_a_drive_gives_each_pairs_flow_and_scene_and_a_film(drive, layout):
+def test_a_drive_gives_each_pairs_flow_and_scene_and_plays_in_the_report(drive, layout):
     (folder, pairs), before = drive, contents(drive[0])
     call(sceneflow, *FREE, folder / layout)
     for file, pair in zip(sorted(Path("run/predictions").glob("*.npy")), pairs, strict=True):
@@ -90,28 +82,59 @@ def test_sweeps_of_different_streets_fail_and_the_others_are_done(drive):
 
 
 @pytest.mark.slow
-def test_two_hundred_sweeps_in_each_layout_also_after_a_kill_and_on_two_processes():
+def test_two_hundred_sweeps_give_the_same_files_after_a_kill_and_on_two_processes():
     long = Drive(0, "beams16", 200)
     long.sensor = replace(long.sensor, num_columns=500)  # For the test's time.
     pairs = write_drive(Path(), long, 200)
-    call(sceneflow, *FREE, "argoverse")
-    Path("run").rename("argoverse-run")
-    with Job(sceneflow.__file__, [*FREE, "kitti"], 1) as job:
+    Path("kitti/poses.txt").unlink()
+    call(sceneflow, *FREE, "argoverse", "--output", "with-poses")
+    call(sceneflow, *FREE, "kitti", "--output", "in-one-go")
+    with Job(sceneflow.__file__, [*FREE, "kitti", "--output", "killed"], 1) as job:
         deadline = time.monotonic() + 300
-        while not Path("run/predictions/000030.npy").exists():
+        while not Path("killed/000100.npy").exists():
             assert time.monotonic() < deadline
             time.sleep(0.05)
         os.kill(job.processes[0].pid, signal.SIGKILL)
         job.wait()
-    early = Path("run/predictions/000020.npy").stat().st_mtime_ns
-    with Job(sceneflow.__file__, [*FREE, "kitti"], 2) as job:
+    early = Path("killed/000020.npy").stat().st_mtime_ns
+    with Job(sceneflow.__file__, [*FREE, "kitti", "--output", "killed"], 2) as job:
         assert job.wait() == [0, 0], job.printed
-    assert Path("run/predictions/000020.npy").stat().st_mtime_ns == early
+    assert Path("killed/000020.npy").stat().st_mtime_ns == early and frames_of("run/report.html") == 199
+    assert results_in("killed") == results_in("in-one-go") and len(results_in("killed")) == 2 * 199 + 4
     unmoved = np.concatenate([np.linalg.norm(own_flow(pair), axis=1)[pair.moving] for pair in pairs]).mean()
-    for run in ("run", "argoverse-run"):
-        still, moving = errors(Path(run, "predictions"), pairs)
-        assert still < 0.005 and moving < unmoved / 3 and frames_of(f"{run}/report.html") == 199
+    for folder, on_still in (("with-poses", 0.005), ("killed", 0.02)):
+        still, moving = errors(Path(folder), pairs)
+        assert still < on_still and moving < unmoved / 3
+
+
+@pytest.mark.slow
+def test_two_processes_share_out_drives_and_give_each_its_own_files(drive):
+    for name in ("east", "west"):
+        shutil.copytree(drive[0] / "kitti", f"drives/{name}")
+    call(sceneflow, *FREE, "drives", "--output", "one")
+    with Job(sceneflow.__file__, [*FREE, "drives", "--output", "two"], 2) as job:
+        assert job.wait() == [0, 0], job.printed
+    assert results_in("two") == results_in("one") and len(results_in("one")) == 2 * (4 + 4)
+    assert Path("one/east/poses.txt").read_bytes() == Path("one/west/poses.txt").read_bytes()
+
+
+def results_in(folder):
+    """Less the list of what was written, which has the files' times."""
+    return {path: content for path, content in contents(folder).items() if not path.name.startswith(".")}
 
 
 def own_flow(pair):
     return pair.source + pair.flow - pair.source @ pair.ego_motion[:3, :3].T - pair.ego_motion[:3, 3]
+
+
+@pytest.mark.slow
+def test_a_real_drive_without_poses_meets_its_aims(real_data):
+    call(sceneflow, *FREE, (folder := real_data / "drives" / "kitti_0005") / "sweeps")
+    precision, recall, error, changes = motion_scores(Path("run/predictions"), folder / "labels")
+    assert precision > 0.97 and recall > 0.93 and error < 0.05 and changes <= 2
+
+
+@pytest.mark.slow
+def test_a_real_trajectory_ends_as_near_to_gps_as_kiss_icps(real_data):
+    call(sceneflow, *FREE, (folder := real_data / "drives" / "kitti_0001") / "sweeps")
+    assert end_error(read_poses(Path("run/predictions/poses.txt")), read_poses(folder / "true_poses.txt")) < 0.26

@@ -15,7 +15,7 @@ from PIL import Image
 from recipes import deepsdf, metasdf, nerf, sceneflow, starter
 from recipes.data.shapes.toy_shapes import write_toy_shapes
 from recipes.data.sweeps.collection import PairSpec
-from recipes.data.sweeps.sequences import Sweeps
+from recipes.data.sweeps.drives import open_drives
 from tests.helpers import DATA, ROOT, attempt, call, contents, failure, refusal, results, with_validation_views
 
 ALL = pytest.mark.parametrize("recipe", [deepsdf, metasdf, nerf, sceneflow])
@@ -60,7 +60,7 @@ def test_a_second_drive_keeps_the_first_ones_results_and_leaves_none_of_them_amo
         assert "moved aside" not in call(sceneflow, *command, "a")
     first = [*contents("run/predictions").values(), Path("run/report.html").read_bytes()]
     call(sceneflow, *command, "b")
-    assert len(first) == 7 and all(content in contents("run").values() for content in first)
+    assert len(first) == 11 and all(content in contents("run").values() for content in first)
     assert sorted(x.name for x in Path("run/predictions").glob("*.np[yz]")) == ["8.npy", "8.scene.npz"]
 
 
@@ -94,7 +94,7 @@ def test_listed_sweeps_are_taken_in_time_order_unless_they_are_plainly_backwards
     for file in files:
         file.parent.mkdir(exist_ok=True)
         np.save(file, np.eye(3)) if file.suffix == ".npy" else file.write_text("1 0 0 0 0 1 0 0 0 0 1 0")
-    found = Sweeps(files, PairSpec(poses=None)).files
+    found = [x for drive in open_drives(files, PairSpec(poses=None))[0] for x in drive.recording.sources]
     assert " ".join(f"{a.stem}-{b.stem}" for a, b in found) == pairs
     assert "/s" not in listed or [a.parent.name for a, _ in found] == ["8", "9"]
 

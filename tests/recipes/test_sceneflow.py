@@ -8,7 +8,6 @@ import pytest
 from pyarrow import feather
 
 from benchmarks import matching
-from benchmarks.processes import Job
 from recipes import sceneflow
 from recipes.data.clouds import read_rows
 from recipes.data.meshes import write_ply
@@ -118,7 +117,7 @@ def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, 
     call(sceneflow, *tiny_spec(sceneflow), "--run", "run", steps=1)
     report, holed = Path("run/report.html").read_bytes(), np.insert(street.source[::9], 5, np.nan, axis=0)
     inputs = save("0.npy", holed), save("1.npy", street.target[::8]), save("2.npy", street.source[::9])
-    assert "1 rows are not finite" in attempt(sceneflow, "predict", "--run", "run", "--input", *inputs)
+    assert "rows that are not finite get NaN" in attempt(sceneflow, "predict", "--run", "run", "--input", *inputs)
     flow = np.load("run/predictions/0.npy")
     assert np.flatnonzero(np.isnan(flow).any(axis=1)).tolist() == [5] and flow.shape == holed.shape
     assert sorted(x.name for x in Path("run/predictions").iterdir()) == [
@@ -126,7 +125,11 @@ def test_a_sequence_gives_a_row_for_every_row_of_all_but_its_last_cloud(street, 
         "0.scene.npz",
         "1.npy",
         "1.scene.npz",
+        "map.ply",
+        "poses.tum",
+        "poses.txt",
         "report.html",
+        "tracks.csv",
     ]
     scene = np.load("run/predictions/0.scene.npz")
     assert len(scene["ground"]) == len(holed) and not scene["moving"][5] and scene["object_id"][5] == -1
@@ -143,11 +146,11 @@ def test_predict_refuses_bad_input_before_writing_anything(street):
     before = contents(".")
     assert "two or more clouds" in refusal(sceneflow, *FREE, "--input", "a.npy")
     assert "would replace the input" in refusal(sceneflow, *FREE, "--input", *good, "--output", ".")
-    assert "cut.bin" in refusal(sceneflow, *FREE, "--input", *good, "cut.bin")
-    assert "nan.npy: none of its points" in refusal(
-        sceneflow, *FREE, "--input", *good, save("nan.npy", np.full((3, 3), np.nan))
-    )
-    assert "from the origin" in refusal(sceneflow, *FREE, "--input", *good, save("utm.npy", street.source + 5e6))
+    assert "cut.bin" in refusal(sceneflow, *FREE, "--input", "a.npy", "cut.bin")
+    assert "absent.npy" in refusal(sceneflow, *FREE, "--input", *good, "absent.npy")
+    for name, cloud in (("nan.npy", np.full((3, 3), np.nan)), ("utm.npy", street.source + 5e6)):
+        assert f"{name} has only 0 points" in refusal(sceneflow, *FREE, "--input", "a.npy", save(name, cloud))
+    assert "=0.3048" in refusal(sceneflow, *FREE, "--input", *(save(f"feet{x}", np.load(x) / 0.3048) for x in good))
     assert before.items() <= contents(".").items() and not Path("run/predictions").exists()
     assert "no weights to train" in refusal(sceneflow, "--spec", "label_free")
 
@@ -226,15 +229,6 @@ def test_label_free_on_other_sensors(real_data):
     for file in (real_data / "sceneflow" / "more").glob("kitti*"):
         call(sceneflow, "evaluate", *FREE[1:], data=file)
         assert results("run")["metrics"]["epe3d"] < 0.02
-
-
-@pytest.mark.slow
-def test_two_processes_predict_what_one_does(street):
-    inputs = [save(f"{k}.npy", cloud[k::4]) for k, cloud in enumerate([street.source, street.target] * 2)]
-    call(sceneflow, *FREE, "--input", *inputs, "--output", "one")
-    with Job(sceneflow.__file__, [*FREE, "--input", *inputs, "--output", "two"], 2) as job:
-        assert job.wait() == [0, 0], job.printed
-    assert contents("two") == contents("one") and len(contents("one")) == 6
 
 
 def test_another_methods_flows_are_scored_on_the_same_points_in_the_files_own_units():

@@ -1,6 +1,7 @@
 """Many pairs, each read and sampled when it is needed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,11 +15,13 @@ from common.console import log
 from common.errors import UserError, some
 from common.spec import Location, RunSpec
 from recipes.data.sweeps import datasets
+from recipes.data.sweeps.argoverse import annotated, name_of
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.datasets import LIDAR, Dataset, DatasetSpec
 from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, read_pair
 from recipes.data.sweeps.poses import ego_motions, require_fitting_poses
 from recipes.data.sweeps.simulated import SimulatedSpec
+from recipes.models.flow.levelling import Level
 
 CHECKED_PAIRS = 64
 """This many pairs, evenly spread, are read before any work starts."""
@@ -46,11 +49,21 @@ class PairSpec(RunSpec):
     poses: Literal["auto"] | Location | None = "auto"
     """A file with each sweep's pose. auto: those that lie with a drive of KITTI or Argoverse 2. null: none."""
     up: Literal["auto", "x", "y", "z", "-x", "-y", "-z"] = "auto"
-    """The axis that is up in your own files. auto: z for LiDAR's formats and for clouds flat along z, else y."""
+    """The axis that is about up in your own files. auto: as their ground shows; for HPLFlowNet, z or y by format."""
     metres_per_unit: PositiveFloat = 1.0
     """The unit of your own files: 0.001 if they are in millimetres."""
     has_ground: bool = True
     """Whether your own clouds show the ground. If it was taken out, the lowest parts of things would pass for it."""
+    period: PositiveFloat = 0.1
+    """Seconds from one sweep to the next, where neither their names, a times.txt nor a bag tells."""
+    deskew: bool = True
+    """predict undoes the sensor's motion during a sweep, by its points' times. false if your files have that done."""
+    topic: str | None = None
+    """The PointCloud2 topic of a bag that has several."""
+    annotations: Location | None = None
+    """Argoverse 2's scene flow annotations, as <log>/<time>.feather. Pairs of `data` without one are left out."""
+    masks: Location | None = None
+    """The challenge's archive of masks: for those annotations, and for predict --output SUBMISSION.zip."""
     points: PositiveInt | None = 8192
     """Points drawn from each cloud to train and to score; null for all. A network predicts on this many at a time."""
     same_rows: bool = False
@@ -74,9 +87,12 @@ class Entry:
 
 class Pairs:
     def __init__(self, entries: list[Entry], spec: PairSpec, farthest: float = math.inf, posed: bool = False) -> None:
-        """A point beyond `farthest` from the origin is an error. Only if `posed` are a drive's poses read."""
+        """A point beyond `farthest` from the origin is an error.
+
+        For a method that is `posed`, a drive's poses are read and each pair is levelled by its ground.
+        """
         self.motions, self.pose_files = ego_motions([x.files for x in entries], spec.poses if posed else None)
-        self.entries, self.spec, self.farthest = entries, spec, farthest
+        self.entries, self.spec, self.farthest, self.posed = entries, spec, farthest, posed
         self._told: set[str] = set()
 
     def __len__(self) -> int:
@@ -99,7 +115,7 @@ class Pairs:
         if entry.dataset:
             pair = datasets.read(entry.dataset, entry.files[0], self.spec.datasets)
         else:
-            pair = as_specified(read_pair(entry.files), self.spec, entry.up, self.motions.get(entry.files))
+            pair = self._in_model_axes(self._as_given(entry), entry)
         if labelled and pair.flow is None:
             raise UserError(
                 f"{some(entry.files)}: no flow is given, and the rows do not correspond. "
@@ -111,11 +127,25 @@ class Pairs:
         require_near(pair, self.farthest, entry.files)
         return pair
 
+    def _as_given(self, entry: Entry) -> Pair:
+        pair, sweep = read_pair(entry.files), entry.files[0]
+        if self.spec.annotations:
+            return annotated(pair, self.spec.annotations / name_of(sweep), sweep, self.spec.masks)
+        return pair
+
+    def _in_model_axes(self, pair: Pair, entry: Entry) -> Pair:
+        spec, known = self.spec, self.motions.get(entry.files, pair.ego_motion)
+        pair = replace(pair, has_ground=pair.has_ground and spec.has_ground, ego_motion=known if spec.poses else None)
+        pair = pair.turned(TO_MODEL_AXES[entry.up] * spec.metres_per_unit)
+        if self.posed and pair.has_ground and len(points := pair.source[np.isfinite(pair.source).all(axis=1)]):
+            pair = pair.turned(Level.of(points, True, spec.up != "auto").frame[:3, :3])
+        return pair
+
     def draw(self, index: int, labelled: bool, *labels: int | str, augment: bool = False) -> Pair:
         """The pair's points for the draw that `labels` name. A cloud may be left empty, which is told once."""
         spec, entry, pair = self.spec, self.entries[index], self.read(index, labelled)
         random = draws.generator(*labels)
-        pair = spec.augment.apply(pair, random, spec.same_rows) if augment else pair
+        pair = spec.augment.apply(pair.labelled, random, spec.same_rows) if augment else pair
         if spec.max_depth and pair.aligned:
             near = np.maximum(pair.source[:, 2], pair.target[:, 2]) < spec.max_depth
             pair = pair.rows(near, near)
@@ -143,14 +173,7 @@ class Pairs:
             log.info(f"{entry.files[0]}: {message}.", extra={"every_process": True})
 
 
-def as_specified(pair: Pair, spec: PairSpec, up: str, ego_motion: np.ndarray | None) -> Pair:
-    """From a file's own axes and units to the model's. `ego_motion` is what a file of poses gives."""
-    known = pair.ego_motion if ego_motion is None else ego_motion
-    pair = replace(pair, has_ground=pair.has_ground and spec.has_ground, ego_motion=known if spec.poses else None)
-    return pair.turned(TO_MODEL_AXES[up] * spec.metres_per_unit)
-
-
-def require_near(pair: Pair, farthest: float, files: tuple[Path, ...]) -> None:
+def require_near(pair: Pair, farthest: float, files: Sequence[Path]) -> None:
     distance = max(np.linalg.norm(cloud.astype(float), axis=1).max(initial=0) for cloud in (pair.source, pair.target))
     if distance > farthest:
         raise UserError(

@@ -18,13 +18,15 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
 from common.files import any_case, is_own, natural_order, visible_files
+from recipes.data.bags import BAG_SUFFIXES, is_bag
 from recipes.data.clouds import ROW_SUFFIXES
 from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
 from recipes.data.splits import seeded_share
+from recipes.data.sweeps.argoverse import name_of
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
-from recipes.data.sweeps.recordings import in_time_order, successive, sweeps_among
+from recipes.data.sweeps.recordings import in_time_order, successive, sweeps_among, with_key_frames
 from recipes.data.sweeps.simulated import write_simulated
 from recipes.data.sweeps.toy_streets import write_toy_streets
 
@@ -166,6 +168,10 @@ def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[E
         train, val = ([Entry(x.relative_to(root).as_posix(), (x,), dataset) for x in part] for part in paths)
     else:
         entries = _plain(data, spec.up)
+        if spec.annotations and entries:
+            entries = [x for x in entries if (spec.annotations / name_of(x.files[0])).is_file()]
+            if not entries:
+                raise UserError(f"annotations: {spec.annotations} has no <log>/<time>.feather for a sweep of {data}.")
         train, *others = (
             [x for x in entries if x.name.lower().startswith(f"{part}/")]
             for part in ("train", *VALIDATION_FOLDERS, "test")
@@ -174,7 +180,10 @@ def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[E
     if not (train or val):
         sweeps = f"two sweeps of one log, as {' '.join(SWEEP_SUFFIXES)}"
         kind = f"{dataset}, in {FOLDERS[dataset]}" if dataset else f"pc1.npy and pc2.npy, .npz files or {sweeps}"
-        raise UserError(f"{data} has no pairs ({kind}). Check `data`.")
+        bags = " A ROS bag is read by `predict --input` alone." * bool(
+            is_bag(data) or visible_files(data, BAG_SUFFIXES)
+        )
+        raise UserError(f"{data} has no pairs ({kind}). Check `data`.{bags}")
     return train, val
 
 
@@ -198,7 +207,7 @@ def pairs_among(files: list[Path], root: Path) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
     files = sweeps_among(files) if len(files) > 1 else files
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
-    entries = []
+    (files, real), entries = with_key_frames(files), []
     for folder, group in groupby(sorted(files, key=lambda x: x.parent), key=lambda x: x.parent):
         members = in_time_order(group)
         named = {file.stem.lower(): file for file in members}
@@ -207,5 +216,5 @@ def pairs_among(files: list[Path], root: Path) -> list[Entry]:
             entries.append(Entry(folder.relative_to(root).as_posix() if folder != root else root.name, clouds))
         else:
             groups = [(x,) for x in members] if is_archive_of_a_pair(members[0]) else successive(members)
-            entries += [Entry(x[0].relative_to(root).as_posix(), tuple(x)) for x in groups]
+            entries += [Entry(x[0].relative_to(root).as_posix(), tuple(real.get(y, y) for y in x)) for x in groups]
     return entries

@@ -9,15 +9,15 @@ from common.errors import UserError, some
 from recipes.data.clouds import read_rows
 from recipes.data.listing import list_inputs
 from recipes.data.naming import short_names
-from recipes.data.sweeps.collection import Pairs, as_specified
-from recipes.data.sweeps.pairs import MAX_POINTS, Pair, read_pair
+from recipes.data.sweeps.collection import Pairs
+from recipes.data.sweeps.pairs import MAX_POINTS, Pair
 
 
 class GivenFlows(Pairs):
     """The same pairs with those flows in place of the labels, so that a draw gives the same points of both."""
 
     def __init__(self, pairs: Pairs, inputs: list[Path]) -> None:
-        super().__init__(pairs.entries, pairs.spec)
+        super().__init__(pairs.entries, pairs.spec, posed=pairs.posed)
         if dataset := next((x.dataset for x in self.entries if x.dataset), None):
             raise UserError(f"--input: {dataset} is cropped as it is read, so no file's rows fit it. Use plain pairs.")
         found = list_inputs(inputs, (".npy",))
@@ -32,11 +32,11 @@ class GivenFlows(Pairs):
 
     def read(self, index: int, labelled: bool = False) -> Pair:
         entry, file = self.entries[index], self.files[index]
-        pair, flow = read_pair(entry.files), read_rows(file, MAX_POINTS)
+        pair, flow = self._as_given(entry), read_rows(file, MAX_POINTS)
         if len(flow) != len(pair.source):
             raise UserError(f"{file} has {len(flow)} rows, and {entry.files[0]} has {len(pair.source)}. Give one each.")
         finite = pair.finite
         if not np.isfinite(flow[finite[0]]).all():  # Scoring the others alone would reward a method for its failures.
             raise UserError(f"{file} has no finite flow for some of the points of {entry.files[0]}.")
-        given = as_specified(replace(pair, flow=flow), self.spec, entry.up, None)
+        given = self._in_model_axes(replace(pair, flow=flow), entry)
         return given if all(flags.all() for flags in finite) else given.rows(*finite)

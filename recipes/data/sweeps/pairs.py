@@ -14,7 +14,7 @@ from recipes.data.arrays import Archive
 from recipes.data.clouds import feather_columns, points_of, read_rows
 from recipes.data.notices import tell_once
 from recipes.data.placeholders import placeholders
-from recipes.models.flow.motions import in_other_axes, require_rigid
+from recipes.models.flow.motions import homogeneous, in_other_axes, require_rigid, transform
 
 MAX_POINTS = 5_000_000
 TO_MODEL_AXES = {
@@ -26,6 +26,7 @@ TO_MODEL_AXES = {
     "-x": np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]]),
 }
 """By the axis that is up in a file, the rotation into ours: x left, y up, z ahead."""
+FLOW_COLUMNS = "flow_tx_m", "flow_ty_m", "flow_tz_m"
 ARRAY_NAMES = (("pc1", "pc2", "flow"), ("pos1", "pos2", "gt"))
 
 
@@ -51,9 +52,17 @@ class Pair:
     ground: np.ndarray | None = None
     """[N] flags of the points that the labels call ground. Only scores read them."""
 
+    valid: np.ndarray | None = None
+    """[N] flags of the points that have labels, if not all do."""
+
+    @property
+    def labelled(self) -> "Pair":
+        """With only the source points that have labels."""
+        return self if self.valid is None else self.rows(self.valid, np.ones(len(self.target), bool))
+
     def rows(self, of_source: np.ndarray, of_target: np.ndarray) -> "Pair":
         """Some of the points, by flags or indices."""
-        names = "source", "flow", "moving", "classes", "ground"
+        names = "source", "flow", "moving", "classes", "ground", "valid"
         chosen = {name: x[of_source] for name in names if (x := getattr(self, name)) is not None}
         return replace(self, target=self.target[of_target], aligned=self.aligned and of_source is of_target, **chosen)
 
@@ -75,9 +84,9 @@ class Pair:
 
 
 def turn(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """[N, 3] float32 rows with their axes exchanged and scaled by a matrix that has one entry in each row."""
+    """[N, 3] float32 rows in other axes and units."""
     with np.errstate(over="ignore"):
-        return np.ascontiguousarray(rows[:, np.abs(matrix).argmax(axis=1)] * matrix.sum(axis=1), np.float32)
+        return transform(rows, homogeneous(matrix)).astype(np.float32)
 
 
 def guess_up(path: Path, points: np.ndarray) -> str:
@@ -95,8 +104,8 @@ def read_pair(files: tuple[Path, ...]) -> Pair:
     if len(files) == 1:
         pair = _read_archive(files[0])
     else:
-        source, target = (_blanked(file, read_rows(file, MAX_POINTS)) for file in files)
-        pair = _with_labels(Pair(source, target, has_ground=True), *files)
+        source, target = (blanked(file, read_rows(file, MAX_POINTS)) for file in files)
+        pair = with_labels(Pair(source, target, has_ground=True), *files)
     if pair.flow is not None and pair.flow.shape != pair.source.shape:
         raise UserError(f"{files[0]} has {len(pair.source)} points and flow for {len(pair.flow)}. They must match.")
     return pair
@@ -109,7 +118,7 @@ def is_archive_of_a_pair(path: Path) -> bool:
         return any({first, second} <= set(map(str.lower, arrays)) for first, second, _ in ARRAY_NAMES)
 
 
-def _blanked(path: Path, points: np.ndarray) -> np.ndarray:
+def blanked(path: Path, points: np.ndarray) -> np.ndarray:
     """With NaN for rows that are no points. Zeros would be matched with zeros, as if the sensor stood still."""
     if not (flags := placeholders(points)).any():
         return points
@@ -135,11 +144,11 @@ def _read_archive(path: Path) -> Pair:
             classes, ground = (arrays[names[key]].reshape(len(source)) for key in ("av2_classes", "is_ground"))
             classes, ground = classes.astype(int), ground.astype(bool)
         has_ground = "has_ground" not in names or bool(arrays[names["has_ground"]].all())
-    pair = Pair(_blanked(path, source), _blanked(path, target), flow[0] if flow else None, moving)
+    pair = Pair(blanked(path, source), blanked(path, target), flow[0] if flow else None, moving)
     return replace(pair, has_ground=has_ground, ego_motion=ego_motion, classes=classes, ground=ground)
 
 
-def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
+def with_labels(pair: Pair, first: Path, second: Path) -> Pair:
     """Labels that lie beside the clouds, or that the order of their rows gives."""
     if (first.stem.lower(), second.stem.lower()) == ("pc1", "pc2"):
         if (file := any_case(first.parent, "flow.npy")).is_file():
@@ -148,7 +157,7 @@ def _with_labels(pair: Pair, first: Path, second: Path) -> Pair:
             return replace(pair, flow=pair.target.astype(np.float32) - pair.source, aligned=True)
     if first.suffix.lower() == ".feather" and len((sweeps := first.resolve().parent).parents) > 1:
         # Argoverse 2's test data has labels for the first sweep of a log.
-        file, names = sweeps.parents[1] / "flow_labels.feather", ("flow_tx_m", "flow_ty_m", "flow_tz_m", "dynamic")
+        file, names = sweeps.parents[1] / "flow_labels.feather", (*FLOW_COLUMNS, "dynamic")
         if file.is_file() and [first.name, second.name] == sorted(x.name for x in sweeps.glob("[!.]*.feather"))[:2]:
             with reading(file, "Argoverse 2's flow labels"):
                 labels = feather_columns(file, names, MAX_POINTS)

@@ -13,14 +13,15 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, text_of
+from common.files import any_case, is_own, text_of
 from recipes.data.cells import plain_lines
 from recipes.data.clouds import feather_columns
 from recipes.data.notices import tell_once
-from recipes.data.sweeps.pairs import Pair, read_pair
-from recipes.data.sweeps.recordings import drive_of, in_time_order
+from recipes.data.sweeps.oxts import oxts_poses
+from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, read_pair
+from recipes.data.sweeps.recordings import drive_of, rows_for
 from recipes.data.tables import Columns, after_labels, read_table
-from recipes.models.flow.motions import require_rigid
+from recipes.models.flow.motions import in_other_axes, require_rigid
 from recipes.models.flow.odometry import contradictions
 
 MAX_BYTES = 256 << 20
@@ -29,6 +30,8 @@ MAX_GAP = 200_000_000
 """Nanoseconds between two of Argoverse 2's poses, beyond which none is interpolated."""
 MAX_ERROR = 0.4
 """Metres by which poses may be off between two sweeps."""
+IMU_CALIBRATION = "calib_imu_to_velo.txt"
+NO_CALIBRATION = f"it needs that day's {IMU_CALIBRATION}, in the drive's folder or the one above"
 WITHOUT = "or set poses=null to do without"
 
 Files = tuple[Path, ...]
@@ -52,7 +55,14 @@ def ego_motions(pairs: list[Files], choice: Path | str | None) -> tuple[dict[Fil
         calibration = _first_file(any_case(x, "calib.txt") for x in (folder, drive_of(folder)))
         if not (file := choice if isinstance(choice, Path) else _found(folder, calibration)):
             continue
-        if file.suffix.lower() == ".feather":
+        if file.is_dir():
+            if not (calibration := _first_file(any_case(x, IMU_CALIBRATION) for x in file.absolute().parents[:2])):
+                if isinstance(choice, Path):
+                    raise UserError(f"poses names the folder {file}. If it is KITTI's `oxts`, {NO_CALIBRATION}.")
+                log.info(f"{file} is not used: {NO_CALIBRATION}.")
+                continue
+            poses = oxts_poses(file, calibration, sweeps)
+        elif file.suffix.lower() == ".feather":
             poses = _by_time(file, sweeps)
         else:
             poses = _of_the_lidar(_by_order(file, _listed(file), sweeps), calibration, sweeps)
@@ -83,10 +93,12 @@ def _first_file(paths: Iterable[Path]) -> Path | None:
 def _found(folder: Path, calibration: Path | None) -> Path | None:
     if (file := any_case(drive := drive_of(folder), "city_SE3_egovehicle.feather")).is_file():
         return file
+    if (oxts := any_case(drive, "oxts")).is_dir():
+        return oxts
     places = [any_case(x, "poses.txt") for x in (folder, drive)]
     if drive.parent.name.lower() == "sequences":  # As KITTI's odometry set is downloaded.
         places.append(any_case(drive.parent.parent, f"poses/{drive.name}.txt"))
-    if (found := _first_file(places)) and not calibration:
+    if (found := _first_file(x for x in places if not is_own(x))) and not calibration:
         log.info(
             f"{found} is not used: KITTI's poses are its camera's, and there is no calib.txt. If they are the "
             "LiDAR's own, name the file with --set poses=FILE."
@@ -187,10 +199,13 @@ def _of_the_lidar(poses: np.ndarray, calibration: Path | None, sweeps: list[Path
             )
         converted = poses @ _completed(np.array([numbers], float))
     fastest = int(np.linalg.norm(np.diff(poses[:, :3, 3], axis=0), axis=1).argmax())
-    pair = read_pair(tuple(sweeps[fastest : fastest + 2]))
+    try:
+        pair = read_pair(tuple(sweeps[fastest : fastest + 2])).turned(axes := TO_MODEL_AXES["z"])
+    except UserError:  # It is named when its turn comes.
+        return converted
     if (pair := pair.rows(*pair.finite)).is_empty:
         return converted
-    motions = [np.linalg.inv(x[fastest + 1]) @ x[fastest] for x in (converted, poses)]
+    motions = [in_other_axes(np.linalg.inv(x[fastest + 1]) @ x[fastest], axes) for x in (converted, poses)]
     as_camera, as_lidar = contradictions(pair.source, pair.target, motions)
     if as_lidar < as_camera / 3:
         log.info(f"These poses fit as the LiDAR's own, so {calibration} is not applied.")
@@ -202,18 +217,17 @@ def _completed(rows: np.ndarray) -> np.ndarray:
     return require_rigid(np.hstack([rows, last])[:, :16].reshape(-1, 4, 4))
 
 
+def poses_in_order(file: Path, count: int) -> np.ndarray:
+    """[T, 4, 4] for the `count` sweeps of a bag."""
+    if len(poses := _listed(file)) != count:
+        raise UserError(f"{file} has {len(poses)} poses, for {count} sweeps. Give a pose for each, {WITHOUT}.")
+    return poses
+
+
 def _by_order(file: Path, poses: np.ndarray, sweeps: list[Path]) -> np.ndarray:
-    """A pose for each sweep of the folder in turn; or else at each sweep's number; or else for each that is given."""
-    suffix = sweeps[0].suffix.lower()
-    beside = (x for x in sweeps[0].parent.iterdir() if x.suffix.lower() == suffix and x.name[0] != ".")
-    places = {x.name: k for k, x in enumerate(in_time_order(x for x in beside if not x.samefile(file)))}
-    if len(places) == len(poses) and all(x.name in places for x in sweeps):
-        return poses[[places[x.name] for x in sweeps]]
-    if all(x.stem.isdecimal() and int(x.stem) < len(poses) for x in sweeps):
-        return poses[[int(x.stem) for x in sweeps]]
-    if len(sweeps) == len(poses):
-        return poses
-    raise UserError(
-        f"{file} has {len(poses)} poses, and {sweeps[0].parent} has {len(places)} sweeps, up to {sweeps[-1].name}. "
-        f"Give a pose for each, {WITHOUT}."
-    )
+    if (rows := rows_for(sweeps, len(poses), file)) is None:
+        raise UserError(
+            f"{file} has {len(poses)} poses, and {sweeps[0].parent} has {len(sweeps)} sweeps, up to {sweeps[-1].name}. "
+            f"Give a pose for each, {WITHOUT}."
+        )
+    return poses[rows]

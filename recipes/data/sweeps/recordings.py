@@ -1,7 +1,7 @@
 """Which files are sweeps, and which sweep follows which."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -51,7 +51,7 @@ def sweeps_among(files: list[Path]) -> list[Path]:
 
 def drive_of(folder: Path) -> Path:
     """The folder of a drive in KITTI's or Argoverse 2's layout, from that of its sweeps. Any other is its own."""
-    if (folder.parent.name.lower(), folder.name.lower()) == ("sensors", "lidar"):
+    if (folder.parent.name.lower(), folder.name.lower()) in (("sensors", "lidar"), ("velodyne_points", "data")):
         return folder.parent.parent
     return folder.parent if folder.name.lower() == "velodyne" else folder
 
@@ -126,6 +126,53 @@ def within_logs(sweeps: list[Path]) -> list[tuple[Path, Path]]:
     return pairs
 
 
+def with_key_frames(files: list[Path]) -> tuple[list[Path], dict[Path, Path]]:
+    """nuScenes keeps every tenth sweep apart, in `samples`. Returns the files as if those lay among the others.
+
+    They come with the real file for each such name. Key frames between the given sweeps are taken in too.
+    """
+    spans: dict[tuple[Path, str], list[int]] = defaultdict(list)
+    for file in files:
+        if file.parent.parent.name == "sweeps" and (stamp := STAMPED.fullmatch(_bare(file))):
+            spans[file.parent, stamp[1]].append(int(stamp[2]))
+    real: dict[Path, Path] = {}
+    given, ends = set(files), {key: (min(times), max(times)) for key, times in spans.items()}
+    for folder in dict.fromkeys(folder for folder, _ in spans):
+        for file in sorted((folder.parents[1] / "samples" / folder.name).glob("[!.]*")):
+            if (stamp := STAMPED.fullmatch(_bare(file))) and (span := ends.get((folder, stamp[1]))):
+                real |= {folder / file.name: file} if file in given or span[0] < int(stamp[2]) < span[1] else {}
+    if real:
+        log.info(f"Taking {len(real)} key frames from `samples` in with the other sweeps.")
+    return (in_time_order(given - set(real.values()) | set(real)) if real else files), real
+
+
+def rows_for(sweeps: list[Path], count: int, listing: Path | None = None) -> list[int] | None:
+    """Which of the `count` rows of a `listing` are these sweeps'.
+
+    It has one for each sweep of the folder in turn; or else at each sweep's number; or else for each that is given.
+    """
+    suffix = sweeps[0].suffix.lower()
+    beside = (x for x in sweeps[0].parent.iterdir() if x.suffix.lower() == suffix and x.name[0] != ".")
+    places = {
+        x.name: k for k, x in enumerate(in_time_order(x for x in beside if not (listing and x.samefile(listing))))
+    }
+    if len(places) == count and all(x.name in places for x in sweeps):
+        return [places[x.name] for x in sweeps]
+    if all(x.stem.isdecimal() and int(x.stem) < count for x in sweeps):
+        return [int(x.stem) for x in sweeps]
+    return list(range(count)) if len(sweeps) == count else None
+
+
+def stamp_of(file: Path) -> float | None:
+    """Seconds, if its name is a time with decimals, or ends in one since 1970, in any unit."""
+    name = _bare(file)
+    if stamp := re.search(r"(?<![0-9])(1[0-9]{9})[._-]?([0-9]{3}|[0-9]{6}|[0-9]{9})$", name):
+        return float(f"{stamp[1]}.{stamp[2]}")
+    if stamp := re.fullmatch(r"([0-9]{13}|[0-9]{15,19})", match[2] if (match := STAMPED.fullmatch(name)) else name):
+        return _seconds(stamp[1])
+    return float(name) if re.fullmatch(r"[0-9]{1,10}\.[0-9]{1,9}", name) else None
+
+
 def _bare(file: Path) -> str:
     return file.stem.lower().removesuffix(".pcd")
 
@@ -142,5 +189,5 @@ def _series(file: Path) -> str:
 
 
 def _seconds(stamp: str) -> float:
-    """nuScenes counts microseconds, and Lyft nanoseconds."""
-    return int(stamp) / (1e9 if len(stamp) > 17 else 1e6)
+    """nuScenes counts microseconds, and Lyft and Argoverse 2 nanoseconds."""
+    return int(stamp) / (1e9 if len(stamp) > 17 else 1e3 if len(stamp) == 13 else 1e6)

@@ -13,8 +13,9 @@ from common.files import atomic_folder
 from common.spec import Settings
 from recipes.data.sweeps.lidar import SENSORS, Drive, SensorName
 from recipes.data.sweeps.pairs import Pair
+from recipes.models.flow.ground import GROUND_THICKNESS, heights_above_ground
 from recipes.models.flow.motions import homogeneous, transform
-from recipes.models.flow.rigid import GROUND_THICKNESS, heights_above_ground, thin
+from recipes.models.flow.neighbours import thin
 
 WINDOWS = 4
 """Taken from each street, as most of a whole sweep teaches little."""

@@ -1,24 +1,22 @@
-"""Whether a thing has moved, or only seems to: by chance, by the sweeps' own misfit, or as it went out of sight."""
+"""Whether an object has moved, or only seems to: by chance, by the sweeps' own misfit, or as it went out of sight."""
 
-# Axes: N probes, C things.
+# Axes: N probes.
 
 import numpy as np
 
-from recipes.models.flow.clusters import SQUASH, Groups
-from recipes.models.flow.fitting import Cloud, Motions, Probes
-from recipes.models.flow.motions import MOVING
-from recipes.models.flow.rigid import thin
-from recipes.models.flow.surfaces import nearest, tree_of
+from recipes.models.flow.fitting import Probes
+from recipes.models.flow.motions import transform
+from recipes.models.flow.neighbours import evenly, thin
+from recipes.models.flow.sweep import SQUASH, Sweep
 
 BLOCK = 0.2
 """Points this close err alike, and count as one witness."""
 SIGNIFICANT, FURTHER = 2.0, 1.5
 """The standard errors that a gain needs, and how that grows with the motion: a wider search finds more by chance."""
-FEW = 40
+FEW, POOR = 40, 1.5
+"""So few probes cannot give many standard errors. But after so high a loss they seldom fit far better by chance."""
 EACH_WAY = 0.4
-"""The share of them that each sweep must give by itself."""
-SIGHT, IN_FRONT = 0.012, 0.3
-"""A return hides a place if it is within these radians of it, and these metres nearer."""
+"""The share of them that the earlier sweeps, and the later ones, must give by themselves."""
 NOISE = 0.01
 """Metres of gap between two sweeps of a wall that say nothing of their misfit."""
 LEAST_BENT, MOST_BENT = 0.001, 0.025
@@ -26,62 +24,50 @@ MISFITS = 25
 """A motion must be this many times the median misfit. Most walls hide most of it, as it runs along them."""
 
 
-def has_moved(motions: Motions, resting: Motions, both: list[Probes], min_gain: float, doubt: np.ndarray) -> np.ndarray:
-    """[C] flags of the things that `motions` explain better than `resting` does.
+def has_moved(
+    probes: list[Probes], middle: np.ndarray, motion: np.ndarray, resting: np.ndarray, min_gain: float, doubt: float
+) -> bool:
+    """Whether `motion` explains the probes better than `resting` does. `doubt` is a factor on the evidence needed."""
+    losses, in_sight, each_way = np.zeros(2), np.zeros(2), np.zeros((2, 2))
+    for some in probes:
+        still, moving = (some.compare(middle, x)[0] for x in (resting, motion))
+        gains, blocks = still - moving, thin(some.points * SQUASH, BLOCK)[1]
+        is_hidden = some.other.range_image.hides(transform(some.points, some.to_other))
+        losses += still.mean(), moving.mean()
+        each_way[int(some.steps > 0)] += _sums(gains, blocks)
+        in_sight += _sums(np.where(is_hidden, gains.clip(max=0), gains), blocks)
+    left = losses[1] / max(losses[0], 1e-9)
+    needed = doubt * (SIGNIFICANT + FURTHER * np.log1p(np.hypot(motion[0], motion[2]) / 0.4))
+    if len(probes[0].points) < FEW and losses[0] > POOR * len(probes):
+        needed *= min(1, 0.5 + left)
+    is_steady = _significance(in_sight) > needed and min(map(_significance, each_way)) > EACH_WAY * needed
+    return bool(is_steady and left < 1 - min_gain)
 
-    Args:
-        both: the probes of the source and those of the target.
-        doubt: [C] factors on the evidence that is needed.
+
+def bending(source: Sweep, target: Sweep, clusters: np.ndarray, still: np.ndarray) -> float:
+    """The angle, seen from the sensor, that a motion must have to stand out from the misfit of two sweeps' walls.
+
+    A sensor that sways while it spins bends each sweep in its own way, which no rigid motion takes out. Traffic must
+    not pass for that, so it is measured on many `clusters`, and only on the cells that may be `still`.
     """
-    count = len(motions.values)
-    (losses, in_sight), each_way = np.zeros((2, 2, count)), []
-    for probes in both:
-        groups, still, moved = Groups(probes.owners, count), probes.costs(resting), probes.costs(motions)
-        losses += groups.mean(still), groups.mean(moved)
-        gains = still - moved
-        each_way.append(_significance(_sums(probes, gains, count)))
-        in_sight += _sums(probes, np.where(_is_hidden(probes.points, probes.other), gains.clip(max=0), gains), count)
-    left = losses[1] / losses[0].clip(min=1e-9)
-    needed = doubt * (SIGNIFICANT + FURTHER * np.log1p(motions.distances / 0.4))
-    # A few points cannot give many standard errors, but neither do they often fit far better by chance.
-    needed *= np.where(np.bincount(both[0].owners, minlength=count) < FEW, np.minimum(1, 0.5 + left), 1)
-    return (_significance(in_sight) > needed) & (np.minimum(*each_way) > EACH_WAY * needed) & (left < 1 - min_gain)
+    ranges = np.sqrt(np.einsum("nd,nd->n", source.cells, source.cells))
+    rows = evenly(np.flatnonzero((ranges > 8) & (ranges < 35) & still), 600)
+    sharpness, axes = np.linalg.eigh(source.precisions(rows))
+    matches = target.match(transform(source.cells[rows], source.motion_to(target)))[1]
+    walls = (sharpness[:, 2] > 16 * sharpness[:, 1]) & (np.abs(axes[:, 1, 2]) < 0.5) & (matches >= 0)
+    rows, normals = rows[walls], axes[walls, :, 2]
+    if len(rows) < 30 or len(np.unique(clusters[rows])) < 6:
+        return LEAST_BENT
+    gaps = transform(target.cells[matches[walls]], target.motion_to(source)) - source.cells[rows]
+    angle = np.median((np.abs(np.einsum("nd,nd->n", gaps, normals)) - NOISE) / ranges[rows])
+    return float(np.clip(MISFITS * angle, LEAST_BENT, MOST_BENT))
 
 
-def least_motions(source: Cloud, owners: np.ndarray, target: Cloud, motions: Motions) -> np.ndarray:
-    """[C] metres that each thing must go to stand out from the misfit of the sweeps' walls.
-
-    A sensor that sways while it spins bends each sweep in its own way, by an angle that no rigid motion takes out.
-    Traffic must not pass for that, so it is measured on many things, and on none that goes further than it could.
-    """
-    ranges, away = (np.linalg.norm(x - source.origin, axis=1) for x in (source.points, motions.middles))
-    rows = np.flatnonzero((ranges > 8) & (ranges < 35) & (motions.distances < MOST_BENT * away)[owners])
-    rows = rows[:: len(rows) // 1500 + 1]
-    sharpness, axes = np.linalg.eigh(source.metrics(rows))
-    distances, matches = target.match(source.points[rows])
-    gaps = np.abs(np.einsum("nd,nd->n", target.points[matches] - source.points[rows], axes[..., 2]))
-    walls = (sharpness[:, 2] > 16 * sharpness[:, 1]) & (np.abs(axes[:, 1, 2]) < 0.5) & (distances < np.inf)
-    is_known = walls.sum() >= 60 and len(np.unique(owners[rows[walls]])) >= 6
-    angle = np.median(((gaps - NOISE) / ranges[rows])[walls]) if is_known else 0
-    return np.maximum(MOVING, np.clip(MISFITS * angle, LEAST_BENT, MOST_BENT) * away)
-
-
-def _significance(sums: np.ndarray) -> np.ndarray:
+def _significance(sums: np.ndarray) -> float:
     return sums[0] / np.sqrt(sums[1] + 1e-9)
 
 
-def _sums(probes: Probes, gains: np.ndarray, count: int) -> np.ndarray:
-    """[2, C] sums of the blocks' gains, and of their squares."""
-    if not len(gains):
-        return np.zeros((2, count))
-    blocks, rows = np.unique(thin(probes.points * SQUASH, BLOCK)[1] * count + probes.owners, return_inverse=True)
-    sums = np.bincount(rows, gains)
-    return Groups(blocks % count, count).sum(np.stack([sums, sums**2], axis=1)).T
-
-
-def _is_hidden(points: np.ndarray, other: Cloud) -> np.ndarray:
-    """[N] flags of the places that something stands in front of, as the other sweep saw them."""
-    rays, returns = points - other.origin, other.points - other.origin
-    ranges, lengths = (np.linalg.norm(x, axis=1).clip(min=1e-6) for x in (rays, returns))
-    angles, rows = nearest(tree_of(returns / lengths[:, None] * SQUASH), rays / ranges[:, None] * SQUASH, SIGHT, 2)
-    return ((angles < np.inf) & (lengths[rows] < ranges[:, None] - IN_FRONT)).any(axis=1)
+def _sums(gains: np.ndarray, blocks: np.ndarray) -> tuple[float, float]:
+    """Of the blocks' gains, and of their squares."""
+    sums = np.bincount(blocks, gains)
+    return float(sums.sum()), float(sums @ sums)

@@ -1,161 +1,156 @@
-"""The motions of many things at once, each fitted so that it lays its thing on the next cloud.
+"""An object's motion, fitted so that it lays the object on other sweeps.
 
-A motion is a shift in x, y and z and a yaw, about the thing's middle. A gap is measured against the scatter of the
-points around it, so it counts little along a wall, in a bush or where beams are far apart, whatever the sensor.
+A motion is a shift in x, y and z and a yaw about the object's middle, from one sweep to the next. Kept up, it also
+leads to the sweeps before and after those. A gap is measured against the scatter of the points around it, so it counts
+little along a wall, in a bush or where beams are far apart, whatever the sensor.
 """
 
-# Axes: N probes, C things, K neighbours.
+# Axes: N probes, the points of an object that are compared.
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from recipes.models.flow.clusters import SQUASH, Groups
-from recipes.models.flow.motions import turned
-from recipes.models.flow.rigid import thin
-from recipes.models.flow.surfaces import nearest, tree_of
+from recipes.models.flow.neighbours import kernel
+from recipes.models.flow.sweep import Sweep
 
-NUM_NEIGHBOURS = 14
-NOISE = 0.015
-"""Metres of scatter that even a perfect plane is given."""
-TAILS = 1.0
-"""The squared gap, in units of the scatter, at which a match pulls half as hard as it would by least squares."""
 MISS = 25.0
-"""The squared gap beyond which a point has no counterpart."""
-PRIOR = np.array([3.0, 0.02, 3.0, 0.03])
+"""The squared gap, in units of the scatter, beyond which a point has no counterpart."""
+REST = np.zeros(4)
+USUAL = np.array([3.0, 0.02, 3.0, 0.03])
 """How large the parts of a motion tend to be. It decides only what the points leave open."""
-COARSE = 0.2
-"""The scatter is that of the points thinned to cells of this side, so that it spans several rings."""
-ALONG = 2.0
-"""Along a surface, the variance counts this many times: it goes on beyond the neighbours."""
-RING = 0.05
-"""The share of a level line's variance that it is given across itself, as the next sweep cuts its surface elsewhere."""
 OVERSHOOT = 1.5
 """Matches to the nearest points understate a gap, so a step is made this much longer."""
+MOMENTUM = 0.8
+"""Along a flat side only the ends pull, so steps that keep their direction add up."""
 SETTLED = 0.003
-
-
-class Cloud:
-    """Thinned points, with the shape of their surroundings worked out only where it is asked for."""
-
-    def __init__(self, points: np.ndarray, reach: float, origin: np.ndarray) -> None:
-        """`origin` is where the sensor was."""
-        self.points, self.reach, self.origin, self.tree = points, reach, origin, tree_of(points * SQUASH)
-        self._coarse, self._cells = thin(points, COARSE)
-        self._coarse_tree = tree_of(self._coarse)
-        self._metrics = np.full((len(self._coarse), 3, 3), np.nan)
-        self._matches: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-    def matches_of(self, other: "Cloud") -> tuple[np.ndarray, np.ndarray]:
-        """`match` of all the other's points, which is worked out once."""
-        if id(other) not in self._matches:
-            self._matches[id(other)] = self.match(other.points)
-        return self._matches[id(other)]
-
-    def match(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[N] distances to the nearest points, infinite if they are out of reach; and their rows."""
-        return nearest(self.tree, places * SQUASH, self.reach)
-
-    def metrics(self, rows: np.ndarray) -> np.ndarray:
-        """[N, 3, 3] inverse covariances of the points around these."""
-        rows = self._cells[rows]
-        if len(new := np.unique(rows[np.isnan(self._metrics[rows, 0, 0])])):
-            ranks = np.arange(1, 1 + min(NUM_NEIGHBOURS, len(self._coarse)))
-            around = self._coarse.take(nearest(self._coarse_tree, self._coarse[new], k=ranks)[1], axis=0)  # [N, K, 3]
-            around -= np.einsum("nkd->nd", around)[:, None] / len(ranks)
-            variances, axes = np.linalg.eigh(around.mT @ around / len(ranks))
-            least, middle, most = variances.clip(min=0).T
-            is_ring = (1 - axes[:, 1, 2] ** 2) * (1 - middle / (most + 1e-9)) ** 8
-            variances = np.stack([least, ALONG * middle, ALONG * most], axis=1)
-            variances += (RING * is_ring * most)[:, None] + NOISE**2
-            self._metrics[new] = axes / variances[:, None] @ axes.mT
-        return self._metrics.take(rows, axis=0)
-
-
-@dataclass
-class Motions:
-    middles: np.ndarray
-    """[C, 3]"""
-    values: np.ndarray
-    """[C, 4]"""
-
-    @property
-    def distances(self) -> np.ndarray:
-        return np.hypot(self.values[:, 0], self.values[:, 2])
-
-    def of(self, rows: np.ndarray) -> "Motions":
-        return Motions(self.middles[rows], self.values[rows])
-
-    def where(self, flags: np.ndarray, others: "Motions | None" = None) -> "Motions":
-        """These where flagged; elsewhere the `others`, or rest."""
-        others, flags = others or Motions(self.middles, 0 * self.values), flags[:, None]
-        return Motions(np.where(flags, self.middles, others.middles), np.where(flags, self.values, others.values))
-
-    def apply(self, points: np.ndarray, owners: np.ndarray, backward: bool = False) -> np.ndarray:
-        """[N, 3] points, each moved by the motion of its owner, or moved back."""
-        middles, values = self.middles.take(owners, axis=0), self.values.take(owners, axis=0)
-        if backward:
-            return middles + turned(points - middles - values[:, :3], -values[:, 3])
-        return middles + turned(points - middles, values[:, 3]) + values[:, :3]
+IDENTITY = np.eye(4)
 
 
 @dataclass
 class Probes:
-    """Some points of each thing in one cloud, to be laid on the `other`. Those of the later cloud go `backward`."""
+    """Some points of an object, in the frame of its own sweep, to be laid on an `other` one."""
 
     points: np.ndarray
-    metrics: np.ndarray
-    owners: np.ndarray
-    """[N] their things."""
-    other: Cloud
-    backward: bool = False
+    precisions: np.ndarray
+    """[N, 3, 3]"""
+    other: Sweep
+    to_other: np.ndarray
+    """[4, 4] from the points' frame to that sweep's."""
+    steps: float
+    """How many times over the object moves until that sweep. It is negative for an earlier one."""
 
-    def some(self, rows: np.ndarray, owners: np.ndarray | None = None) -> "Probes":
-        owners = self.owners[rows] if owners is None else owners
-        return Probes(self.points[rows], self.metrics[rows], owners, self.other, self.backward)
-
-    def for_each(self, things: np.ndarray, count: int) -> tuple["Probes", Groups]:
-        """For each of some `things`, which may repeat, a copy of its probes. They must come thing by thing."""
-        sizes = np.bincount(self.owners, minlength=count)
-        firsts, sizes = (sizes.cumsum() - sizes)[things], sizes[things]
-        owners = np.arange(len(things)).repeat(sizes)
-        rows = np.arange(len(owners)) + (firsts - (sizes.cumsum() - sizes))[owners]
-        return self.some(rows, owners), Groups(owners, len(things))
-
-    def places(self, motions: Motions | None) -> np.ndarray:
-        return self.points if motions is None else motions.apply(self.points, self.owners, self.backward)
-
-    def costs(self, motions: Motions | None = None) -> np.ndarray:
-        """[N] negative log-likelihoods, up to a constant, of lying on the other cloud; by default, without moving."""
-        distances, rows = self.other.match(places := self.places(motions))
-        gaps = self.other.points[rows] - places
-        squares = np.einsum("nd,nd->n", gaps, np.einsum("nde,ne->nd", self.metrics, gaps))
-        return np.log1p(np.where(distances < np.inf, squares, MISS).clip(max=MISS) / TAILS)
-
-    def equations(self, motions: Motions) -> np.ndarray:
-        """[C, 4, 5] normal equations for the change of the motions that closes the robustly weighted gaps."""
-        distances, rows = self.other.match(places := self.places(motions))
-        arms, gaps = places - motions.middles[self.owners], self.other.points[rows] - places
-        arms, gaps = (arms, -gaps) if self.backward else (arms - motions.values[self.owners, :3], gaps)
-        slopes = np.zeros((len(arms), 3, 5))
-        slopes[:, :, :3], slopes[:, 0, 3], slopes[:, 2, 3], slopes[:, :, 4] = np.eye(3), arms[:, 2], -arms[:, 0], gaps
-        products = slopes.mT @ (self.metrics @ slopes)  # [N, 5, 5]
-        squares = products[:, 4, 4]
-        weights = (distances < np.inf) / (TAILS + squares + squares**2 / MISS)
-        return Groups(self.owners, len(motions.values)).sum(products[:, :4] * weights[:, None, None])
+    def compare(self, middle: np.ndarray, motion: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[N] negative log-likelihoods, up to a constant; and [4, 5] normal equations for a better motion."""
+        places, arms = _moved(self.points, middle, motion, self.steps, self.to_other)
+        rows = self.other.match(places)[1]
+        return _compared(places, arms, self.precisions, self.other.cells, rows, self.steps, self.to_other)
 
 
-def fit(motions: Motions, probes: list[Probes], steps: int) -> Motions:
-    """By the steps of Gauss and Newton, from the given motions to the nearest that fit."""
-    motions = Motions(motions.middles, motions.values.copy())
-    active = np.isin(np.arange(len(motions.values)), probes[0].owners)
+def moved(points: np.ndarray, middle: np.ndarray, motion: np.ndarray, steps: float = 1.0) -> np.ndarray:
+    return _moved(points, middle, motion, steps, IDENTITY)[0]
+
+
+def cost(probes: list[Probes], middle: np.ndarray, motion: np.ndarray) -> float:
+    """The mean over all the probes."""
+    return sum(x.compare(middle, motion)[0].sum() for x in probes) / sum(len(x.points) for x in probes)
+
+
+def fit(
+    probes: list[Probes],
+    middle: np.ndarray,
+    motion: np.ndarray,
+    steps: int,
+    expected: np.ndarray = REST,
+    spread: np.ndarray = USUAL,
+) -> np.ndarray:
+    """By Gauss-Newton, the nearest motion that fits, given that it lies within about `spread` of the `expected` one."""
+    step = REST
     for _ in range(steps):
-        if not active.any():
+        equations = sum(x.compare(middle, motion)[1] for x in probes)
+        step, size = _step(equations, expected - motion, spread, step)
+        motion = motion + step
+        if size <= SETTLED:
             break
-        equations = np.sum([x.equations(motions) for x in probes], axis=0)
-        right = equations[..., 4] - motions.values / PRIOR**2
-        change = np.linalg.solve(equations[..., :4] + np.diag(PRIOR**-2.0), right[..., None])[..., 0] * active[:, None]
-        motions.values += OVERSHOOT * change
-        active = np.abs(change * [1, 1, 1, 2]).max(axis=1) > SETTLED
-        probes = [x.some(np.flatnonzero(active[x.owners])) for x in probes]
-    return motions
+    return motion
+
+
+@kernel
+def _step(equations: np.ndarray, wanted: np.ndarray, spread: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, float]:
+    """The next step, and its size in metres. On four unknowns, NumPy would spend more time than the matching does."""
+    for part in range(4):
+        equations[part, part] += 1 / spread[part] ** 2
+        equations[part, 4] += wanted[part] / spread[part] ** 2
+    for part in range(4):  # Gauss-Jordan, which needs no pivoting on a positive definite matrix.
+        for row in range(4):
+            factor = equations[row, part] / equations[part, part] * (row != part)
+            for column in range(5):
+                equations[row, column] -= factor * equations[part, column]
+    step, agreement = np.empty(4), 0.0
+    for part in range(4):
+        step[part] = OVERSHOOT * equations[part, 4] / equations[part, part]
+        agreement += step[part] * last[part]
+    for part in range(4):
+        step[part] += MOMENTUM * last[part] * (agreement > 0)
+    return step, max(abs(step[0]), abs(step[1]), abs(step[2]), 2 * abs(step[3]))
+
+
+@kernel
+def _moved(
+    points: np.ndarray, middle: np.ndarray, motion: np.ndarray, steps: float, frame: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where the points go along an arc, in another frame; and x and z of each one's turned arm from the middle."""
+    cos, sin = math.cos((steps - 1) * motion[3] / 2), math.sin((steps - 1) * motion[3] / 2)
+    middle_x = middle[0] + steps * (cos * motion[0] + sin * motion[2])
+    middle_z = middle[2] + steps * (cos * motion[2] - sin * motion[0])
+    cos, sin = math.cos(steps * motion[3]), math.sin(steps * motion[3])
+    places, arms = np.empty_like(points), np.empty((len(points), 2))
+    for at in range(len(points)):
+        x, z = points[at, 0] - middle[0], points[at, 2] - middle[2]
+        arms[at, 0], arms[at, 1] = cos * x + sin * z, cos * z - sin * x
+        x, y, z = middle_x + arms[at, 0], points[at, 1] + steps * motion[1], middle_z + arms[at, 1]
+        for axis in range(3):
+            places[at, axis] = frame[axis, 0] * x + frame[axis, 1] * y + frame[axis, 2] * z + frame[axis, 3]
+    return places, arms
+
+
+@kernel
+def _compared(
+    places: np.ndarray,
+    arms: np.ndarray,
+    precisions: np.ndarray,
+    cells: np.ndarray,
+    rows: np.ndarray,
+    steps: float,
+    frame: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    costs, equations = np.full(len(places), math.log1p(MISS)), np.zeros((4, 5))
+    slopes, weighed = np.zeros((5, 3)), np.empty((5, 3))  # By each part of the motion, and then the gap.
+    for axis in range(3):
+        slopes[axis, axis] = steps
+    for at in range(len(places)):
+        if rows[at] < 0:
+            continue
+        x, y, z = (
+            cells[rows[at], 0] - places[at, 0],
+            cells[rows[at], 1] - places[at, 1],
+            cells[rows[at], 2] - places[at, 2],
+        )
+        slopes[3, 0], slopes[3, 2] = steps * arms[at, 1], -steps * arms[at, 0]
+        for axis in range(3):
+            slopes[4, axis] = frame[0, axis] * x + frame[1, axis] * y + frame[2, axis] * z
+        for part in range(5):
+            x, y, z = slopes[part, 0], slopes[part, 1], slopes[part, 2]
+            for axis in range(3):
+                weighed[part, axis] = (
+                    precisions[at, axis, 0] * x + precisions[at, axis, 1] * y + precisions[at, axis, 2] * z
+                )
+        square = slopes[4, 0] * weighed[4, 0] + slopes[4, 1] * weighed[4, 1] + slopes[4, 2] * weighed[4, 2]
+        costs[at] = math.log1p(min(square, MISS))
+        weight = 1 / (1 + square + square**2 / MISS)
+        for part in range(4):
+            x, y, z = weight * slopes[part, 0], weight * slopes[part, 1], weight * slopes[part, 2]
+            for other in range(5):
+                equations[part, other] += x * weighed[other, 0] + y * weighed[other, 1] + z * weighed[other, 2]
+    return costs, equations

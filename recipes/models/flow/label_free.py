@@ -1,4 +1,4 @@
-"""Flow without labels: the sensor's own motion, then a motion over the ground for each thing that does not fit it."""
+"""Flow without labels for one pair: the solver, a teacher's flow made rigid, and a loss."""
 
 # Axes: N source points, M target points.
 
@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from recipes.models.flow.alignment import Registration
-from recipes.models.flow.clusters import SQUASH, Groups
-from recipes.models.flow.fitting import Cloud
-from recipes.models.flow.rigid import thin
-from recipes.models.flow.things import LabelFreeSpec, own_motions
+from recipes.models.flow.drive import follow
+from recipes.models.flow.levelling import Level
+from recipes.models.flow.motions import transform
+from recipes.models.flow.objects import LabelFreeSpec
+from recipes.models.flow.placing import Scan
+from recipes.models.flow.scene import segments_of
+from recipes.models.flow.sweep import SQUASH, Sweep
+from recipes.models.flow.window import Window
 
 SLIDING = 0.15
 """What a gap along a surface counts, where one across it counts 1."""
-CELL = 0.08
-"""The solver works on the mean point of each cube of this side."""
+PERIOD = 0.1
+"""Seconds that a pair is taken to span. Nothing in one pair's flow depends on it."""
 
 
 def chamfer_costs(moved: Tensor, target: Tensor, reach: float, normals: Tensor | None = None) -> Tensor:
@@ -43,7 +47,7 @@ def chamfer_costs(moved: Tensor, target: Tensor, reach: float, normals: Tensor |
 
 
 def roughness(points: Tensor, flow: Tensor, neighbours: int = 8) -> Tensor:
-    """[N] mean differences between each point's flow and its neighbours'. It holds a network's things together."""
+    """[N] mean differences between each point's flow and its neighbours'. It holds a network's objects together."""
     from scipy.spatial import cKDTree
 
     cloud = points.cpu().numpy()
@@ -60,27 +64,26 @@ def solve(
     target: np.ndarray,
     spec: LabelFreeSpec,
     has_ground: bool = True,
-    registration: Registration | None = None,
-    guess: np.ndarray | None = None,
+    ego_motion: np.ndarray | None = None,
 ) -> np.ndarray:
-    """[N, 3] flow of each source point.
+    """[N, 3] flow of each source point, as in a drive of two sweeps. `ego_motion` is what poses give, if any do."""
+    poses = (None, None) if ego_motion is None else (ego_motion, np.eye(4))
+    scans = [Scan(source, 0, pose=poses[0]), Scan(target, PERIOD, pose=poses[1])]
+    return next(follow(lambda start: iter(scans[start:]), Level.of(source, has_ground), spec)).flow
 
-    Args:
-        registration: of this pair. One is made if none is given. Its `ego_motion` is improved on the way.
-        guess: [N, 3] flow to start from. Nothing is then searched for: it is made rigid in each cluster, and fitted to
-            the target.
-    """
-    aligned = registration or Registration.between(source, target, has_ground, None)
-    (upright, other), residual = aligned.standing, np.zeros_like(aligned.rigid)
-    if upright.any() and other.any():
-        points, rows = thin((source + aligned.rigid)[upright].astype(float), CELL)
-        others, cells, origins = (
-            thin(target[other].astype(float), CELL)[0],
-            Groups(rows, len(points)),
-            aligned.viewpoints,
-        )
-        first, second = Cloud(points, spec.reach, origins[0]), Cloud(others, spec.reach, origins[1])
-        guess = None if guess is None else cells.mean(aligned.residual_of(guess)[upright])
-        residual[upright] = own_motions(first, cells.least(aligned.source_heights[upright]), second, spec, guess)[rows]
-    aligned.leave_out(residual)
-    return aligned.whole_flow(residual)
+
+def pseudo_labels(
+    registration: Registration, target: np.ndarray, has_ground: bool, flow: np.ndarray, spec: LabelFreeSpec
+) -> np.ndarray:
+    """A teacher's [N, 3] flow, made rigid in each cluster, fitted to the target, and dropped where it does not fit."""
+    frame, turn = Level.of(registration.source, has_ground).frame, registration.fitted[:3, :3]
+    poses = registration.fitted @ np.linalg.inv(frame), np.linalg.inv(frame)
+    first = Sweep(transform(registration.source, frame), poses[0], 0, has_ground, spec.reach)
+    second = Sweep(transform(target, frame), poses[1], PERIOD, has_ground, spec.reach)
+    guess = np.zeros_like(first.cells)
+    guess[first.cell_of] = (flow - registration.rigid)[first.non_ground] @ turn @ frame[:3, :3].T
+    segments = segments_of(Window(first, second, []), first.clusters(spec.link), {}, spec, guess=guess)
+    labels = registration.rigid.copy()
+    labels[segments.rows] += segments.shifts @ frame[:3, :3] @ turn.T
+    labels[segments.own_vehicle] = 0
+    return labels

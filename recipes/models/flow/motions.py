@@ -2,7 +2,11 @@
 
 # Axes: N points.
 
+import math
+
 import numpy as np
+
+from recipes.models.flow.neighbours import kernel
 
 MOVING = 0.05
 """Metres by which a point's flow must differ from the scene's for it to count as moving, as in Argoverse 2."""
@@ -14,8 +18,28 @@ def homogeneous(matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarr
     return motion
 
 
+def rotation_about(vector: np.ndarray) -> np.ndarray:
+    """[3, 3] the rotation about a vector, by its length in radians."""
+    (x, y, z), angle = vector, math.hypot(*vector) + 1e-30
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]]) / angle
+    return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
+
+
 def transform(points: np.ndarray, motion: np.ndarray) -> np.ndarray:
-    return points @ motion[:3, :3].T + motion[:3, 3]
+    """Of [..., 3] points, in doubles."""
+    rows = np.ascontiguousarray(points, float).reshape(-1, 3)
+    return _transformed(rows, np.ascontiguousarray(motion, float)).reshape(points.shape)
+
+
+@kernel
+def _transformed(points: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """BLAS takes several times as long over three columns, and starts threads for it."""
+    moved = np.empty_like(points)
+    for at in range(len(points)):
+        x, y, z = points[at, 0], points[at, 1], points[at, 2]
+        for axis in range(3):
+            moved[at, axis] = motion[axis, 0] * x + motion[axis, 1] * y + motion[axis, 2] * z + motion[axis, 3]
+    return moved
 
 
 def flow_of(points: np.ndarray, motion: np.ndarray) -> np.ndarray:

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.models.flow.clusters import connected
-
 BANDS = (0.25, 0.55, 0.9, 1.3, 1.8, 2.6, 3.8)
 """Their tops, in metres over the lowest points nearby. What is higher is not seen, and does not move."""
 NUM_INPUTS = 3 * len(BANDS) + 2
@@ -67,7 +65,7 @@ class Grid:
         own = cells[~is_target]
 
         trees = cKDTree(own), cKDTree(cells[is_target])
-        pieces = connected(len(own), *trees[0].query_pairs(2.1, output_type="ndarray").T)
+        pieces = _connected(len(own), *trees[0].query_pairs(2.1, output_type="ndarray").T)
         _, first, patches = np.unique(
             _keys(own // PATCH) + pieces * (ROW**2 >> 6), return_index=True, return_inverse=True
         )
@@ -142,3 +140,12 @@ def _describe(pillars: np.ndarray, offsets: np.ndarray, heights: np.ndarray) -> 
     np.maximum.at(tops, pillars, heights)
     means = [3 * sums / numbers.clip(min=1) for sums in (x, z)]
     return np.column_stack([numbers > 0, *means, tops / 2, np.log(numbers.sum(axis=1).clip(max=8)) / 2])
+
+
+def _connected(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[count] numbers of the connected pieces of a graph, whose edges join `first` to `second`."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return connected_components(graph, directed=False)[1].astype(np.int64)

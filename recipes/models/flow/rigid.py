@@ -1,25 +1,15 @@
-"""The one rigid motion between two clouds, and the ground that they stand on."""
+"""The one rigid motion between two clouds, by the plain ICP that is the baseline of every score."""
 
 # Axes: N source points, M target points, K neighbours.
 
 import numpy as np
 
+from recipes.models.flow.neighbours import thin
+
 CELL = 0.25
 MAX_POINTS = 40_000
 REACHES = (3.0, 1.5, 0.7, 0.3, 0.15, 0.08, 0.05)
 """In turn, the gap at which a match counts a quarter as much as a perfect one."""
-GROUND_CELL = 1.0
-GROUND_SLOPE = 0.12
-GROUND_REACH = 4
-"""In cells: how far the ground is followed under things that hide it."""
-GROUND_THICKNESS = 0.25
-
-
-def thin(points: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of the points in each cell of a grid, and for each point the row of its cell."""
-    cells = np.floor((points - points.min(axis=0)) / cell).astype(np.int64)
-    _, rows, counts = np.unique(cells @ [1 << 42, 1 << 21, 1], return_inverse=True, return_counts=True)
-    return np.stack([np.bincount(rows, column) for column in points.T], axis=1) / counts[:, None], rows
 
 
 def local_planes(points: np.ndarray, surface: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,21 +50,3 @@ def icp_flow(source: np.ndarray, target: np.ndarray) -> np.ndarray:
             if 20 * np.linalg.norm(step[:3]) + np.linalg.norm(step[3:]) < reach / 50:
                 break
     return (rotation.apply(source - center) + shift + center - source).astype(np.float32)
-
-
-def heights_above_ground(points: np.ndarray) -> np.ndarray:
-    """[N] heights over the highest surface of gentle slope that stays under the points. Up is +y."""
-    from scipy.spatial import cKDTree
-
-    cells, rows = thin(points * [1, 0, 1], GROUND_CELL)
-    lowest = np.full(len(cells), np.inf)
-    np.minimum.at(lowest, rows, points[:, 1])
-    distances, around = cKDTree(cells).query(
-        cells, np.arange(1, 4 * GROUND_REACH**2), distance_upper_bound=GROUND_REACH * GROUND_CELL
-    )
-    # A stray return from below the road, as puddles give, must not pull the ground down.
-    others = np.append(lowest, np.inf)[around[:, 1:9]]
-    floor = np.partition(others, 2, axis=1)[:, 2]
-    lowest = np.maximum(lowest, np.where(np.isfinite(floor), floor - 0.1, -np.inf))
-    ground = np.append(lowest, 0)[around] + GROUND_SLOPE * (distances - GROUND_CELL).clip(min=0)
-    return points[:, 1] - ground.min(axis=1)[rows]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from recipes.data.clouds import read_rows
 from recipes.data.sweeps.collection import PairSpec
+from recipes.data.sweeps.drives import open_drives
 from recipes.data.sweeps.finding import training_split
-from recipes.data.sweeps.sequences import Sweeps
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, lines, saved
 
 LOGS = ["n008-2018-08-01-15-16-36-0400", "n008-2018-08-27-11-48-51-0400"]
@@ -67,11 +67,10 @@ def test_a_sweep_that_may_be_read_two_ways_is_refused():
 
 def test_rows_of_zeros_are_hidden_from_the_solver_and_keep_their_place_in_the_flow(caplog):
     holed = np.insert(CLOUD, np.arange(0, 40, 4), 0, axis=0)
-    inputs = Sweeps([saved(f"{k}.xyz", lines(holed)) for k in range(2)], PairSpec(up="y"))
-    pair, finite = inputs.read(0)
-    np.testing.assert_array_equal([pair.source, pair.target], np.float32([CLOUD, CLOUD]))
-    rows = inputs.as_given(pair.source, finite)
-    np.testing.assert_array_equal(rows, np.float32(np.where(holed.any(1)[:, None], holed, np.nan)))
+    (drive,), _ = open_drives([saved(f"{k}.xyz", lines(holed)) for k in range(2)], PairSpec(up="y"))
+    source, target = drive.scans_from(0)
+    np.testing.assert_array_equal(np.float32([source.points, target.points]), np.float32([CLOUD, CLOUD]))
+    np.testing.assert_array_equal(source.kept, holed.any(axis=1))
     assert "rows of 0 0 0" in caplog.text
 
 
@@ -131,7 +130,7 @@ def test_what_follows_a_point_is_read_as_decimals_or_as_a_count(stems):
 def test_predict_does_not_cross_logs(caplog):
     content = np.pad(CLOUD, ((0, 0), (0, 2))).astype("<f4").tobytes()
     paths = [saved(f"{log}__LIDAR_TOP__{k}.pcd.bin", content) for log in LOGS for k in range(2)]
-    assert Sweeps(paths, PairSpec()).files == [tuple(paths[:2]), tuple(paths[2:])]
+    assert [x.recording.sweeps for x in open_drives(paths, PairSpec())[0]] == [paths[:2], paths[2:]]
     assert f"No flow for {paths[1]}" in caplog.text
     with pytest.raises(UserError, match="different logs"):
-        Sweeps(paths[1:3], PairSpec())
+        open_drives(paths[1:3], PairSpec())

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.toy_streets import SENSOR_HEIGHT, toy_street
+from recipes.data.sweeps.toy_streets import toy_street
 from recipes.models.flow import label_free
 from recipes.models.flow.alignment import Registration
-from recipes.models.flow.label_free import LabelFreeSpec
 from recipes.models.flow.motions import homogeneous, transform
-from recipes.models.flow.rigid import GROUND_THICKNESS, heights_above_ground, icp_flow
+from recipes.models.flow.objects import LabelFreeSpec
+from recipes.models.flow.rigid import icp_flow
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +21,6 @@ def street():
 def test_icp_finds_the_sensors_motion_despite_traffic_and_the_rings_on_the_ground(street):
     errors = np.linalg.norm(icp_flow(street.source, street.target) - street.flow, axis=1)
     assert street.moving.mean() > 0.05 and errors[~street.moving].mean() < 0.02
-
-
-def test_the_ground_is_found_on_a_slope_and_despite_a_stray_return_below_it(street):
-    points = np.vstack([street.source, [[0.5, -5, 6]]])
-    found = heights_above_ground(points + np.outer(0.06 * points[:, 2], [0, 1, 0]))[:-1] <= GROUND_THICKNESS
-    heights = street.source[:, 1] + SENSOR_HEIGHT
-    assert found[heights < 0.03].mean() > 0.99 and found[heights > 0.6].mean() < 0.01
 
 
 def test_the_solver_finds_what_moves_and_leaves_the_rest(street):

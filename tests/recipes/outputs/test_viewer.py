@@ -30,7 +30,7 @@ from recipes.outputs.camera_paths import path_through, write_path
 from recipes.outputs.following import following
 from recipes.outputs.images import Shot
 from recipes.outputs.viewer import Shown, Viewer
-from tests.common.test_report_in_a_browser import HOSTILE, browser  # noqa: F401
+from tests.common.test_report_in_a_browser import HOSTILE
 from tests.helpers import arguments, call, contents, refusal
 
 # Three balls on a map, in millimetres, in a world whose up is −y as COLMAP's often is.
@@ -86,7 +86,7 @@ def until(condition, meanwhile=time.sleep, seconds=60):
 
 
 @pytest.fixture
-def page(browser):  # noqa: F811
+def page(browser):
     """Afterwards, it must have asked nothing of another host and raised no error."""
     page, requests, errors = browser.new_page(viewport={"width": WIDTH, "height": HEIGHT}), [], []
     page.route(re.compile(r"https?://(?!127\.0\.0\.1:)"), lambda x: (requests.append(x.request.url), x.abort()))
