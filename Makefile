@@ -20,7 +20,7 @@ test-all: test
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) tests/lowest.py > .venv-lowest/pins.txt
-	.venv-lowest/bin/pip install --quiet -c .venv-lowest/pins.txt -e '.[test,colmap,draco,e57]'
+	.venv-lowest/bin/pip install --quiet -c .venv-lowest/pins.txt -e '.[test,colmap,draco,e57,ros]'
 	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-slurm: .venv/.installed
@@ -31,6 +31,7 @@ gpu-check: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/pip install --quiet --only-binary :all: pymeshlab==2025.7.post1 || echo "Going on without Poisson."
+	$(BIN)/pip install --quiet --only-binary :all: kiss-icp==1.3.0 || echo "Going on without KISS-ICP."
 	$(BIN)/python -m benchmarks $(BENCH)
 
 .venv/.installed: requirements.txt requirements-optional.txt pyproject.toml

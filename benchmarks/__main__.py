@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, commands, deepsdf, metasdf, nerf, open_scans, runs, scans, sceneflow, splats
+from benchmarks import busy, commands, deepsdf, metasdf, nerf, odometry, open_scans, runs, scans, sceneflow, splats
 from benchmarks.timing import DEVICE, Row, products, side_by_side
 
-USUAL = ("deepsdf", "metasdf", "nerf", "splats", "sceneflow", "overheads", "start-up", "scans", "open")
+USUAL = ("deepsdf", "metasdf", "nerf", "splats", "sceneflow", "overheads", "start-up", "scans", "open", "drives")
 
 
 def main() -> None:
@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
     parser.add_argument("--shapes", type=Path, metavar="RUN", help="a shape recipe's run, to scan its held-out meshes")
     parser.add_argument("--open-scans", type=Path, nargs="+", default=[], help="rooms, terrains and the like")
+    parser.add_argument("--drives", type=Path, nargs="+", default=[], help="see benchmarks.odometry")
     args = parser.parse_args()
     groups: dict[str, Callable[[], Iterator[Row]]] = {
         "deepsdf": partial(deepsdf.rows, args.mesh),
@@ -39,7 +40,7 @@ def main() -> None:
         "switches": runs.switches,
         "scale": lambda: chain(runs.scale(args.pair), commands.rows()),
     }
-    if unknown := set(args.groups) - {*groups, "scans", "open"}:
+    if unknown := set(args.groups) - {*groups, "scans", "open", "drives"}:
         parser.error(f"there is no group {', '.join(sorted(unknown))}")
 
     (limit,) = side_by_side(products, multiplies=True)
@@ -54,6 +55,8 @@ def main() -> None:
         scans.main(["--run", str(args.shapes)] if args.shapes else [])
     if "open" in args.groups:
         open_scans.main(list(map(str, args.open_scans)))
+    if "drives" in args.groups:
+        odometry.main(list(map(str, args.drives)))
 
 
 if __name__ == "__main__":
