@@ -111,7 +111,12 @@ def visit(browser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A recipe's `trained` takes up to two minutes to make."""
+    """Slow are all but the first of `many_cases`, and what needs a recipe's `trained`, which takes minutes."""
+    seen = set()
     for item in items:
+        if item.get_closest_marker("many_cases"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
         if item.path.name in ("test_deepsdf.py", "test_metasdf.py") and "trained" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

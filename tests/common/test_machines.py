@@ -109,6 +109,7 @@ def score_slowly_then_hang(rank):
         )
 
 
+@pytest.mark.slow
 def test_a_hanging_step_ends_the_other_processes_and_a_long_evaluation_does_not():
     arguments = [*SHORT, "--set=eval_every=2", f"--set=step_timeout_minutes={TIMEOUT_SECONDS / 60}"]
     with Job(starter.__file__, arguments, 2, score_slowly_then_hang) as job:

@@ -29,6 +29,7 @@ def test_uneven_shares_and_accumulation_change_neither_losses_nor_scores(model):
     assert_same("run", "whole")
 
 
+@pytest.mark.slow
 def test_nor_do_more_processes_than_items(model):
     model.call(run="whole", steps=20, batch_size=2, **model.scored)
     assert "3 processes" in model.finish(processes=3, steps=20, batch_size=2, **model.scored)

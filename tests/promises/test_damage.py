@@ -37,6 +37,7 @@ def test_damaged_logs_never_stop_a_run(case):
     assert [row["step"] for row in rows("run")] == [*range(1, 8), *range(9, 13)]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_stops_all_processes_and_spoils_nothing(case):
     case.call(run="unbroken")
     size = Path("unbroken/checkpoints/step-4/optimizer.safetensors").stat().st_size - 1

@@ -91,6 +91,7 @@ def test_the_starter_learns_its_field_and_not_without_its_input():
     assert 5 * results("seeing")["metrics"]["sdf_error"] < results("run")["metrics"]["sdf_error"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", edits.DRAWING)
 def test_global_generators_resume_exactly_and_draw_anew_at_each_step(name):
     assert_resumes_exactly(copy := edited(edits.DRAWING[name]))

@@ -32,6 +32,7 @@ def test_emulated_bf16_is_told_from_the_instructions_of_the_processor(monkeypatc
     assert not emulates_bf16(torch.device("cuda"))
 
 
+@pytest.mark.slow
 def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scaler_is_saved(model):
     if model.changes.get("model") == "splats":  # Their stages are planned by `steps`, which changes here.
         model.changes = model.changes | {"splats__grow_until": 0, "splats__dropout_until": 1}

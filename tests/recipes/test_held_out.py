@@ -113,6 +113,7 @@ def test_whatever_happens_to_the_data_no_trained_item_passes_for_held_out(tmp_pa
         past = [Record(**training.note)]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("recipe", "rate"), [(deepsdf, "code_lr"), (metasdf, "lr"), (nerf, "lr"), (sceneflow, "lr")])
 def test_a_finished_run_refuses_a_change_that_would_train_nothing(recipe, rate, tiny_spec):
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=2)

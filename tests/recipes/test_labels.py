@@ -99,6 +99,7 @@ def test_listed_sweeps_are_taken_in_time_order_unless_they_are_plainly_backwards
     assert "/s" not in listed or [a.parent.name for a, _ in found] == ["8", "9"]
 
 
+@pytest.mark.many_cases
 @ALL
 def test_a_run_goes_on_only_with_its_own_data_wherever_that_lies(recipe, tiny_spec, request):
     shutil.copytree(request.getfixturevalue(DATA[name_of(recipe)]), "data")

@@ -44,6 +44,7 @@ def counted(monkeypatch, recipe, fails_at):
     return calls
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("recipe", WORK)
 def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, monkeypatch):
     call(recipe, *tiny_spec(recipe), "--run", "run", steps=1)

@@ -103,6 +103,7 @@ def test_output_names_the_format(shapes, tiny_spec):
     assert ".glb" in refusal(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.fbx")
 
 
+@pytest.mark.many_cases
 def test_prepare_keeps_a_users_splits_and_samples(shapes, tiny_spec):
     command = "prepare", *tiny_spec(shapes), "--output", "out"
     settings = {"data": "data", "prepared_samples": 500}
@@ -160,6 +161,7 @@ def test_renders_replace_neither_the_data_nor_the_photos_of_their_cameras(tiny_s
     assert "r_0.png.old-1" in call(nerf, *command, "out")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_folder_that_is_no_run_is_left_as_it_is(recipe, tiny_spec):
     for name in ("tensorboard/events.1", "results.json", "spec.json", "metrics.jsonl", "checkpoints/step-3/x.pt"):
@@ -192,6 +194,7 @@ def test_a_folder_of_an_earlier_label_free_is_a_run(streets):
     assert "warning" not in call(sceneflow, *command)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_export_can_be_repeated_and_keeps_what_it_did_not_write(recipe, tiny_spec):
     settings = {nerf: {"model": "nerf", "nerf__variant": "fovnerf"}, sceneflow: {"network__width": 1}}.get(recipe, {})

@@ -47,6 +47,7 @@ def write_bag(kind, clouds, topics=("/points",), seconds=None):
     return path
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", ["bag", "sqlite3", "mcap", "mcap file", "sqlite3 file"])
 def test_a_bag_gives_its_clouds_at_the_sensors_times_from_any_message_on(kind):
     clouds = [x.source for x in simulated()[0][:3]]

@@ -125,6 +125,7 @@ def test_export_gives_back_what_the_original_saved(trajectory):
     assert "experiment/specs.json" in refusal(deepsdf, "export", "-e", "experiment", "--output", "experiment")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_decoder_is_exported_with_the_originals_tensors_in_its_order(name, prepared):
     case = DECODERS[name]

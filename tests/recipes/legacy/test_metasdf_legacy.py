@@ -220,6 +220,7 @@ def test_export_gives_back_the_originals_tensors(full):
     assert_identical(ours, theirs | {"decoder.sigma": torch.ones(2), "decoder.sigma_outer": torch.ones(2)})
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("rates", RATES)
 def test_an_exported_run_continues_as_if_it_had_not_left(ifnet_data, rates, frozen):

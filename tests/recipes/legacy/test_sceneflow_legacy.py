@@ -71,6 +71,7 @@ def test_what_the_originals_do_silently_becomes_keys():
     assert sceneflow.Spec(**read_spec(config(dataset="waymo"))).augment == sceneflow.Spec().augment
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("changes", "rates"),
     [
