@@ -16,7 +16,7 @@ from benchmarks.pictures import render_mesh
 from common.report.page import write_page, write_report
 from common.report.pictures import BLUE
 from common.report.turntable import Panel
-from tests.helpers import TINY, call, results
+from tests.helpers import TINY, attempt, call, results
 from tests.promises.cases import SCORED
 
 HOSTILE = """</script><img src=x onerror="document.title='ran'">{{ 7 * 7 }}"""
@@ -91,5 +91,5 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
 
     _, python, script, *arguments = shlex.split(command)
     assert (Path(shutil.which(python)).parent, script) == (Path(sys.executable).parent, recipe.__file__)
-    call(recipe, *arguments)
+    attempt(recipe, *arguments)  # After so few steps, its result may fail its check.
     assert any(Path("my run/predictions").iterdir())

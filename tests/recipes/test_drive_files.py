@@ -57,7 +57,7 @@ def test_the_map_has_the_still_world_and_no_trails(done):
 
 def test_the_report_plays_the_drive_and_can_be_paused_and_stepped(done, visit):
     page = visit(Path(done, "run", "report.html"))
-    page.wait_for_function("document.querySelector('.player output').textContent != '000000'")
+    page.locator(".player output", has_not_text="000000").wait_for()  # It starts by itself.
     page.click("text=Pause")
     page.locator(".player input").fill("4")
     for button, name in (("Next", "000005"), ("Back", "000004"), ("Back", "000003")):
