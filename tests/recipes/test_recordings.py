@@ -101,6 +101,25 @@ def test_times_are_understood_in_each_drivers_unit(times, first, is_measured):
     np.testing.assert_allclose(found, first + np.linspace(0, 0.1, 50), atol=1e-6)
 
 
+@pytest.mark.parametrize("missing", [0, np.nan])
+def test_points_without_a_time_leave_the_others_theirs(missing):
+    offsets, has_time = np.linspace(0, 0.1, 500), np.arange(500) % 100 != 7
+    found = offsets_of(np.where(has_time, 1.7e9 + offsets, missing), 0.1, True)
+    np.testing.assert_allclose(found[has_time], offsets[has_time], atol=1e-6)
+
+
+@pytest.mark.parametrize(("apart", "share"), [(0, 1), (0.1, 1), (0.2, 0.5), (0.5, 0.2)])
+def test_a_running_clock_tells_how_much_of_a_step_a_sweep_takes(apart, share):
+    from pypcd4 import PointCloud
+
+    files = [Path(f"{index}.pcd") for index in range(3)]
+    for index, (file, pair) in enumerate(zip(files, simulated()[0], strict=False)):
+        rows = np.column_stack([pair.source, 1.7e9 + index * apart + np.linspace(0, 0.1, len(pair.source))])
+        PointCloud.from_points(rows, ("x", "y", "z", "timestamp"), [np.float32] * 3 + [np.float64]).save(file)
+    first, second, _ = open_drives(files, PairSpec())[0][0].scans_from(0)
+    assert np.ptp(second.offsets) / (second.time - first.time) == pytest.approx(share, rel=1e-3)
+
+
 def drive_named(names, times=None):
     for name, pair in zip(names, simulated()[0], strict=False):
         np.save(name, pair.source)

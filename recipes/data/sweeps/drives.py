@@ -5,7 +5,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -87,9 +87,11 @@ class Drive:
         seconds = spec.period * steps if recording.times is None else np.abs(np.diff(recording.times))
         self.times = np.append(0, seconds.cumsum())
         """[T] seconds from the first sweep."""
-        self._period = timing.usual(seconds)
+        period = timing.usual(seconds)
+        share = self._share_of_first_step() if recording.times is None and spec.deskew else None
+        self._sweep_seconds = period if share is None else share * seconds[0]
         self.gaps = {
-            int(k): seconds[k] / self._period for k in np.flatnonzero((steps > timing.LONG) | timing.dropped(seconds))
+            int(k): seconds[k] / period for k in np.flatnonzero((steps > timing.LONG) | timing.dropped(seconds))
         }
         """By the number of a pair with a sweep missing in it, how many steps it spans."""
 
@@ -128,7 +130,7 @@ class Drive:
                 problem = f"{recording.sweeps[index]} has only {len(points)} points{where}, too few to align."
             offsets = None
             if cloud.times is not None and self._spec.deskew and not problem:
-                offsets = timing.offsets_of(cloud.times[kept], self._period, recording.times is not None)
+                offsets = timing.offsets_of(cloud.times[kept], self._sweep_seconds, recording.times is not None)
                 offsets = -offsets if self.is_backwards and offsets is not None else offsets
             pose = None if recording.poses is None else self.to_model @ recording.poses[index] @ to_file
             yield Recorded(points, self.times[index], offsets, pose, rows=cloud.points, kept=kept, problem=problem)
@@ -158,6 +160,15 @@ class Drive:
     def label_files(self) -> list[Path]:
         first = self.recording.sweeps[0]
         return [any_case(first.parent, "flow.npy")] if first.stem.lower() == "pc1" else []
+
+    def _share_of_first_step(self) -> float | None:
+        """It is a half where only every second sweep was kept."""
+        times = []
+        for cloud in islice(self.recording.clouds_from(0), 2):
+            if isinstance(cloud, UserError) or cloud.times is None or len(cloud.times) < MIN_POINTS:
+                return None
+            times.append(cloud.times)
+        return timing.share_of_step(*times)
 
     def _first_points(self, start: int, otherwise: np.ndarray | None = None) -> np.ndarray:
         """Those of the first sweep from there on that has enough, or else of the fullest."""

@@ -77,15 +77,28 @@ def offsets_of(times: np.ndarray, period: float, is_measured: bool) -> np.ndarra
     Times that lie about zero count from the sweep's, and others from the first point. Unless the `period` of the
     sweeps `is_measured`, the points are taken to fill it.
     """
+    times = _without_outliers(times)
     first = times.min()
-    since_first = (times - first).astype(float)
-    if not 0 < (span := since_first.max()) < np.inf:
+    if not 0 < (span := times.max() - first) < np.inf:
         return None
     unit = next((x for x in (1, 1e-3, 1e-6, 1e-9) if span * x < 1.5 * period), None) if is_measured else None
     is_whole = unit is None or (span < 1.01 and unit < 1)  # As shares of a turn are.
-    return (since_first + (float(first) if abs(float(first)) < 1.5 * span else 0)) * (
-        period / span if is_whole else unit
-    )
+    offsets = times if abs(first) < 1.5 * span else times - first
+    return offsets * (period / span if is_whole else unit)
+
+
+def share_of_step(first: np.ndarray, second: np.ndarray) -> float | None:
+    """How much of the time from one sweep to the next the first one took, if their points' times are of one clock."""
+    first, second = _without_outliers(first), _without_outliers(second)
+    span, step = np.ptp(first), abs(second.min() - first.min())
+    return float(span / step) if 0 < span < LONG * step else None
+
+
+def _without_outliers(times: np.ndarray) -> np.ndarray:
+    """As floats. A point that its driver gave no time, such as 0 among dates, gets about the first one's."""
+    times = np.nan_to_num(times.astype(float), nan=-1e30)
+    low, high = np.quantile(times[:: 1 + len(times) // 4096], [0.05, 0.95], method="nearest")
+    return np.where((2 * low - high <= times) & (times <= 2 * high - low), times, low)
 
 
 def _is_steady(times: np.ndarray) -> bool:
