@@ -2,7 +2,7 @@
 
 # Axes: N points of a sweep, T sweeps.
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -83,14 +83,12 @@ def predict_drives(
     files = [*dict.fromkeys(x for files in sources for x in files), *pose_files]
     work = Results[Record](run, "Estimating", flows.stems, model, files, (Record, *STEP_CLASSES), share=list(places))
 
-    def steps_of(drive: Drive, count: int | None = None) -> Iterator[Step]:
-        return filter(None, (work[stem].step for stem in stems[drive][:count]))
-
     upcoming = None
     for stem in work.remaining():
         drive, index = places[stem]
         if upcoming != (drive, index):
-            outcomes = follow(drive.scans_from, drive.level, run.spec.label_free, steps_of(drive, index))
+            done = filter(None, (work[x].step for x in stems[drive][:index]))
+            outcomes = follow(drive.scans_from, drive.level, run.spec.label_free, done)
         outcome, upcoming = next(outcomes), (drive, index + 1)
         outcome = _by_network(drive, outcome, network, is_lidar) if network else outcome
         source, target, to_file = outcome.source, outcome.target, np.linalg.inv(drive.to_model)
@@ -111,8 +109,8 @@ def predict_drives(
 
     pictures: dict[str, np.ndarray | Markup] = {}
     for drive in (x for x in run.share(drives) if x in drive_files):
-        page = _finish(drive, drive_files[drive], stems[drive], work.__getitem__)
-        pictures |= {f"{stems[drive][0]} and on": page} if drive in drives[:NUM_SHOWN] else {}
+        if page := _finish(drive, drive_files[drive], stems[drive], work, is_shown=drive in drives[:NUM_SHOWN]):
+            pictures[f"{stems[drive][0]} and on"] = page
     pictures, items = run.gather(pictures), dict[str, dict[str, float]]()
     for stem, record in zip(flows.stems, work.in_order(), strict=True):
         items |= {stem: record.scores} if record.scores else {}
@@ -178,10 +176,10 @@ def _failure(drive: Drive, index: int, outcome: Outcome) -> str | None:
     return None
 
 
-def _finish(drive: Drive, files: DriveFiles, stems: list[str], record_of: Callable[[str], Record]) -> Markup:
-    """Write the files of a whole drive, and return its playback. The records are read one at a time."""
+def _finish(drive: Drive, files: DriveFiles, stems: list[str], work: Results[Record], is_shown: bool) -> Markup | None:
+    """Write the files of a whole drive, and return its playback if it `is_shown`. Records are read one at a time."""
     poses, frames, boxes, dots = [np.eye(4)], [], [], []
-    for record in map(record_of, stems):
+    for record in (work[stem] for stem in stems):
         assert record.step and record.dots is not None
         frames.append(poses[-1] @ np.linalg.inv(record.step.placement.frame))
         boxes.append(_moved_boxes(record.step.boxes, poses[-1]))
@@ -191,10 +189,12 @@ def _finish(drive: Drive, files: DriveFiles, stems: list[str], record_of: Callab
     files.write_poses(np.stack(poses), times)
     files.write_tracks(boxes, times)
     points, heights = static_map(
-        lambda: ((x.step.view, pose) for x, pose in zip(map(record_of, stems), frames, strict=True) if x.step)
+        lambda: ((step.view, pose) for stem, pose in zip(stems, frames, strict=True) if (step := work[stem].step))
     )
     files.write_map(points)
     log.info(f"Trajectory, tracks and map: {', '.join(map(str, files.paths))}")
+    if not is_shown:
+        return None
     level, sensors = drive.level.frame, np.array([x[:3, 3] for x in frames])
     boxes = [_moved_boxes(x, level) for x in boxes]
     return playback(transform(points, level), heights, transform(sensors, level), stems, boxes, dots)

@@ -12,8 +12,8 @@ import numpy as np
 from common.errors import UserError
 from common.files import atomic, clear, is_of_other_input, is_own, move_aside, names_a_file, require_writable
 from recipes.data.naming import short_names
+from recipes.data.sweeps.pairs import turn
 from recipes.data.sweeps.recordings import SCENE_SUFFIX
-from recipes.models.flow.motions import homogeneous, transform
 from recipes.models.flow.scene import Scene
 
 BLANKS = {"residual_flow": np.nan, "moving": False, "ground": False, "object_id": -1, "track_id": -1}
@@ -72,7 +72,7 @@ class FlowFiles:
 
         def all_rows(values: np.ndarray, otherwise: float) -> np.ndarray:
             if values.ndim == 2:
-                values = transform(values, homogeneous(to_file[:3, :3])).astype(np.float32)
+                values = turn(values, to_file[:3, :3])
             return np.insert(values, gaps, otherwise, axis=0) if len(gaps) else values
 
         gaps = np.flatnonzero(~kept) - np.arange((~kept).sum())

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.drives import TO_FILE_AXES
+from benchmarks.odometry import read_poses
 from recipes.data.sweeps.lidar import Drive
 from recipes.models.flow.motions import in_other_axes
 
@@ -39,8 +40,7 @@ def flows(folder="out"):
 
 
 def trajectory(folder="out"):
-    rows = np.loadtxt(Path(folder, "poses.txt")).reshape(-1, 3, 4)
-    return np.concatenate([rows, np.tile([[[0, 0, 0, 1]]], (len(rows), 1, 1))], axis=1)
+    return read_poses(Path(folder, "poses.txt"))
 
 
 def mean_error(flow, truth, rows):

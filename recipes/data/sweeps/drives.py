@@ -76,6 +76,8 @@ class Recording:
     """[T] seconds."""
     poses: np.ndarray | None = None
     """[T, 4, 4] from each sweep's frame to some world's."""
+    has_ground: bool = True
+    """An archive may say that it has none."""
 
 
 class Drive:
@@ -96,15 +98,15 @@ class Drive:
         """By the number of a pair with a sweep missing in it, how many steps it spans."""
 
         points = self._first_points(0)
-        self.up = guess_up(sweeps[0], points) if spec.up == "auto" else spec.up
-        self.up = "z" if spec.up == "auto" and is_lidar and spins_about_z(points) else self.up
-        self._axes = TO_MODEL_AXES[self.up] * spec.metres_per_unit
+        up = guess_up(sweeps[0], points) if spec.up == "auto" else spec.up
+        up = "z" if spec.up == "auto" and is_lidar and spins_about_z(points) else up
+        self._axes = TO_MODEL_AXES[up] * spec.metres_per_unit
         in_world = is_in_world(points) or (len(sweeps) > 2 and is_in_world(self._first_points(len(sweeps) - 1, points)))
         in_world &= is_lidar or bool(np.abs(np.median(points, axis=0)).max() * spec.metres_per_unit > FAR_OUT)
         self.to_model = homogeneous(self._axes, -self._axes @ np.median(points, axis=0).round() if in_world else 0)
         """[4, 4] from the files' coordinates to those of the scans."""
         points = transform(points, self.to_model)
-        self.level = Level.of(points, spec.has_ground, spec.up != "auto", in_world)
+        self.level = Level.of(points, spec.has_ground and recording.has_ground, spec.up != "auto", in_world)
         self._blind_spot = np.quantile(np.hypot(*transform(points, self.level.frame).T[::2]), 0.02)
 
     def require_metres(self) -> None:
@@ -137,9 +139,8 @@ class Drive:
 
     def pair(self, source: Scan, target: Scan) -> Pair:
         """As a network is given it."""
-        motion = None if source.pose is None or target.pose is None else np.linalg.inv(target.pose) @ source.pose
         clouds = source.points.astype(np.float32), target.points.astype(np.float32)
-        return Pair(*clouds, has_ground=self.level.has_ground, ego_motion=motion)
+        return Pair(*clouds, has_ground=self.level.has_ground, ego_motion=source.motion_to(target))
 
     def pair_at(self, index: int) -> Pair:
         return self.pair(next(scans := self.scans_from(index)), next(scans))
@@ -171,7 +172,7 @@ class Drive:
         return timing.share_of_step(*times)
 
     def _first_points(self, start: int, otherwise: np.ndarray | None = None) -> np.ndarray:
-        """Those of the first sweep from there on that has enough, or else of the fullest."""
+        """Those of the first sweep from there on that has enough, or else of the first that has any."""
         found, first_error = otherwise, None
         for sweep, cloud in zip(self.recording.sweeps[start:], self.recording.clouds_from(start), strict=False):
             if isinstance(cloud, UserError):
@@ -210,8 +211,7 @@ def open_drives(paths: list[Path], spec: PairSpec, is_lidar: bool = True) -> tup
         raise UserError("predict needs --input with two or more clouds in time order, archives of pairs, or a bag.")
     protect([*pose_files, *(x for recording in recordings for x in recording.sources[0])])
 
-    groundless = spec.model_copy(update={"has_ground": False})
-    drives = [Drive(x, spec if _shows_ground(x) else groundless, is_lidar) for x in recordings]
+    drives = [Drive(x, spec, is_lidar) for x in recordings]
     for drive in drives:
         if len(drive.times) == 2:  # There would be no result at all.
             for scan in drive.scans_from(0):
@@ -229,12 +229,6 @@ def open_drives(paths: list[Path], spec: PairSpec, is_lidar: bool = True) -> tup
     return drives, pose_files
 
 
-def _shows_ground(recording: Recording) -> bool:
-    """An archive may say that it does not."""
-    files = recording.sources[0]
-    return is_bag(recording.name) or len(files) > 1 or read_pair(files).has_ground
-
-
 def _of_bag(path: Path, spec: PairSpec) -> Recording:
     bag = Bag(path, spec.topic, MAX_POINTS)
     if (count := len(bag.stamps)) < 2:
@@ -250,7 +244,7 @@ def _of_files(pairs: list[Files], motions: dict[Files, np.ndarray], spec: PairSp
     if len(files := pairs[0]) == 1:
         pair = read_pair(files)
         poses = np.stack([pair.ego_motion, np.eye(4)]) if spec.poses and pair.ego_motion is not None else None
-        return Recording(files[0], [files[0]] * 2, pairs, partial(_in_archive, files), None, poses)
+        return Recording(files[0], [files[0]] * 2, pairs, partial(_in_archive, files), None, poses, pair.has_ground)
     sweeps, poses = [files[0], *(second for _, second in pairs)], None
     for file in sweeps:
         require_sweep_file(file)

@@ -124,8 +124,8 @@ def _outcome(behind: list[Placed], source: Placed, ahead: list[Placed], tracks: 
     fitted = ego_motion = into_target @ motion @ frame
     points, sample = source.scan.points, evenly(source.scan.points, 200)
     disagreement = 0.0
-    if source.scan.pose is not None and target.scan.pose is not None:
-        ego_motion = np.linalg.inv(target.scan.pose) @ source.scan.pose
+    if (given := source.scan.motion_to(target.scan)) is not None:
+        ego_motion = given
         disagreement = _distance(sample, fitted, ego_motion)
     elif source.placement.level.in_world and _distance(sample, fitted, np.eye(4)) < REGISTERED:
         ego_motion = np.eye(4)

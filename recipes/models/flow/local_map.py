@@ -9,7 +9,7 @@ import numpy as np
 
 from recipes.models.flow.motions import transform
 from recipes.models.flow.neighbours import thin
-from recipes.models.flow.odometry import CELL, FINE, MANY, MISFIT, MOST, NEAR, SOME, Sample, Surface
+from recipes.models.flow.odometry import CELL, FINE, MANY, MISFIT, MOST, NEAR, SOME, Sample, Surface, robust_weights
 
 NUM_KEYFRAMES = 5
 KEYFRAME_METRES, KEYFRAME_RADIANS = 3.0, 0.15
@@ -105,9 +105,7 @@ class LocalMap:
         rows, weights = sample.matched(motion, FINE[-1])
         matches = sample.target.grid.nearest(transform(sample.points, motion), 1.0)[1]
         rows = np.insert(rows, 6, rows[:, 4] * (_ranges(sample.points) - ranges[matches]), axis=1)
-        products = np.einsum(
-            "n,nd,ne->de", weights / (1 + (rows[:, 7] / FINE[-1]) ** 2) ** 2, rows, rows, optimize=True
-        )
+        products = np.einsum("n,nd,ne->de", robust_weights(weights, rows[:, 7], FINE[-1]), rows, rows, optimize=True)
         left = products[6, 6:] - products[6, :6] @ np.linalg.solve(
             products[:6, :6] + 1e-3 * np.eye(6), products[:6, 6:]
         )

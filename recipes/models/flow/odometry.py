@@ -96,7 +96,7 @@ class Sample:
     def fit(self, motion: np.ndarray) -> float:
         """How much of the sample a motion lays on the target's planes."""
         rows, weights = self.matched(motion, MISFIT)
-        return float(np.mean(weights / (1 + (rows[:, 6] / MISFIT) ** 2) ** 2))
+        return float(np.mean(robust_weights(weights, rows[:, 6], MISFIT)))
 
     def searched(self, start: np.ndarray) -> np.ndarray:
         """One start may end on the wrong houses in a sharp turn, or follow a lorry that fills the view."""
@@ -129,7 +129,7 @@ class Sample:
         keep their height.
         """
         rows, weights = self.matched(motion := self.fitted(motion, FINE[1:]), MISFIT)
-        weights, normals = weights / (1 + (rows[:, 6] / MISFIT) ** 2) ** 2, rows[:, 3:6]
+        weights, normals = robust_weights(weights, rows[:, 6], MISFIT), rows[:, 3:6]
         free = np.zeros((0, 3))
         for direction in np.linalg.eigh(np.einsum("n,nd,ne->de", weights, normals, normals))[1].T:
             facing = weights * (np.abs(np.einsum("nd,d->n", normals, direction)) > FACING)
@@ -142,6 +142,11 @@ class Sample:
                 free = np.vstack([free, direction])
         shift = motion[:3, 3] + free.T @ free @ (expected - motion)[:3, 3]
         return homogeneous(motion[:3, :3], shift), free[np.abs(free[:, 1]) < 0.9]
+
+
+def robust_weights(weights: np.ndarray, gaps: np.ndarray, reach: float) -> np.ndarray:
+    """[N] by Geman and McClure: a match whose gap is `reach` keeps a quarter of its weight."""
+    return weights / (1 + (gaps / reach) ** 2) ** 2
 
 
 def _stand_out(points: np.ndarray, direction: np.ndarray, facing: np.ndarray, weights: np.ndarray) -> bool:

@@ -32,6 +32,10 @@ class Scan:
     def is_usable(self) -> bool:
         return len(self.points) >= MIN_POINTS
 
+    def motion_to(self, other: "Scan") -> np.ndarray | None:
+        """[4, 4] from this frame to the other's, if the poses of both are given."""
+        return None if self.pose is None or other.pose is None else np.linalg.inv(other.pose) @ self.pose
+
 
 @dataclass
 class Placement:
