@@ -13,14 +13,14 @@ from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
-from common import draws
+from common import draws, gradients
 from common.buffers import FIRST_STEPS, BufferWatch, weight_sums
 from common.console import log
 from common.errors import UserError, some
-from common.gradients import GradientExchange, prepared_modules, prepared_parameters
+from common.gradients import prepared_modules, prepared_parameters
 from common.memory import ran_out_of_memory
 from common.state import TrainState
-from common.stopping import Interrupted, lost_a_process
+from common.stopping import Interrupted
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,10 +28,6 @@ Result = TypeVar("Result")
 
 class Diverged(ArithmeticError):
     """A loss, gradient or weight is no longer a finite number."""
-
-
-class _Repeat(Exception):
-    """All processes do the step again."""
 
 
 def split_evenly(items: range, num_parts: int) -> list[range]:
@@ -76,7 +72,7 @@ class MicroBatch:
 class MicroBatches:
     """Gradient accumulation that stays exact when the shares are uneven, or a process has none.
 
-        for batch in micro_batches(state.next_batch()):  # All but the last run under `no_sync`.
+        for batch in micro_batches(state.next_batch()):  # They run under `no_sync`.
             loss = ...  # A mean over the items `batch.indices`.
             accelerator.backward(loss * batch.weight)
             batch.record(loss=loss)
@@ -98,7 +94,8 @@ class MicroBatches:
         self.accelerator, self.state, self.max_size, self.item_size_key = accelerator, state, max_size, item_size_key
         self.means: dict[str, float] = {}
         """What was recorded in the last batch."""
-        self._exchange, self._buffers = GradientExchange(accelerator, model), BufferWatch()
+        self.model = model
+        self._buffers = BufferWatch()
         self._no_sync = ExitStack()
         self._leaves: list[Tensor] = []
         self._earlier_gradients: dict[Tensor, Tensor] = {}
@@ -106,7 +103,8 @@ class MicroBatches:
         """A step, and how many loops over micro-batches it has finished."""
         self._size = 0
         """Of the micro-batch that is being worked on; 0 outside the loop."""
-        self._overlap, self._warned = True, False
+        self._warned = False
+        gradients.keep_own_buffers()
 
     def __call__(self, indices: Tensor, leaves: Sequence[Tensor] = ()) -> Iterator[MicroBatch]:
         """This process's share of a batch. `leaves` are tensors, besides parameters, whose gradients are wanted."""
@@ -121,12 +119,10 @@ class MicroBatches:
         self._leaves = [*prepared_parameters(accelerator, modules), *leaves]
         labels = self._labels()
         self._buffers.begin(modules)
-        self._no_sync.enter_context(self._exchange.no_sync())
+        self._no_sync.enter_context(gradients.no_sync(accelerator))
         for part in parts:
             if state.stop.is_overdue:
                 return self._conclude({}, gave_up=True)
-            if part is parts[-1] and self._overlap:
-                self._exchange.start()
             draws.seed_global_generators(accelerator.device, *labels, part.start)
             self._size, fraction = len(part), len(part) / len(indices)
             positions, span = torch.arange(part.start, part.stop, device=indices.device), slice(part.start, part.stop)
@@ -147,13 +143,11 @@ class MicroBatches:
     def _conclude(self, totals: dict[str, Tensor], **flags: bool) -> None:
         """Exchange gradients and news. Raises, on all processes and before any update, if the step does not stand."""
         accelerator, self._size = self.accelerator, 0
-        self._exchange.finish()
         self._no_sync.close()
-        reduced = set(self._exchange.reduced)
         values = torch.stack(list(totals.values())).tolist() if totals else []  # Waits for the device.
         report: dict[str, Any] = {
             "totals": dict(zip(totals, values, strict=True)),
-            "unreduced": [k for k, x in enumerate(self._leaves) if x.grad is not None and x not in reduced],
+            "gradients": [k for k, x in enumerate(self._leaves) if x.grad is not None],
             "buffers": self._buffers.changed(),
             "weights": self._weight_sums(),
             "stop": self.state.stop.report(),
@@ -163,13 +157,10 @@ class MicroBatches:
         if any(x.get("gave_up") for x in reports):
             self._undo()
             raise Interrupted(self.state.stop.agreed_signum, agreed=True)
-        if any(x.get("repeat") for x in reports):
-            self._undo()
-            self._exchange.reset()
-            raise _Repeat("A backward pass broke off. Put @retry_on_out_of_memory on the function with this loop.")
         self._check_replicas(reports)
         if accelerator.num_processes > 1:
-            self._exchange.average([self._leaves[k] for k in sorted({k for x in reports for k in x["unreduced"]})])
+            used = sorted({k for x in reports for k in x["gradients"]})
+            gradients.average(accelerator, [self._leaves[k] for k in used])
 
         self.means = {"loss": 0.0}
         for name, total in (pair for x in reports for pair in x["totals"].items()):
@@ -211,6 +202,7 @@ class MicroBatches:
     def _recover(self, error: BaseException) -> bool:
         """Whether the step may be tried again after this error in a micro-batch."""
         size, self._size = self._size, 0
+        self._no_sync.close()
         if size and ran_out_of_memory(error):
             if size == 1:
                 self._buffers.undo()
@@ -222,19 +214,7 @@ class MicroBatches:
                 extra={"every_process": True},
             )
             return True
-        if size and self._exchange.started and not lost_a_process(error):
-            # A second backward pass. Any other cause will show again.
-            self._overlap = False
-            return True
-        self._no_sync.close()
         return False
-
-    def _start_over(self) -> None:
-        clear_device_cache(garbage_collection=True)
-        if self._exchange.started:  # The other processes may have been sent gradients.
-            self._conclude({}, repeat=True)
-        self._no_sync.close()
-        self._undo()
 
     def _undo(self) -> None:
         self._buffers.undo()
@@ -251,22 +231,20 @@ def retry_on_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Ar
     @wraps(function)
     def retrying(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         (micro_batches,) = (x for x in (*args, *kwargs.values()) if isinstance(x, MicroBatches))
-        accelerator, loops, failed = micro_batches.accelerator, micro_batches._loops, False
+        accelerator = micro_batches.accelerator
+        loops = micro_batches._loops
         # A step may have other losses, whose gradients a retry must keep.
         parameters = prepared_parameters(accelerator, prepared_modules(accelerator))
         micro_batches._earlier_gradients = {x: x.grad.clone() for x in parameters if x.grad is not None}
         while True:
+            micro_batches._loops = loops
+            draws.seed_global_generators(accelerator.device, *micro_batches._labels(), "batch")
             try:
-                if failed:
-                    failed = False
-                    micro_batches._start_over()
-                micro_batches._loops = loops
-                draws.seed_global_generators(accelerator.device, *micro_batches._labels(), "batch")
                 return function(*args, **kwargs)
-            except _Repeat:
-                continue
             except (RuntimeError, MemoryError) as error:
-                if not (failed := micro_batches._recover(error)):
+                if not micro_batches._recover(error):
                     raise
+            clear_device_cache(garbage_collection=True)  # Only here is the error gone, with the tensors of its frames.
+            micro_batches._undo()
 
     return retrying

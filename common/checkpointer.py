@@ -84,7 +84,7 @@ class Checkpointer:
         with ExitStack() as opened:
             if self.spec.profile_steps:
                 state.endless = True
-                self._follow_phases()
+                self.stopwatch.follow(accelerator, self.model, self.optimizer)
             else:
                 opened.enter_context(state.stop.listening())
                 self._take_over_folder()
@@ -136,7 +136,10 @@ class Checkpointer:
         if not stop.polled:
             stop.agree(gather_object([stop.report()]))
         stop.polled = False
-        if (stop.agreed_signum or (stop.time_is_up and not self.state.finished)) and not self.spec.profile_steps:
+        stop_after = self.run.args.stop_after
+        is_cut_short = stop_after and self.state.step >= min(stop_after, self.state.last_step)
+        is_late = stop.time_is_up and not self.state.finished
+        if (stop.agreed_signum or is_late or is_cut_short) and not self.spec.profile_steps:
             raise Interrupted(stop.agreed_signum, agreed=True)
 
     @contextmanager
@@ -336,9 +339,6 @@ class Checkpointer:
                 "of accelerator.prepare, and read each micro-batch from the data set by its indices: "
                 "default_collate([dataset[i] for i in batch.indices.tolist()])."
             )
-
-    def _follow_phases(self) -> None:
-        self.stopwatch.follow(self.accelerator, self.model, self.optimizer)
 
     def _profile(self, num_steps: int) -> None:
         if self._steps_taken == WARM_UP_STEPS:

@@ -23,8 +23,8 @@ from common.memory import ran_out_of_memory
 from common.source import Source
 from common.spec import Spec, describe, hub_address, make_spec, read_settings
 from common.stopping import Interrupted, Stop, lost_a_process
-from common.sweep.processes import end_with
 from common.sweep.runs import Sweep
+from common.workers import end_with_parent
 
 COMMANDS = ("train", "prepare", "evaluate", "predict", "export")
 
@@ -110,7 +110,7 @@ def parse(
         return member, spec
 
     if args.swept_by:
-        end_with(args.swept_by)
+        end_with_parent(args.swept_by)
     elif args.sweep:
         args.run = run_folder(args)
         sys.exit(Sweep(args, words, script, read).run(can_prepare="prepare" in commands))
@@ -155,6 +155,7 @@ def _parser(
         parser.add_argument("--port", type=int, default=8080, help="view: on 127.0.0.1; a free one if it is taken")
     parser.add_argument("--swept-by", type=int, help=argparse.SUPPRESS)  # A sweep gives these to its runs.
     parser.add_argument("--prepare-in", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--stop-after", type=int, help=argparse.SUPPRESS)  # For common.check.
     parser.set_defaults(recipe=Path(script).stem, launch=_launch(script))
     if legacy:
         legacy.add_flags(parser)

@@ -3,13 +3,11 @@
 import os
 import sys
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
-import accelerate.optimizer
 import psutil
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
 from torch import nn
 from torch.distributed import distributed_c10d
@@ -17,7 +15,6 @@ from torch.distributed import distributed_c10d
 from common.console import log
 from common.errors import UserError
 from common.spec import RunSpec
-from common.threads import spin_only_when_quiet, wake_promptly
 
 LONG_WAIT = timedelta(hours=6)
 """Processes wait for each other while shapes are prepared or scored, which can take hours."""
@@ -38,13 +35,10 @@ def set_threads(threads: int | None, most: int | None = None) -> None:
 
     `accelerate launch` sets OMP_NUM_THREADS=1 unasked, so under it that value is no choice of the user's.
     """
-    wake_promptly()
     asked = os.environ.get("OMP_NUM_THREADS")
     launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ
     if threads or not asked or (launched and asked == "1"):
         torch.set_num_threads(threads or min(cores_per_process(), most or sys.maxsize))
-    if torch.get_num_threads() > 1:
-        spin_only_when_quiet()
 
 
 def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
@@ -58,28 +52,18 @@ def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
     # The spec has taken it over. `accelerator.backward` would divide losses that are already weighted by their share.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
     keep_float32()
-    _look_for_lomo_once()
     return {
         # Without `cpu`, several processes on a machine with no GPU would each believe that they are alone.
         "cpu": _uses_cpu(spec.device if spec else "auto"),
         # `prepare` would compile whole models. `compile_if_asked` obeys the launcher instead.
         **({"dynamo_backend": "no"} if spec else {}),
-        "kwargs_handlers": [
-            InitProcessGroupKwargs(backend=None, timeout=LONG_WAIT),
-            DistributedDataParallelKwargs(find_unused_parameters=True),
-        ],
+        "kwargs_handlers": [InitProcessGroupKwargs(backend=None, timeout=LONG_WAIT)],
     }
 
 
 def keep_float32() -> None:
     """TF32 keeps 10 bits of a product on a GPU, where a CPU keeps 23. cuDNN turns it on, and Accelerate to compile."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-
-
-def _look_for_lomo_once() -> None:
-    """Accelerate searches the import path for that package twice in every step of an optimiser."""
-    if (look := getattr(accelerate.optimizer, "is_lomo_available", None)) and not hasattr(look, "cache_info"):
-        accelerate.optimizer.is_lomo_available = cache(look)
 
 
 def _uses_cpu(asked: str) -> bool:

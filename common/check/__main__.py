@@ -16,9 +16,9 @@ from pathlib import Path
 
 from common import cli
 from common.check.differences import first_difference
-from common.check.probe import DREW
 from common.checkpoints import CheckpointFolder
 from common.errors import UserError
+from common.spec import read_settings
 
 RESUME_ADVICE = (
     "Something that lasts between steps is not saved. Give it to accelerator.prepare or "
@@ -26,12 +26,11 @@ RESUME_ADVICE = (
 )
 SPLIT_ADVICE = (
     "Something depends on how the batch is split. The loss must be a mean over the micro-batch's own items, times "
-    "batch.weight; batch normalisation, or a term between items, cannot be."
+    "batch.weight; batch normalisation, or a term between items, cannot be. Random numbers must come from "
+    "batch.uniform, batch.normal or batch.integers, not from torch.rand, nn.Dropout or np.random."
 )
-DRAW_ADVICE = (
-    "Those draws resume exactly, but give an item other numbers when its batch is split in another way. "
-    "batch.uniform, batch.normal and batch.integers (common.draws) do not; for dropout, compare batch.uniform with p."
-)
+MIN_BATCH = 3
+"""A smaller batch could not be split unevenly."""
 
 
 class Trial:
@@ -50,14 +49,7 @@ class Trial:
             with socket.create_server(("127.0.0.1", 0)) as server:
                 address = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address]
-        command += [
-            "-m",
-            *["--"] * (processes > 1),
-            "common.check.probe",
-            str(last_step),
-            str(self.recipe),
-            *self.arguments,
-        ]
+        command += [*["--"] * (processes > 1), str(self.recipe), *self.arguments, f"--stop-after={last_step}"]
         settings = (
             f"gradient_accumulation_steps={accumulation} device=cpu log_with=[] max_minutes= step_timeout_minutes=3"
         )
@@ -71,6 +63,16 @@ class Trial:
         cause = next((line for line in errors if "another process" not in line), lines[-1] if lines else "no message")
         return cause.removeprefix("error: ")
 
+    def train_plain(self, last_step: int) -> str | None:
+        """The run that the others are compared with. It sets their batch size."""
+        if failure := self.train("plain", last_step):
+            return failure
+        if read_settings(self.folder / "plain" / "spec.json")["batch_size"] >= MIN_BATCH:
+            return None
+        shutil.rmtree(self.folder / "plain" / "checkpoints", ignore_errors=True)
+        self.arguments = [*self.arguments, f"--set=batch_size={MIN_BATCH}"]
+        return self.train("plain", last_step)
+
     def compare(self, name: str, exact: bool) -> str | None:
         return first_difference(self.folder / name, self.folder / "plain", exact)
 
@@ -80,7 +82,7 @@ class Trial:
 
 def check(trial: Trial, steps: int) -> bool:
     """Prints a line for each promise. Returns whether all hold."""
-    if failure := trial.train("plain", steps):
+    if failure := trial.train_plain(steps):
         if not (trial.folder / "plain").exists():
             raise UserError(failure)
         print(f"BROKEN  It trains: {failure}")
@@ -88,22 +90,19 @@ def check(trial: Trial, steps: int) -> bool:
     if not (saved := CheckpointFolder(trial.folder / "plain" / "checkpoints").steps()):
         print("BROKEN  A run is never lost: it left no checkpoint. Train inside a Checkpointer, and call save_if_due.")
         return False
-    steps, generators = saved[-1], trial.lines(DREW)
+    steps = saved[-1]
     print(f"ok      It trains, for {steps} steps.", flush=True)
-    split_advice = f"It draws from {' and '.join(generators)}. {DRAW_ADVICE}" if generators else SPLIT_ADVICE
     kept = True
     for name, promise, launches, advice in (
         ("resumed", "A run is never lost, stopped and resumed", [(max(1, steps // 2),), (steps,)], RESUME_ADVICE),
-        ("accumulated", "Same result anywhere, with accumulation", [(steps, 5)], split_advice),
-        ("shared", "Same result anywhere, on two processes", [(steps, 1, 2)], split_advice),
+        ("accumulated", "Same result anywhere, with accumulation", [(steps, 5)], SPLIT_ADVICE),
+        ("shared", "Same result anywhere, on two processes", [(steps, 1, 2)], SPLIT_ADVICE),
     ):
         failure = next(filter(None, (trial.train(name, *launch) for launch in launches)), None)
         difference = None if failure else trial.compare(name, exact=name == "resumed")
         problem = failure or (difference and f"{difference}.\n        {advice}")
         print(f"BROKEN  {promise}: {problem}" if problem else f"ok      {promise}.", flush=True)
         kept &= not problem
-    if generators and kept:
-        print(f"note: {split_advice}")
     for warning in trial.lines("warning: "):
         print(f"warning: {warning}")
     return kept

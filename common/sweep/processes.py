@@ -6,17 +6,13 @@ the launcher's store, and so need no process group and no GPU themselves.
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-import psutil
 import torch.distributed
 from accelerate.utils import get_cpu_distributed_information
 
@@ -91,19 +87,6 @@ class Processes:
             raise Interrupted(max(signums))
         # Status 1 is also what a process ends with when another has failed.
         return max(statuses, key=lambda x: (x not in (0, ENDED), x != 1))
-
-
-def end_with(parent_id: int) -> None:
-    """A run must not outlive a sweep that was killed: it would hold its folder against the next launch."""
-
-    def follow() -> None:
-        with suppress(psutil.NoSuchProcess):
-            parent = psutil.Process(parent_id)
-            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.5)
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-
-    threading.Thread(target=follow, daemon=True).start()
 
 
 def program(script: str, words: Sequence[str]) -> list[str]:

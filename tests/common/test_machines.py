@@ -166,45 +166,6 @@ def test_a_containers_quota_limits_the_threads(monkeypatch):
         assert cores_per_process() == cores
 
 
-CROWDING = """
-import threading, time
-import common.threads as threads
-import psutil, torch
-
-ran = queued = share = 0
-
-def scheduled():
-    global ran, queued
-    ran, queued = ran + 1e8, queued + share * 1e8
-    return {"1": [ran, queued]}
-
-def settles_at(count):
-    deadline = time.monotonic() + 5
-    while psutil.Process().num_threads() != count and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return psutil.Process().num_threads() == count
-
-assert all(len(x) == 2 and x[0] > 0 for x in threads._scheduled().values())
-threads._scheduled, threads.LOOK_SECONDS = scheduled, 0.01
-torch.set_num_threads(2)
-values = torch.rand(1 << 20)
-total, quiet = values.sum(), psutil.Process().num_threads() + 1
-threads.spin_only_when_quiet()
-share = 1
-crowded = settles_at(quiet + 1 + len(psutil.Process().cpu_affinity()))
-same = values.sum() == total and torch.get_num_threads() == 2
-share = 0
-print(crowded, bool(same), settles_at(quiet))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Only GNU's OpenMP is steered.")
-def test_an_idle_team_stops_the_spinning_only_while_threads_queue_and_changes_no_result():
-    environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "OMP_"))}
-    printed = subprocess.check_output([sys.executable, "-c", CROWDING], env=environment, cwd=ROOT, text=True)
-    assert printed == "True True True\n"
-
-
 FAULTS_OF_A_STEP = """
 import resource, sys
 from common.memory import keep_freed_memory

@@ -11,7 +11,6 @@ from accelerate import Accelerator
 
 from common.batches import MicroBatch, MicroBatches
 from common.checkpointer import Checkpointer
-from common.gradients import GradientExchange
 
 
 def _around(kind, name, replacement):
@@ -115,17 +114,6 @@ def scaled(scale, rank):
 def overflow(rank):
     scaled(1024.0, rank)
     spoil("gradient", 2, rank)
-
-
-def report_overlap(rank):
-    def finish(proceed, exchange):
-        print(
-            f"sent in the backward pass: {len(exchange.reduced) - len(exchange._pending) if exchange.started else 0}",
-            flush=True,
-        )
-        return proceed()
-
-    _around(GradientExchange, "finish", finish)
 
 
 def out_of_memory_at(count, rank):

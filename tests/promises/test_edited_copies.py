@@ -204,11 +204,6 @@ def test_the_retry_frees_the_graph_of_a_failed_backward_pass(monkeypatch):
     np.testing.assert_allclose(losses("run"), losses("plain"), rtol=1e-5)
 
 
-def test_gradients_are_sent_during_the_last_backward_pass():
-    printed = edited([]).finish(processes=2, gradient_accumulation_steps=2, before=faults.report_overlap)
-    assert printed.count("sent in the backward pass: 6") == 2 * 8
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "verdicts", "told"),

@@ -28,13 +28,13 @@ def ask_colmap(job: dict[str, Any], work: Path, purpose: str, advice: str) -> An
     require_pycolmap(purpose)
     (work / "job.json").write_text(json.dumps(job))
     (work / "progress.jsonl").write_bytes(b"")
-    command = [sys.executable, "-P", "-m", "recipes.data.photos.colmap_worker", str(work)]
+    command = [sys.executable, "-P", "-m", "recipes.data.photos.colmap_worker", str(work), str(os.getpid())]
     # With TMPDIR, whatever it leaves in a crash is removed along with `work`.
     settings = {"PYTHONPATH": os.pathsep.join(str(Path(x).absolute()) for x in sys.path), "TMPDIR": str(work)}
     with (
         (work / "output.txt").open("wb") as output,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=os.environ | settings
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=os.environ | settings
         ) as worker,
     ):
         try:

@@ -1,14 +1,11 @@
 """The only program that imports pycolmap. It and torch each bring an OpenMP runtime, and the two abort on macOS.
 
 So nothing here may import torch. It does the job in `job.json` of the folder that it is given, and writes
-`answer.json` there, and its progress in `progress.jsonl`. It ends as soon as its standard input closes, which is when
-its parent has ended.
+`answer.json` there, and its progress in `progress.jsonl`. Its second argument is the id of its parent.
 """
 
 import json
-import os
 import sys
-import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +14,7 @@ import numpy as np
 
 from common.errors import UserError, reading
 from common.files import atomic
+from common.workers import end_with_parent
 from recipes.data.photos.colmap_files import read_model
 from recipes.data.photos.colmap_stages import Stages
 
@@ -94,13 +92,8 @@ def describe(model: Any, file: Path) -> Described:
     return {"photos": photos, "points": f"{file.parent.name}/{file.name}"}
 
 
-def _end_with_the_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main() -> None:
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    end_with_parent(int(sys.argv[2]))
     import pycolmap
 
     pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)

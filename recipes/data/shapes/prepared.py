@@ -4,7 +4,6 @@ Worker processes import this module, so it does without torch.
 """
 
 import os
-import threading
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from common.errors import UserError, reading
 from common.files import atomic
 from common.metrics import Surface
+from common.workers import end_with_parent
 from recipes.data.arrays import Archive
 from recipes.data.clouds import read_cloud
 from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
@@ -171,13 +171,5 @@ def read_samples(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def start_worker(parent_id: int, threads: int) -> None:
     """Give libigl its share of the cores, and end with the parent even if that is killed."""
-    import psutil
-
-    def follow_parent() -> None:
-        try:
-            psutil.Process(parent_id).wait()
-        finally:
-            os._exit(1)
-
     os.environ["IGL_NUM_THREADS"] = str(threads)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    end_with_parent(parent_id)
