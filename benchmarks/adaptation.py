@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import cast
 
 from recipes import sceneflow
-from recipes.data.sweeps.lidar import Drive, SensorName
-from recipes.data.sweeps.simulated import HELD_OUT_SEEDS, write_pair
+from recipes.synthetic.lidar import Drive, SensorName
+from recipes.synthetic.simulated import HELD_OUT_SEEDS, write_pair
 
 STREETS, STEPS, UNLABELLED, SCORED = 150, 3000, 60, 24
 

@@ -23,12 +23,12 @@ from common.metrics import means
 from common.report.pictures import BLUE
 from common.spec import make_spec
 from recipes import deepsdf, metasdf
-from recipes.data.meshes import Frame
 from recipes.data.shapes.contexts import read_context
 from recipes.data.shapes.observations import observe
 from recipes.data.shapes.prepared import Shape
 from recipes.evaluation.surfaces import occupancy_scores
 from recipes.models.deepsdf import ShapeSpace
+from recipes.models.geometry import Frame
 from recipes.models.metasdf import MetaSDF
 
 

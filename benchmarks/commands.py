@@ -25,11 +25,11 @@ from benchmarks.corner import photograph_a_corner
 from benchmarks.runs import linked_shapes, repeated_views
 from benchmarks.shapes import toy_shapes
 from benchmarks.timing import Row, Turns, race
-from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.shapes.toy_shapes import write_toy_shapes
-from recipes.data.sweeps.toy_streets import toy_street, write_toy_streets
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Viewer
+from recipes.synthetic.toy_scene import write_toy_scene
+from recipes.synthetic.toy_shapes import write_toy_shapes
+from recipes.synthetic.toy_streets import toy_street, write_toy_streets
 
 SPLAT_COLUMNS = "x y z f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"
 

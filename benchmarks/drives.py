@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.lidar import Drive
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
+from recipes.data.sweeps.pairs import TO_MODEL_AXES
 from recipes.models.flow.motions import homogeneous, in_other_axes
+from recipes.models.flow.pair import Pair
+from recipes.synthetic.lidar import Drive
 
 TO_FILE_AXES = TO_MODEL_AXES["z"].T
 LIDAR_TO_CAMERA = homogeneous(np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]]), np.array([0, -0.08, -0.27]))

@@ -16,8 +16,8 @@ import numpy as np
 
 from recipes import sceneflow
 from recipes.data.sweeps.drives import open_drives
-from recipes.data.sweeps.pairs import Pair
 from recipes.evaluation.flow import flow_scores
+from recipes.models.flow.pair import Pair
 from recipes.models.flow.rigid import icp_flow
 
 

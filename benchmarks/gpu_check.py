@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoints import CheckpointFolder
-from common.tracking import read_rows
+from common.metrics import read_rows
 
 STEPS, RESUMED_FROM = 8, 4
 SHORTENED = {

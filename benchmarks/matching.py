@@ -14,8 +14,8 @@ import numpy as np
 
 from common import draws
 from recipes import sceneflow
-from recipes.data.sweeps.pairs import Pair
-from recipes.data.sweeps.simulated import write_pair
+from recipes.models.flow.pair import Pair
+from recipes.synthetic.simulated import write_pair
 
 NUM_THINGS, POINTS_EACH, SPACING, MAX_MOTION = 6, 60, 5.0, 1.0
 NETWORKS: dict[str, dict[str, Any]] = {

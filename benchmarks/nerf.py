@@ -19,11 +19,12 @@ from common.spec import make_spec, read_settings
 from common.state import TrainState
 from recipes import SPECS, nerf
 from recipes.data.photos.bounds import find_scene
-from recipes.data.photos.pixels import Pixels, blend
-from recipes.data.photos.toy_scene import write_toy_scene
+from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import read_blender
 from recipes.models.radiance.classic import ClassicField
 from recipes.models.radiance.grid import GridField
+from recipes.models.radiance.rendering import blend
+from recipes.synthetic.toy_scene import write_toy_scene
 
 CHANGES = {"paper": ["precrop_steps=40", "rays_from=all"], "fast": []}
 """On a CPU, `paper` would spend all of its time on the centre crop, and score far worse on whole views."""

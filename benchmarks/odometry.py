@@ -19,9 +19,9 @@ import numpy as np
 
 from benchmarks.drives import TO_FILE_AXES
 from recipes import sceneflow
-from recipes.data.clouds import read_rows
-from recipes.data.sweeps.lidar import Drive
+from recipes.io.clouds import read_rows
 from recipes.models.flow.motions import homogeneous, in_other_axes
+from recipes.synthetic.lidar import Drive
 
 HEADER = (
     "Drive | Method | End, m off | Processor s a sweep | Wall s a sweep | Precision | Recall | Error, m | Id changes"

@@ -24,10 +24,10 @@ from scipy.spatial import cKDTree
 from trimesh import Trimesh
 from trimesh.sample import sample_surface
 
-from recipes.data.clouds import read_geometry
-from recipes.data.meshes import read_mesh
-from recipes.data.records import Cloud
 from recipes.evaluation.fits import distances_to
+from recipes.io.clouds import read_geometry
+from recipes.io.meshes import read_mesh
+from recipes.io.records import Cloud
 
 RADIUS, RIB_HEIGHT, RIB_PERIOD = 100, 0.4, 4
 FAR = 0.02

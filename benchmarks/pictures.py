@@ -5,7 +5,7 @@ import numpy as np
 from trimesh import Trimesh
 
 from common.report.pictures import BLUE, BONE
-from recipes.data.shapes.solids import Solid
+from recipes.models.solids import Solid
 
 VIEW = np.array([[0.707, 0.707, 0], [-0.339, 0.339, 0.877], [0.62, -0.62, 0.48]])
 """Right, up and towards the eye: shapes are seen from above and to one side, with z up."""

@@ -20,8 +20,8 @@ from benchmarks.shapes import toy_shapes
 from benchmarks.timing import DEVICE, Result, Row, Turns, race
 from common.checkpointer import Checkpointer
 from common.devices import emulates_bf16
-from recipes.data.photos.toy_scene import write_toy_scene
 from recipes.data.shapes.prepared import Shape
+from recipes.synthetic.toy_scene import write_toy_scene
 
 GENERATED = {
     "deepsdf": "generated_shapes=20",

@@ -28,9 +28,11 @@ from trimesh import Trimesh
 from benchmarks.pictures import render_mesh, render_points
 from common.report.pictures import BLUE, BONE
 from recipes import deepsdf, metasdf
-from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
 from recipes.data.shapes.prepared import Shape
 from recipes.evaluation.fits import Fit, distances_to
+from recipes.io.meshes import read_mesh
+from recipes.io.ply import write_ply
+from recipes.models.geometry import Frame, sample_surface
 
 CASES = ("sparse", "one_view", "dense", "stray", "noisy", "turned", "half")
 

@@ -14,10 +14,11 @@ import torch
 
 from benchmarks.plain_sceneflow import PlainFlow
 from benchmarks.timing import DEVICE, Row, Turns, race, side_by_side
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, guess_up, read_pair
-from recipes.data.sweeps.toy_streets import toy_street
+from recipes.data.sweeps.pairs import TO_MODEL_AXES, guess_up, read_pair
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 from recipes.models.flow.lattice import build_levels, link, offsets
+from recipes.models.flow.pair import Pair
+from recipes.synthetic.toy_streets import toy_street
 
 POINTS = 8192
 MANY_POINTS = 100_000

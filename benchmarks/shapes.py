@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.toy_shapes import write_toy_shapes
+from recipes.synthetic.toy_shapes import write_toy_shapes
 
 
 @contextmanager

@@ -23,14 +23,14 @@ from common.checkpointer import Checkpointer
 from common.files import write_json
 from common.report.pictures import new_figure
 from recipes import nerf
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.captures import read_capture
-from recipes.data.photos.pixels import Pixels, blend
-from recipes.data.photos.toy_scene import write_toy_scene
+from recipes.data.photos.pixels import Pixels
 from recipes.evaluation.images import image_scores
-from recipes.models.radiance.rendering import Scene
+from recipes.models.cameras import Camera
+from recipes.models.radiance.rendering import Scene, blend
 from recipes.models.splats import plain
 from recipes.models.splats.model import Splats, SplatSpec, balls
+from recipes.synthetic.toy_scene import write_toy_scene
 
 MODELS = {
     "splats": "--spec=splats",

@@ -5,7 +5,7 @@ from typing import Any
 
 from common.checkpoints import Checkpoint
 from common.errors import UserError, some
-from common.spec import RunSpec, hub_address, is_among
+from common.spec import RunSpec, flatten, hub_address, is_among
 
 OPERATIONAL_KEYS = {
     "gradient_accumulation_steps",
@@ -22,6 +22,26 @@ BOOKKEEPING_KEYS = {
 }
 
 Changes = dict[str, tuple[Any, Any]]
+
+
+def changes_since(checkpoint: Checkpoint, spec: RunSpec) -> Changes:
+    """The old and the new value of each key in which a spec differs from a checkpoint's."""
+    old = flatten(checkpoint.state.get("spec", {}))
+    new = flatten(spec.model_dump(mode="json"))
+    if "format_version" in checkpoint.state:  # A key that was added since then had its default.
+        old = flatten(type(spec).model_construct().model_dump(mode="json", warnings=False)) | old
+    return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
+
+
+def check_fits(checkpoint: Checkpoint, spec: RunSpec) -> Changes:
+    """Refuse a spec that gives the weights another meaning. Returns the other changes."""
+    changes = changes_since(checkpoint, spec)
+    if misfits := [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if key in spec.model_keys]:
+        raise UserError(
+            f"{checkpoint.path} was trained with {some(misfits)}. Set that back, or start another --run, "
+            "with init_from to keep the weights that fit."
+        )
+    return changes
 
 
 def refuse_futile(start: Checkpoint, spec: RunSpec, changes: Changes, edited: list[str]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from common import checkpoints
 from common.batches import Diverged
+from common.changes import changes_since
 from common.checkpoints import Checkpoint
 from common.console import log, progress
 from common.devices import LONG_WAIT, announce, set_timeout
@@ -221,7 +222,7 @@ class Checkpointer:
             if self.spec.init_from:
                 source = self.run.read(self.spec.init_from)
                 source.load_weights_that_fit(self.model)
-                for key, (was, now) in source.changes(self.spec).items():
+                for key, (was, now) in changes_since(source, self.spec).items():
                     if key in self.spec.model_keys + self.spec.input_keys:
                         log.info(f"{key} is {now}, and the weights of init_from learnt with {was}.")
             return

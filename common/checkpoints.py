@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -17,12 +17,14 @@ from torch import Tensor, nn
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import atomic_folder, write_bytes, write_json
+from common.metrics import read_rows
 from common.serialization import pack, to_safetensors, unpack
-from common.spec import RunSpec, flatten, hub_address
-from common.tracking import read_rows
 
 FORMAT_VERSION = 1
 MAX_STATE_BYTES = 256 << 20
+
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""`RunSpec.upgraded`. A stored spec goes through it as it is read, so nothing else meets an earlier release's keys."""
 
 
 class NewerFormat(UserError):
@@ -79,24 +81,6 @@ class Checkpoint:
         aside = self.path.parent.name.startswith("set-aside-")  # That folder has a copy of the log as it was.
         folder = self.path.parent if aside else self.path.parent.parent
         return self.history or [row for row in read_rows(folder) if row["step"] <= self.step]
-
-    def changes(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
-        """The old and the new value of each key in which a spec differs from this checkpoint's."""
-        old, new = flatten(self.state.get("spec", {})), flatten(spec.model_dump(mode="json"))
-        if "format_version" in self.state:  # A key that was added since then had its default.
-            defaults = type(spec).model_construct().model_dump(mode="json", warnings=False)
-            old = flatten(defaults) | flatten(spec.upgraded(self.state["spec"]))
-        return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
-
-    def check_fits(self, spec: RunSpec) -> dict[str, tuple[Any, Any]]:
-        """Refuse a spec that gives the weights another meaning. Returns the other changes as (old, new)."""
-        changes = self.changes(spec)
-        if misfits := [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if key in spec.model_keys]:
-            raise UserError(
-                f"{self.path} was trained with {some(misfits)}. Set that back, or start another --run, "
-                "with init_from to keep the weights that fit."
-            )
-        return changes
 
     def load_weights(self, model: nn.Module) -> None:
         """Strictly. A weight that has grown in training since it had its present shape grows again."""
@@ -163,7 +147,7 @@ def write(checkpoint: Checkpoint) -> None:
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **checkpoint.state, "crc32": checksums})
 
 
-def read_state(path: Path) -> dict[str, Any]:
+def read_state(path: Path, upgrade: Upgrade = dict) -> dict[str, Any]:
     with reading(path / "state.json", "a checkpoint's state", MAX_STATE_BYTES):
         state = json.loads((path / "state.json").read_bytes())
         if state["format_version"] > FORMAT_VERSION:
@@ -176,6 +160,7 @@ def read_state(path: Path) -> dict[str, Any]:
         kinds = {"step": int, "clock": dict, "spec": dict, "crc32": dict, "shared": dict}
         if odd := [key for key, kind in kinds.items() if key in state and not isinstance(state[key], kind)]:
             raise ValueError(f"its {some(odd)} is of the wrong type")
+        state["spec"] = upgrade(state["spec"])
     return state
 
 
@@ -184,16 +169,9 @@ def tensor_files(state: dict[str, Any]) -> list[str]:
     return ["model", *["optimizer"] * ("shared" not in state), *{"extras"} & set(state["crc32"])]
 
 
-def resume_key(resume: str) -> str:
-    """A value of `--resume` as a checkpoint remembers it, the same from any working directory."""
-    if resume == "best" or resume.isdecimal():
-        return resume
-    return hub_address(resume) or str(Path(resume).expanduser().resolve())
-
-
-def read(path: Path) -> Checkpoint:
+def read(path: Path, upgrade: Upgrade = dict) -> Checkpoint:
     """The checkpoint in the folder `path`."""
-    state, tensors = read_state(path), {}
+    state, tensors = read_state(path, upgrade), {}
     for name in tensor_files(state):
         file = path / f"{name}.safetensors"
         with reading(file, "a checkpoint's tensors"):
@@ -207,8 +185,9 @@ def read(path: Path) -> Checkpoint:
 class CheckpointFolder:
     """A run's `checkpoints` folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, upgrade: Upgrade = dict) -> None:
         self.folder = folder
+        self.upgrade = upgrade
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -231,7 +210,7 @@ class CheckpointFolder:
     def at(self, step: int) -> Checkpoint:
         if step not in self.steps():
             raise UserError(f"{self.folder} has no step {step}. It has: {some(self.steps(), 50) or 'none'}.")
-        return read(self.path(step))
+        return read(self.path(step), self.upgrade)
 
     def epoch_ends(self) -> dict[int, int]:
         """By epoch, the steps of the checkpoints that end one."""
@@ -276,7 +255,7 @@ class CheckpointFolder:
     def _first_whole(self, steps: list[int]) -> Checkpoint | None:
         for step in steps:
             try:
-                return read(self.path(step))
+                return read(self.path(step), self.upgrade)
             except NewerFormat:
                 raise
             except UserError as error:

@@ -58,6 +58,17 @@ def logging_to_terminal(is_main: bool) -> Iterator[None]:
 
 
 @contextmanager
+def muted() -> Iterator[None]:
+    """For work that is only tried out, whose warnings would mislead or come twice."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

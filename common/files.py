@@ -6,24 +6,16 @@ import re
 import secrets
 import shutil
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
-
-import webencodings
+from typing import Any, BinaryIO
 
 from common.errors import UserError
+from common.ownership import OutputGuard
 
-if TYPE_CHECKING:
-    from common.ownership import OutputGuard
-
-PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 FORMAT = re.compile(r"(\.(splat|compressed)(?=\.ply$))?\.(?!v\d+$)([a-z][a-z\d]{0,7}|3[a-z]{2}|7z)$")
 """The end of a name that tells a format, as that of `lr=0.01` or `scans.v2` does not."""
-GUARDS: list["OutputGuard"] = []
-"""That of the run that is open, if one is. All writes thus obey it, also those that a copy of a recipe adds."""
 
 
 @contextmanager
@@ -36,7 +28,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        for guard in GUARDS[-1:]:
+        if guard := OutputGuard.active:
             guard.before_replacing(path, partial)
         partial.replace(path)
     except OSError as error:
@@ -63,39 +55,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def require_writable(*paths: Path, labels: Iterable[Path] = (), made_from: Sequence[Path] | None = None) -> None:
-    """Before the work: that the command's run may write these. Outside of a command, that nothing is there.
-
-    They will replace only results that were `made_from` files of the same content. By default, that is `--input`.
-    """
-    if GUARDS:
-        GUARDS[-1].check(paths, labels)
-        GUARDS[-1].made_from |= {} if made_from is None else dict.fromkeys(paths, made_from)
-    elif taken := [path for path in paths if path.exists()]:
-        raise UserError(f"{taken[0]} exists. Name another output, or delete it.")
-
-
-def protect(inputs: Iterable[Path]) -> None:
-    """The command is to refuse to replace these."""
-    for guard in GUARDS[-1:]:
-        guard.protect(inputs)
-
-
-def is_own(path: Path) -> bool:
-    """Whether the command's run wrote this file."""
-    return any(guard.is_own(path) for guard in GUARDS[-1:])
-
-
-def is_of_other_input(path: Path) -> bool:
-    """Whether the command's run wrote this file, from other input than `require_writable` has been told of."""
-    return any(guard.is_own(path) and not guard.may_replace(path) for guard in GUARDS[-1:])
-
-
-def move_aside(path: Path) -> Path:
-    """To `<name>.old-N`, which is returned."""
-    return path.rename(next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}"))))
-
-
 def names_a_file(output: Path, written: Sequence[str]) -> bool:
     """Whether `--output` is a file that ends in one of `written`, rather than a folder. Other formats are refused."""
     if output.is_dir() or not (match := FORMAT.search(output.name.lower())):
@@ -107,25 +66,6 @@ def names_a_file(output: Path, written: Sequence[str]) -> bool:
             "If that is the name of a folder, make it first."
         )
     return True
-
-
-def clear(path: Path) -> None:
-    """In a command, leave no file at `path`: delete the run's own of this input, and move another aside."""
-    for guard in GUARDS[-1:]:
-        guard.make_room(path)
-
-
-@contextmanager
-def written_elsewhere(groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> Iterator[None]:
-    """Around workers, whose writes no guard sees. A group's first file, if `is_marked`, says that we made it."""
-    guards = GUARDS[:]
-    for guard in guards[-1:]:
-        guard.claim(groups, is_marked)
-    GUARDS.clear()
-    try:
-        yield
-    finally:
-        GUARDS.extend(guards)
 
 
 def _partial(path: Path) -> Path:
@@ -141,11 +81,6 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def text_of(content: bytes) -> str:
-    """A user's text file: UTF-8, or what its byte-order mark says."""
-    return webencodings.decode(content, "utf-8", errors="replace")[0]
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -169,19 +104,6 @@ def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return sorted(found)
 
 
-def natural_order(path: Path) -> list[str]:
-    """A sort key that puts sweep9 before sweep10."""
-    return [part.zfill(32) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name.lower())]
-
-
 def plain_name(name: str) -> str:
     """Equal for names that macOS takes to be the same: in any letter case, with accents composed or not."""
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def any_case(folder: Path, relative: str) -> Path:
-    """`folder / relative`, with each part spelt as it is on disk, if it is there."""
-    for name in Path(relative).parts:
-        entries = sorted(folder.iterdir()) if folder.is_dir() and not (folder / name).exists() else []
-        folder = next((entry for entry in entries if plain_name(entry.name) == plain_name(name)), folder / name)
-    return folder

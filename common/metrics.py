@@ -1,68 +1,46 @@
-"""Scores of one surface against another."""
+"""Scores and losses by name: their means, and the rows of a run's `metrics.jsonl`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, pairwise
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-import numpy as np
+from common.console import log
 
-
-@dataclass
-class Surface:
-    """[N, 3] points spread evenly over a surface, with unit normals where they are known."""
-
-    points: np.ndarray
-    normals: np.ndarray | None = None
+Row = dict[str, Any]
 
 
-@dataclass
-class Gaps:
-    """Distances from each point of one surface to the nearest point of the other."""
+def read_rows(folder: Path, most: int | None = None) -> Iterator[Row]:
+    """The rows of a run's `metrics.jsonl`, less any that are damaged.
 
-    accuracy: np.ndarray
-    """From the predicted points."""
-    completeness: np.ndarray
-    """From the true points."""
-    normal_consistency: float | None
-    """Mean |cosine| between the normals of nearest points, over both directions."""
-
-    @classmethod
-    def between(cls, predicted: Surface, truth: Surface) -> "Gaps":
-        accuracy, nearest_true = _nearest(predicted.points, truth.points)
-        completeness, nearest_predicted = _nearest(truth.points, predicted.points)
-        if predicted.normals is None or truth.normals is None:
-            return cls(accuracy, completeness, None)
-        forward = np.abs((predicted.normals * truth.normals[nearest_true]).sum(axis=1)).mean()
-        backward = np.abs((truth.normals * predicted.normals[nearest_predicted]).sum(axis=1)).mean()
-        return cls(accuracy, completeness, float(forward + backward) / 2)
-
-    def chamfer(self, power: int = 2) -> float:
-        """The sum, not the mean, of the two directions' mean distances raised to `power`."""
-        return float(np.mean(self.accuracy**power) + np.mean(self.completeness**power))
-
-    def f_score(self, threshold: float) -> float:
-        precision, recall = np.mean(self.accuracy <= threshold), np.mean(self.completeness <= threshold)
-        return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
+    With `most`, about so many of the steps' rows, evenly spread and with the last, and all those of evaluations.
+    """
+    path, num_damaged = folder / "metrics.jsonl", 0
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        stride = 1 + path.stat().st_size // (most * max(50, len(next(file, b"")))) if most else 1
+        file.seek(0)
+        for number, (line, following) in enumerate(pairwise(chain(file, [b""]))):
+            if number % stride and b'"loss"' in line and b'"loss"' in following:
+                continue
+            if row := parse_row(line):
+                yield row
+            else:
+                num_damaged += 1
+    if num_damaged:
+        log.warning(f"{path}: leaving out {num_damaged} damaged lines.")
 
 
-def _nearest(queries: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Distances and indices. A k-d tree is slow far from a surface, where a poor model's points are; boxes are not."""
-    import igl
-    from scipy.spatial import cKDTree
-
-    reach = 0.03 * np.ptp(points, axis=0).max()
-    distances, indices = cKDTree(points, compact_nodes=False).query(queries, distance_upper_bound=reach)
-    if len(far := np.flatnonzero(np.isinf(distances))):
-        far = far[cKDTree(queries[far]).indices]  # Neighbours in turn take the same way through the boxes.
-        as_mesh = np.asarray(points, float), np.arange(len(points))[:, None]
-        squares, indices[far], _ = igl.point_mesh_squared_distance(np.asarray(queries[far], float), *as_mesh)
-        distances[far] = np.sqrt(squares)
-    return distances, indices
-
-
-def iou(first: np.ndarray, second: np.ndarray) -> float:
-    """Intersection over union of two boolean arrays; 0 if both are empty."""
-    return float((first & second).sum() / max(1, (first | second).sum()))
+def parse_row(line: bytes) -> Row | None:
+    with suppress(ValueError, AttributeError):
+        row = json.loads(line)
+        if {"step", "epoch"} <= row.keys() and all(isinstance(x, int | float) for x in row.values()):
+            return row
+    return None
 
 
 def means(items: Iterable[dict[str, float]]) -> dict[str, float]:

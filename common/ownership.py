@@ -7,15 +7,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
+from typing import ClassVar, Self
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import PARTIAL, move_aside, write_json
 
 RECORDS = ".written"
 RECORDS_AWAY = ".written-here"
@@ -23,6 +23,8 @@ RECORDS_AWAY = ".written-here"
 BOOKKEEPING = ("spec.json", "results.json", "metrics.jsonl", "report.html", "tensorboard", "checkpoints/step-*")
 """What a run rewrites or deletes without asking, and so cannot share with anybody."""
 CACHES = ("checkpoints", "prepared", "prepared-other", "generated-*")
+PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
+"""The name of a file or folder that is still being written."""
 CLAIMED = "claimed"
 MAX_WARNINGS = 10
 
@@ -56,20 +58,9 @@ def foreign_entries(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def adopt(folder: Path, keeps_books: bool) -> None:
-    """Make a folder a run's, unless that would replace what is in it."""
-    foreign = foreign_entries(folder)
-    if keeps_books and (taken := [x for x in foreign if any(fnmatch(x.lower(), name) for name in BOOKKEEPING)]):
-        raise UserError(
-            f"{folder} is not a run, and a run would replace {some(folder / name for name in taken)}. "
-            "Name a new or empty folder with --run."
-        )
-    if foreign or (folder / RECORDS / "foreign.json").exists():
-        # The record is there as soon as its folder is, since that folder is what marks a run.
-        staged = folder / (RECORDS if (folder / RECORDS).is_dir() else f"{RECORDS}.{os.getpid()}")
-        write_json(staged / "foreign.json", foreign)
-        staged.rename(folder / RECORDS)
-    (folder / RECORDS).mkdir(parents=True, exist_ok=True)
+def move_aside(path: Path) -> Path:
+    """To `<name>.old-N`, which is returned."""
+    return path.rename(next(x for k in count(1) if not os.path.lexists(x := path.with_name(f"{path.name}.old-{k}"))))
 
 
 def digest(path: Path) -> str:
@@ -78,7 +69,10 @@ def digest(path: Path) -> str:
 
 
 class OutputGuard:
-    """While a run is open, `common.files.atomic` asks this before any file takes its place."""
+    """Inside `with guard:`, `common.files.atomic` asks it before any file takes its place."""
+
+    active: ClassVar["OutputGuard | None"] = None
+    """It is not passed along, so that a write which a copy of a recipe adds cannot forget it."""
 
     def __init__(
         self,
@@ -103,6 +97,14 @@ class OutputGuard:
         self._stamps: dict[Path, str] = {}
         self._num_moved = 0
         self._foreign = {name.lower() for name in foreign_entries(run_folder)}
+
+    def __enter__(self) -> Self:
+        self._outer = OutputGuard.active
+        OutputGuard.active = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        OutputGuard.active = self._outer
 
     def protect(self, inputs: Iterable[Path]) -> None:
         self._inputs.update(map(_identity, inputs))
@@ -160,7 +162,7 @@ class OutputGuard:
             log.log(level, message, extra={"every_process": True})
 
     def claim(self, groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> None:
-        """See `common.files.written_elsewhere`."""
+        """See `written_elsewhere`."""
         groups = [group for group in groups if not self._is_bookkeeping(group[0])]
         new = [
             group for group in groups if not (CLAIMED in self._digests[self._name(group[0])] and is_marked(group[0]))
@@ -253,6 +255,54 @@ class OutputGuard:
             return True
         entry = self._entry(path)
         return bool(entry and entry not in self._foreign and any(fnmatch(entry, x) for x in BOOKKEEPING + CACHES))
+
+
+def require_writable(*paths: Path, labels: Iterable[Path] = (), made_from: Sequence[Path] | None = None) -> None:
+    """Before the work: that the command's run may write these. Outside of a command, that nothing is there.
+
+    They will replace only results that were `made_from` files of the same content. By default, that is `--input`.
+    """
+    if guard := OutputGuard.active:
+        guard.check(paths, labels)
+        guard.made_from |= {} if made_from is None else dict.fromkeys(paths, made_from)
+    elif taken := [path for path in paths if path.exists()]:
+        raise UserError(f"{taken[0]} exists. Name another output, or delete it.")
+
+
+def protect(inputs: Iterable[Path]) -> None:
+    """The command is to refuse to replace these."""
+    if guard := OutputGuard.active:
+        guard.protect(inputs)
+
+
+def is_own(path: Path) -> bool:
+    """Whether the command's run wrote this file."""
+    guard = OutputGuard.active
+    return guard is not None and guard.is_own(path)
+
+
+def is_of_other_input(path: Path) -> bool:
+    """Whether the command's run wrote this file, from other input than `require_writable` has been told of."""
+    guard = OutputGuard.active
+    return guard is not None and guard.is_own(path) and not guard.may_replace(path)
+
+
+def clear(path: Path) -> None:
+    """In a command, leave no file at `path`: delete the run's own of this input, and move another aside."""
+    if guard := OutputGuard.active:
+        guard.make_room(path)
+
+
+@contextmanager
+def written_elsewhere(groups: Sequence[Sequence[Path]], is_marked: Callable[[Path], bool]) -> Iterator[None]:
+    """Around workers, whose writes no guard sees. A group's first file, if `is_marked`, says that we made it."""
+    if guard := OutputGuard.active:
+        guard.claim(groups, is_marked)
+    OutputGuard.active = None
+    try:
+        yield
+    finally:
+        OutputGuard.active = guard
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -18,15 +19,15 @@ import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from common import __version__, changes, checkpoints, draws, files, scoring
+from common import __version__, changes, checkpoints, draws, scoring
 from common.checkpoints import Checkpoint, CheckpointFolder
-from common.console import log, logging_to_file
+from common.console import log, logging_to_file, progress
 from common.devices import set_threads
 from common.errors import FailedChecks, UserError, some
 from common.files import write_bytes, write_json
-from common.hub.download import local
+from common.locations import local, resume_key
 from common.memory import keep_freed_memory
-from common.ownership import RECORDS, RECORDS_AWAY, OutputGuard, adopt
+from common.ownership import BOOKKEEPING, RECORDS, RECORDS_AWAY, OutputGuard, clear, foreign_entries
 from common.report.page import Pictures, grouped, write_report
 from common.source import sources_in
 from common.spec import Spec, flatten, is_among
@@ -41,6 +42,7 @@ TRIAL_STEPS = 100
 """A run of fewer steps only shows that training works. What it makes of its data is not judged."""
 MODEL = "the model"
 MAX_FAILURES_SHOWN = 20
+MANY_ITEMS = 200
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pth", ".tar")
 
 
@@ -57,10 +59,10 @@ class Run(Generic[Spec]):
         """`read_original` reads a checkpoint that is not one of ours."""
         self.args, self.spec, self.accelerator, self.read_original = args, spec, accelerator, read_original
         self.folder: Path = args.run
-        self.checkpoints = CheckpointFolder(self.folder / "checkpoints")
+        self.checkpoints = CheckpointFolder(self.folder / "checkpoints", spec.upgraded)
         self.is_main: bool = accelerator.is_main_process
         self.resume: str | None = None if args.resume == "latest" else args.resume
-        self.resume = self.resume and checkpoints.resume_key(self.resume)
+        self.resume = self.resume and resume_key(self.resume)
         self.went_back = False
         """Whether training starts from a checkpoint that `--resume` chose, rather than from its own latest."""
         self.changes: list[dict[str, Any]] = []
@@ -82,19 +84,10 @@ class Run(Generic[Spec]):
         if self.args.command == "train":
             check_trackers(self.spec.log_with)
         with ExitStack() as opened:
-            problem = None
-            try:
-                self._take_folder(opened)
-            except UserError as error:
-                problem = str(error)
-            problem, self.is_read_only = gather_object([(problem, self.is_read_only)])[0]
-            if problem:
-                raise UserError(problem)
+            self.is_read_only = self.on_main(lambda: self._take_folder(opened))
             if not self.is_read_only:
                 opened.enter_context(logging_to_file(self.folder / "train.log"))
-            self.outputs = self._guard()
-            files.GUARDS.append(self.outputs)
-            opened.callback(files.GUARDS.remove, self.outputs)
+            self.outputs = opened.enter_context(self._guard())
             if self._keeps_books and not (self.folder / "spec.json").exists():
                 self.save_spec()
             self.accelerator.wait_for_everyone()
@@ -136,9 +129,8 @@ class Run(Generic[Spec]):
     def _keeps_books(self) -> bool:
         return self.args.command in BOOKKEEPING_COMMANDS and not self.spec.profile_steps
 
-    def _take_folder(self, opened: ExitStack) -> None:
-        if not self.is_main:
-            return
+    def _take_folder(self, opened: ExitStack) -> bool:
+        """Returns whether it is read-only."""
         if self.folder.is_file():
             raise UserError(f"--run {self.folder} is a file. Name a folder.")
         places = [path for path in (self.folder, self.folder / RECORDS, self.folder / "train.log") if path.exists()]
@@ -155,6 +147,7 @@ class Run(Generic[Spec]):
                 opened.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
             except filelock.Timeout:
                 raise UserError(f"{self.folder} is in use by another launch. Stop it, or change --run.") from None
+        return self.is_read_only
 
     def _guard(self) -> OutputGuard:
         args, records = self.args, self.folder / RECORDS
@@ -186,7 +179,7 @@ class Run(Generic[Spec]):
         source, folder = self.args.source, self.folder / "source" / f"from-step-{step + 1}"
         if not any(x.digest == source.digest for x in sources_in(self.folder, step + 1)[-1:]):
             for file in folder.rglob("*.py"):
-                files.clear(file)
+                clear(file)
             source.write(folder)
 
     def _edits_since(self, checkpoint: Checkpoint) -> list[str]:
@@ -227,10 +220,10 @@ class Run(Generic[Spec]):
                 raise UserError(f"{self.folder} has no usable checkpoint. Train first, or name one with --resume.")
         elif self.resume == "best":
             checkpoint = self.checkpoints.best()
+        elif self.resume.isdecimal():
+            checkpoint = self.checkpoints.at(int(self.resume))
         else:
-            checkpoint = (
-                self.checkpoints.at(int(self.resume)) if self.resume.isdecimal() else self.read(Path(self.resume))
-            )
+            checkpoint = self.read(Path(self.resume))
         if self.args.command != "train":
             found = self._accept_changes(checkpoint, logging.DEBUG)
             self._edits_since(checkpoint)
@@ -251,7 +244,7 @@ class Run(Generic[Spec]):
             start, self.went_back = self.checkpoint(), True
         if start:
             start.is_continued = start.path.resolve().is_relative_to(self.checkpoints.folder.resolve())
-            changes.refuse_futile(start, self.spec, start.check_fits(self.spec), self._edits_since(start))
+            changes.refuse_futile(start, self.spec, changes.check_fits(start, self.spec), self._edits_since(start))
             self.changes = changes.history(start, self._accept_changes(start, logging.INFO))
         self.checkpoint_in_use = start
         return start
@@ -272,8 +265,8 @@ class Run(Generic[Spec]):
         if path.suffix == ".safetensors" or path.name == "state.json":
             path = path.parent
         if any((path / name).exists() for name in ("state.json", "model.safetensors")):
-            return checkpoints.read(path)
-        if latest := CheckpointFolder(path / "checkpoints").latest():
+            return checkpoints.read(path, self.spec.upgraded)
+        if latest := CheckpointFolder(path / "checkpoints", self.spec.upgraded).latest():
             return latest
         if self.read_original is None:
             raise UserError(f"{path} is not a checkpoint of this recipe. Give a checkpoint's path or a run's folder.")
@@ -286,6 +279,29 @@ class Run(Generic[Spec]):
             make(self.folder / name)
         self.accelerator.wait_for_everyone()
         return self.folder / name
+
+    def on_main(self, work: Callable[[], Item]) -> Item:
+        """On all processes: the main one does the work, and all get its result, or its `UserError`."""
+        outcome: Item | UserError | None = None
+        try:
+            outcome = work() if self.is_main else None
+        except UserError as error:
+            outcome = error
+        result = gather_object([outcome])[0]
+        if isinstance(result, UserError):
+            raise result
+        return result
+
+    def map(self, work: Callable[[str], Item], names: Sequence[str], title: str = "") -> dict[str, Item]:
+        """On all processes: each does its share, and all get every result, in order. A `title` shows progress."""
+        own = self.share(names)
+        results = {}
+        with progress(title, len(own), show=self.is_main and bool(title) and len(own) > MANY_ITEMS) as advance:
+            for name in own:
+                results[name] = work(name)
+                advance()
+        results = self.gather(results)
+        return {name: results[name] for name in names}
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's items. Each goes to one process, and none is repeated to even them out."""
@@ -332,7 +348,8 @@ class Run(Generic[Spec]):
         if self.args.command == "evaluate" and self.args.input:
             results["input"] = [str(path.resolve()) for path in self.args.input]
         scores = scoring.Scores.model_validate(json.loads(json.dumps(results)))
-        scoring.record(self.folder, scores, scoring.describe(self, scores), pictures)
+        described = scoring.describe(scores, self.args.recipe, self.spec, self.args.source, self._scored(step))
+        scoring.record(self.folder, scores, described, pictures)
         write_json(self.folder / "results.json", results)
         self.write_report(results | {"scored_with": self._scored_with}, pictures)
         if metrics:
@@ -354,6 +371,15 @@ class Run(Generic[Spec]):
             words = [*self.args.launch, then[0], "--run", self.folder, *again, *then[1:]]
             log.info(f"Next: {shlex.join(map(str, words))}")
 
+    def _scored(self, step: int) -> Checkpoint | None:
+        """The checkpoint that the scores are of. After training, it comes without its tensors."""
+        if self.args.command != "train":
+            return self.checkpoint_in_use
+        with suppress(UserError):  # A loop of one's own need not have saved this step.
+            path = self.checkpoints.path(step)
+            return Checkpoint({}, {}, checkpoints.read_state(path, self.spec.upgraded), path)
+        return None
+
     def _was_chosen_on(self, items: Mapping[str, object]) -> bool:
         """Whether the checkpoint is the best one by its scores on these very items."""
         state = self.checkpoint_in_use.state if self.checkpoint_in_use and self.resume == "best" else {}
@@ -361,7 +387,7 @@ class Run(Generic[Spec]):
         return self.args.command != "train" and bool(items.keys() & chooser.get("held_out", {}).keys())
 
     def _accept_changes(self, checkpoint: Checkpoint, level: int) -> dict[str, tuple[Any, Any]]:
-        found = checkpoint.check_fits(self.spec)
+        found = changes.check_fits(checkpoint, self.spec)
         asked = [setting.partition("=")[0].strip() for setting in self.args.set]
         for key, (was, now) in found.items():
             if key in self.spec.input_keys and self.args.command != "train" and not is_among(key, asked):
@@ -373,9 +399,25 @@ class Run(Generic[Spec]):
         return found
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
-        then, now = flatten(self.spec.upgraded(checkpoint.state["spec"])), flatten(self.spec.model_dump(mode="json"))
+        then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
         same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - changes.OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
+
+
+def adopt(folder: Path, keeps_books: bool) -> None:
+    """Make a folder a run's, unless that would replace what is in it."""
+    foreign = foreign_entries(folder)
+    if keeps_books and (taken := [x for x in foreign if any(fnmatch(x.lower(), name) for name in BOOKKEEPING)]):
+        raise UserError(
+            f"{folder} is not a run, and a run would replace {some(folder / name for name in taken)}. "
+            "Name a new or empty folder with --run."
+        )
+    if foreign or (folder / RECORDS / "foreign.json").exists():
+        # The record is there as soon as its folder is, since that folder is what marks a run.
+        staged = folder / (RECORDS if (folder / RECORDS).is_dir() else f"{RECORDS}.{os.getpid()}")
+        write_json(staged / "foreign.json", foreign)
+        staged.rename(folder / RECORDS)
+    (folder / RECORDS).mkdir(parents=True, exist_ok=True)
 
 
 def versions() -> dict[str, str]:

@@ -9,24 +9,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, TypeAdapter
 
 from common import checkpoints
-from common.changes import BOOKKEEPING_KEYS, OPERATIONAL_KEYS
+from common.changes import BOOKKEEPING_KEYS, OPERATIONAL_KEYS, changes_since
 from common.console import log
 from common.errors import UserError, reading
-from common.files import move_aside, write_bytes, write_json
-from common.ownership import RECORDS
+from common.files import write_bytes, write_json
+from common.ownership import RECORDS, move_aside
 from common.report.page import Pictures
 from common.report.pictures import png_text
 from common.source import Source, sources_in
-from common.spec import is_among
-
-if TYPE_CHECKING:
-    from common.run import Run
+from common.spec import RunSpec, is_among
 
 OWN_RESULTS = "own-results.json"
 MAX_RESULTS_BYTES = 256 << 20
@@ -75,19 +72,16 @@ class Scoring:
     """The same for those that were scored, if they are of its own data."""
 
 
-def describe(run: "Run", scores: Scores) -> Scoring:
-    spec, source = run.spec, run.args.source
-    scoring = Scoring(scores.digest(), run.args.recipe, spec.model_dump(mode="json"), source_digest([source]))
-    checkpoint = run.checkpoint_in_use
-    if run.args.command == "train":
-        checkpoint, path = None, run.checkpoints.path(scores.step)
-        with suppress(UserError):  # A loop of one's own need not have saved this step.
-            checkpoint = checkpoints.Checkpoint({}, {}, checkpoints.read_state(path), path)
+def describe(
+    scores: Scores, recipe: str, spec: RunSpec, source: Source, checkpoint: checkpoints.Checkpoint | None
+) -> Scoring:
+    """Of the `checkpoint`, only the state is read."""
+    scoring = Scoring(scores.digest(), recipe, spec.model_dump(mode="json"), source_digest([source]))
     if checkpoint and not scores.input:
         state, unread = checkpoint.state, (*UNIMPORTANT_KEYS, *(spec.inference_keys or ()))
         scoring.weights = state.get("crc32", {}).get("model")
         scoring.source = source_digest([*sources_of(checkpoint), source])
-        changed = checkpoint.changes(spec)
+        changed = changes_since(checkpoint, spec)
         scoring.trained_with = {key: was for key, (was, _) in changed.items() if not is_among(key, unread)}
         scoring.changes = [change for change in state.get("changes", []) if not is_among(change["key"], unread)]
         if isinstance(split := state.get("split"), dict):
@@ -146,7 +140,7 @@ def read_scoring(folder: Path, scores: Scores) -> Scoring | None:
 
 
 def read_pictures(folder: Path, scores: Scores) -> dict[str, str | list[dict[str, Any]]]:
-    """Those of the report, by caption: a PNG in Base64, or the fields of each `Panel`."""
+    """Those of the report, by caption: a PNG in Base64, or the fields of each panel."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         content = json.loads(_record_file(folder, scores, "pictures").read_bytes())
         if content["scores"] == scores.digest():

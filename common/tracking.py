@@ -8,7 +8,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,45 +19,15 @@ from torch import Tensor, nn
 from common.console import log
 from common.errors import UserError, some
 from common.files import atomic
+from common.metrics import Row, parse_row
 from common.spec import RunSpec, flatten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Row = dict[str, Any]
 WHOLE_LINE = re.compile(rb'\{"step": (\d+), "epoch": \d+(?:, "[\w/.-]+": -?\d+(?:\.\d+)?(?:e[-+]\d+)?)*\}\n')
 MAX_DRAWN_ROWS = 20_000
 """Of a long history, curves show about this many steps."""
-
-
-def read_rows(folder: Path, most: int | None = None) -> Iterator[Row]:
-    """The rows of a run's `metrics.jsonl`, less any that are damaged.
-
-    With `most`, about so many of the steps' rows, evenly spread and with the last, and all those of evaluations.
-    """
-    path, num_damaged = folder / "metrics.jsonl", 0
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        stride = 1 + path.stat().st_size // (most * max(50, len(next(file, b"")))) if most else 1
-        file.seek(0)
-        for number, (line, following) in enumerate(pairwise(chain(file, [b""]))):
-            if number % stride and b'"loss"' in line and b'"loss"' in following:
-                continue
-            if row := _parse(line):
-                yield row
-            else:
-                num_damaged += 1
-    if num_damaged:
-        log.warning(f"{path}: leaving out {num_damaged} damaged lines.")
-
-
-def _parse(line: bytes) -> Row | None:
-    with suppress(ValueError, AttributeError):
-        row = json.loads(line)
-        if {"step", "epoch"} <= row.keys() and all(isinstance(x, int | float) for x in row.values()):
-            return row
-    return None
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -141,7 +110,7 @@ class Tracker(GeneralTracker):
             for line in file:
                 if (match := WHOLE_LINE.fullmatch(line)) and int(match[1]) < redo_from:
                     yield line
-                elif (row := _parse(line)) is None:
+                elif (row := parse_row(line)) is None:
                     num_damaged += 1
                 elif row["step"] < redo_from or (row["step"] == step and "loss" in row):
                     yield json.dumps(row).encode() + b"\n"
@@ -203,7 +172,7 @@ class Tracker(GeneralTracker):
                     with suppress(ValueError):
                         losses.append(float(line.partition(b'"loss": ')[2].partition(b",")[0].rstrip(b"}\n")))
                 else:
-                    for name, value in (_parse(line) or {}).items():
+                    for name, value in (parse_row(line) or {}).items():
                         scores[name].append(value)
         results = {"lowest/loss": min(losses)} if losses else {}
         for name in scores.keys() - {"step", "epoch"}:

@@ -37,7 +37,6 @@ from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.memory import Chunks
-from common.report.turntable import Panel
 from common.resumable import Results
 from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
@@ -46,7 +45,6 @@ from common.state import TrainState
 from recipes import SPECS
 from recipes.commands.fits import fit_each, predict_without_prior, shape_inputs
 from recipes.commands.meshes import evaluate_as_deepsdf
-from recipes.data.meshes import RADIUS, Frame
 from recipes.data.shapes.codes import GenerateSpec, generated, trained
 from recipes.data.shapes.collection import ShapeSet, ShapeSpec, example_file, require_same_shapes, shapes_of_codes
 from recipes.data.shapes.observations import Observations, observe
@@ -55,9 +53,11 @@ from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan, 
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import FIT_CLASSES, Fit
+from recipes.evaluation.panels import Panel
 from recipes.evaluation.shapes import ShapeScores, figures, pictures_of, sdf_error, summarize, worst_first
 from recipes.legacy import deepsdf as legacy
 from recipes.models.deepsdf import NUM_BENDS, DecoderSpec, ShapeSpace, bent, bounded
+from recipes.models.geometry import RADIUS, Frame
 from recipes.models.meshing import MAX_RESOLUTION, SignedDistance, extract_mesh
 from recipes.models.scans.shape_prior import ShapePrior
 from recipes.models.scans.surface import bound_around, surface_of

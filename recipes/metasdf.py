@@ -35,7 +35,6 @@ from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.memory import Chunks
 from common.metrics import means
-from common.report.turntable import Panel
 from common.resumable import Results
 from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
@@ -44,7 +43,6 @@ from common.state import TrainState
 from recipes import SPECS
 from recipes.commands.fits import fit_each, shape_inputs
 from recipes.commands.meshes import evaluate_as_metasdf
-from recipes.data.meshes import Frame
 from recipes.data.shapes.alignment import Alignment
 from recipes.data.shapes.collection import example_file
 from recipes.data.shapes.contexts import context_of, read_context
@@ -53,8 +51,10 @@ from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan, with_scan_met
 from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import Fit
+from recipes.evaluation.panels import Panel
 from recipes.evaluation.surfaces import occupancy_scores, panels_beside
 from recipes.legacy import metasdf as legacy
+from recipes.models.geometry import Frame
 from recipes.models.ifnet import EncoderSpec
 from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
 from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights

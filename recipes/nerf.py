@@ -34,42 +34,43 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
-from common.files import names_a_file, require_writable
+from common.files import names_a_file
 from common.memory import Chunks
 from common.metrics import means
+from common.ownership import require_writable
 from common.resumable import Results
 from common.run import TRIAL_STEPS, Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
 from recipes.commands.novel_views import Studio, view_in_browser
+from recipes.commands.places import restore_place
 from recipes.commands.renders import evaluate_renders
 from recipes.data.photos.bounds import choose_scene, is_of_another_capture
-from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
 from recipes.data.photos.depths import DepthMaps, kept_depths
-from recipes.data.photos.flight import MESH_VIEWS, spread, tour_note
 from recipes.data.photos.inherited import inherit_poses
-from recipes.data.photos.pixels import Pixels, blend
+from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import view_depths
 from recipes.data.photos.quality import capture_faults
-from recipes.data.photos.seeds import first_splats
-from recipes.data.photos.sharing import restore_place
 from recipes.data.photos.split import split_views
 from recipes.data.photos.transforms import read_cameras
 from recipes.evaluation.images import image_scores
 from recipes.evaluation.scene_check import unexplained
 from recipes.legacy import nerf as legacy
+from recipes.models.cameras import Camera, Cameras, spread
 from recipes.models.exposure import Exposures, clipped_like
 from recipes.models.radiance.classic import ClassicField, ClassicSpec
 from recipes.models.radiance.grid import GridField, GridSpec
-from recipes.models.radiance.rendering import Draw, Rendering, Scene, distortion
+from recipes.models.radiance.rendering import Draw, Rendering, Scene, blend, distortion
 from recipes.models.radiance.spheres import SpheresField, SpheresSpec
 from recipes.models.splats import growth
+from recipes.models.splats.initialisation import first_splats
 from recipes.models.splats.model import Splats, SplatSpec
 from recipes.models.splats.similarity import ssim
 from recipes.outputs.capture_map import describe_capture
 from recipes.outputs.images import Shot, render_paths, write_png
+from recipes.outputs.tours import MESH_VIEWS, tour_note
 
 Model = GridField | ClassicField | SpheresField | Splats
 

@@ -46,7 +46,6 @@ from recipes.data.splits import seeded_share
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec, require_near
 from recipes.data.sweeps.finding import is_test_split, scoring_split, simulated_pairs, training_split
 from recipes.data.sweeps.others import GivenFlows
-from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.tasks import Task, register, shown_clouds
 from recipes.evaluation import argoverse
 from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
@@ -55,6 +54,7 @@ from recipes.models.flow import label_free, lattice
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
 from recipes.models.flow.objects import LabelFreeSpec
+from recipes.models.flow.pair import Pair
 from recipes.models.flow.pillars import PillarFlow
 from recipes.models.flow.shares import flow_in_shares
 

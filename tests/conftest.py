@@ -8,8 +8,8 @@ import torch
 from hypothesis import settings
 
 from recipes import deepsdf
-from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.sweeps.toy_streets import write_toy_streets
+from recipes.synthetic.toy_scene import write_toy_scene
+from recipes.synthetic.toy_streets import write_toy_streets
 from tests.helpers import DATA, TINY, call
 
 # Two workers and their launches share the cores, and threads that wait for a core are very slow.

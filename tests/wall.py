@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import map_coordinates
 
-from recipes.data.meshes import write_ply
+from recipes.io.ply import write_ply
 
 WIDTH, HEIGHT, FOCAL = 64, 48, 70.0
 NORMAL = np.array([-0.3, 0.1, 1.0])

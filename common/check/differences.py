@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoints import Checkpoint, CheckpointFolder
-from common.tracking import read_rows
+from common.metrics import read_rows
 
 LOGGED_TOLERANCE, TENSOR_TOLERANCE = 1e-3, 2e-2
 """Relative. Adam turns the rounding of a gradient that is nearly zero into a whole step, so tensors get more room."""

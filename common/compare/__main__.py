@@ -38,8 +38,7 @@ def write(comparison: Comparison, outputs: Sequence[Path], overwrite: bool) -> N
         guard.check([output])
     for output, guard in guards.items():
         with ExitStack() as guarded:
-            files.GUARDS.append(guard)
-            guarded.callback(files.GUARDS.remove, guard)
+            guarded.enter_context(guard)
             files.write_bytes(output, FORMATS[output.suffix.lower()](comparison).encode(errors="backslashreplace"))
 
 

@@ -10,10 +10,9 @@ from common.compare.comparison import Comparison
 from common.compare.groups import Group, text
 from common.compare.runs import ScoredRun
 from common.compare.tables import ABSENT, Table, other_scores, score_tables, settings_table
-from common.metrics import means
+from common.metrics import means, read_rows
 from common.report.templates import PLOT_X, PLOT_Y, render
 from common.scoring import read_pictures
-from common.tracking import read_rows
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart."""

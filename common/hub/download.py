@@ -1,22 +1,13 @@
 """`hf://owner/name[@revision]` to a folder in the cache of `huggingface_hub`. No code is fetched."""
 
 import re
-from functools import cache
 from pathlib import Path
 
 from common import checkpoints
 from common.errors import UserError
-from common.spec import hub_address
 
 
-def local(location: str | Path) -> Path:
-    """The path itself, or the folder of the model that it names on the Hub."""
-    return fetch(address) if (address := hub_address(location)) else Path(location).expanduser()
-
-
-@cache
 def fetch(address: str) -> Path:
-    """Cached, so that a command takes its spec and its weights from the same revision."""
     if not (match := re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@(.+))?", address)):
         raise UserError(f"{address}: a model on the Hub is written hf://owner/name, or hf://owner/name@revision.")
     folder = _download(address, match[1], "state.json", match[2]).parent

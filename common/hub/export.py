@@ -14,15 +14,15 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor
 
-from common.changes import OPERATIONAL_KEYS
+from common.changes import OPERATIONAL_KEYS, changes_since
 from common.checkpoints import FORMAT_VERSION, Checkpoint, read_state
 from common.console import log
 from common.devices import accelerator_options
 from common.errors import UserError, some
-from common.files import clear, is_own, names_a_file, protect, require_writable, text_of, write_bytes, write_json
+from common.files import names_a_file, write_bytes, write_json
 from common.hub.anonymous import Anonymiser
 from common.hub.card import model_card, with_edits
-from common.ownership import is_run
+from common.ownership import clear, is_own, is_run, protect, require_writable
 from common.run import Run, versions
 from common.scoring import Scores, Scoring, own_scores, read_scoring, source_digest, sources_of
 from common.serialization import pack, to_safetensors
@@ -100,7 +100,7 @@ def _card(folder: Path, card: str, overwrite: bool) -> str:
     before = ""
     with suppress(UserError, LookupError, TypeError):
         before = model_card(folder.resolve().name, read_state(folder), own_scores(folder))
-    return with_edits(card, before, text_of((folder / CARD).read_bytes()))
+    return with_edits(card, before, (folder / CARD).read_text("utf-8-sig", "replace"))
 
 
 def _move_out(names: list[str], folder: Path) -> None:
@@ -122,7 +122,7 @@ def _settings(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     """Those of training, with today's description and keys that training does not read."""
     spec, settings = run.spec, run.spec.model_dump(mode="json")
     free = ("description", *OPERATIONAL_KEYS, *(spec.inference_keys or ()))
-    fixed = {key: was for key, (was, _) in checkpoint.changes(spec).items() if not is_among(key, free)}
+    fixed = {key: was for key, (was, _) in changes_since(checkpoint, spec).items() if not is_among(key, free)}
     for key, was in fixed.items():
         *groups, name = key.split(".")
         reduce(getitem, groups, settings)[name] = was

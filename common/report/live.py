@@ -4,20 +4,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from common.report.page import Pictures
+from common.run import Run
 from common.state import TrainState
 from common.tracking import Tracker
-
-if TYPE_CHECKING:
-    from common.run import Run
 
 SECONDS_BETWEEN_REPORTS = 30
 
 
 class LiveReport:
-    def __init__(self, run: "Run", state: TrainState, tracker: Tracker, advance: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, state: TrainState, tracker: Tracker, advance: Callable[[str], None]) -> None:
         """`advance` moves the progress bar."""
         self.run, self.state, self.tracker, self.advance = run, state, tracker, advance
         self.items: dict[str, dict[str, float]] = {}

@@ -9,16 +9,16 @@ import numpy as np
 from markupsafe import Markup
 
 from common.files import write_bytes
+from common.metrics import read_rows
 from common.report.pictures import png_text
 from common.report.templates import PLOT_X, PLOT_Y, render
-from common.report.turntable import Panel
 from common.spec import flatten
-from common.tracking import MAX_DRAWN_ROWS, read_rows
+from common.tracking import MAX_DRAWN_ROWS
 
 MAX_CURVE_POINTS = 400
 
-Pictures = Mapping[str, np.ndarray | list[Panel] | Markup]
-"""By caption: [H, W, 3] RGB bytes, shapes to turn with the mouse, or frames for `player.js`."""
+Pictures = Mapping[str, np.ndarray | list[Any] | Markup]
+"""By caption: [H, W, 3] RGB bytes, dataclasses for `turntable.js`, or frames for `player.js`."""
 
 
 def write_report(

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from common import draws
 from common.files import atomic_folder
-from common.ownership import RECORDS, adopt
-from common.run import MADE_ONCE
+from common.ownership import RECORDS
+from common.run import MADE_ONCE, adopt
 from common.spec import RunSpec
 from common.sweep.plan import BOOKS
 

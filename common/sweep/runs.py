@@ -1,7 +1,6 @@
 """Checks every combination of a sweep, and then takes them in turn."""
 
 import argparse
-import logging
 import shlex
 import sys
 import time
@@ -14,9 +13,10 @@ import filelock
 
 from common import checkpoints
 from common.changes import OPERATIONAL_KEYS
-from common.console import log
+from common.console import log, muted
 from common.errors import UserError, some
 from common.files import plain_name, write_json
+from common.locations import resume_key
 from common.ownership import is_run
 from common.scoring import own_scores, read_scoring
 from common.source import sources_in
@@ -82,15 +82,13 @@ class Sweep:
         if output := self.args.output:
             is_file = output.suffix and not output.is_dir()
             words.append(f"--output={output.parent / folder.name / output.name if is_file else output / folder.name}")
-        with ExitStack() as quiet:  # The run itself repeats any warning.
-            quiet.callback(log.setLevel, log.level)
-            log.setLevel(logging.ERROR)
+        with muted():  # The run itself repeats any warning.
             try:
                 args, spec = parse(words)
             except UserError as error:
                 raise UserError(f"--sweep {_told(combination)}: {str(error).removeprefix('--set: ')}") from None
         resume = None if args.resume == "latest" else args.resume
-        return Member(folder, words, spec, resume and checkpoints.resume_key(resume))
+        return Member(folder, words, spec, resume and resume_key(resume))
 
     def _refuse_twins(self, chosen: list[plan.Combination]) -> None:
         seen: dict[str, plan.Combination] = {}

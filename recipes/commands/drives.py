@@ -12,19 +12,19 @@ from markupsafe import Markup
 from torch import nn
 
 from common.console import log
-from common.files import is_own, require_writable
 from common.metrics import means
+from common.ownership import is_own, require_writable
 from common.report.page import Pictures, write_report
 from common.resumable import Results
 from common.run import Run
-from recipes.data.naming import short_names
 from recipes.data.sweeps.drives import Drive, Recorded, open_drives
-from recipes.data.sweeps.pairs import Pair
 from recipes.data.sweeps.poses import MAX_ERROR
 from recipes.evaluation.flow import beside_baselines, picture_from_above
+from recipes.io.naming import short_names
 from recipes.models.flow.drive import STEP_CLASSES, Outcome, Step, follow
 from recipes.models.flow.motions import flow_of, homogeneous, transform
 from recipes.models.flow.neighbours import evenly
+from recipes.models.flow.pair import Pair
 from recipes.models.flow.static_map import static_map
 from recipes.outputs.drives import NAMES, DriveFiles
 from recipes.outputs.flows import FlowFiles

@@ -12,10 +12,10 @@ from common.console import progress
 from common.errors import UserError
 from common.resumable import Results
 from common.run import Run
-from recipes.data.clouds import GEOMETRY_SUFFIXES
-from recipes.data.listing import list_inputs
 from recipes.data.shapes.scanned import Scan, require_scan
 from recipes.evaluation.fits import FIT_CLASSES, Fit
+from recipes.io.clouds import GEOMETRY_SUFFIXES
+from recipes.io.inputs import list_inputs
 from recipes.models.scans.alone import NUM_STAGES, surface_alone
 from recipes.outputs.fits import FitFiles
 from recipes.outputs.meshes import MeshFiles

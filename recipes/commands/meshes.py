@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from common.metrics import means
 from common.run import Run
-from recipes.data.meshes import Frame
 from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import seeded_share
 from recipes.evaluation.shapes import ShapeScores, pictures_of, summarize, worst_first
 from recipes.evaluation.surfaces import occupancy_scores, panels_beside
+from recipes.models.geometry import Frame
 
 if TYPE_CHECKING:
     from trimesh import Trimesh

@@ -13,25 +13,26 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import FailedChecks, UserError, some
-from common.files import names_a_file, require_writable
+from common.files import names_a_file
+from common.ownership import require_writable
 from common.resumable import Results
 from common.run import Run
-from recipes.data.listing import list_inputs
-from recipes.data.naming import short_names
-from recipes.data.photos.cameras import Camera
+from recipes.commands.following import following
 from recipes.data.photos.captures import read_capture
-from recipes.data.photos.flight import MESH_VIEWS, fly_through, read_tour, spread, tour_of
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.placement import up_direction, view_depths
 from recipes.data.photos.transforms import photos_named_in, read_cameras
 from recipes.data.photos.views import Capture
+from recipes.io.inputs import list_inputs
+from recipes.io.naming import short_names
+from recipes.models.cameras import Camera, spread
 from recipes.models.splats.model import Splats
-from recipes.outputs.following import following
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot, from_png, to_png
 from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
 from recipes.outputs.splats import for_browser, write_splats
+from recipes.outputs.tours import MESH_VIEWS, fly_through, read_tour, tour_of
 from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
 

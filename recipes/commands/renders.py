@@ -3,10 +3,11 @@
 from common.metrics import means
 from common.run import Run
 from recipes.data.photos.others import match_renders, read_render
-from recipes.data.photos.pixels import Pixels, blend
+from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.split import split_views
 from recipes.data.photos.views import Capture
 from recipes.evaluation.images import image_scores
+from recipes.models.radiance.rendering import blend
 
 
 def evaluate_renders(run: Run, capture: Capture, background: float) -> None:

@@ -1,1 +1,1 @@
-"""File formats to tensors, and generated demo data."""
+"""Paths and settings in, training items out."""

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from common import draws
 from common.errors import UserError, reading, some
-from common.files import plain_name, text_of, visible_files
+from common.files import plain_name, visible_files
 from common.spec import unique_keys
-from recipes.data.meshes import MESH_SUFFIXES
+from recipes.io.meshes import MESH_SUFFIXES
+from recipes.io.text import text_of
 
 MAX_SPLIT_BYTES = 64 << 20
 

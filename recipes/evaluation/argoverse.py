@@ -7,8 +7,8 @@ Both pool the points of all pairs and leave out the ground. So each pair gives a
 
 import numpy as np
 
-from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.motions import flow_of, rigid_fit
+from recipes.models.flow.pair import Pair
 
 THREE_WAYS = ("background_static", "foreground_static", "foreground_dynamic")
 THREE_WAY_RANGE, BUCKETED_RANGE = 50.0, 35.0

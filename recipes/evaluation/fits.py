@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from common.report.turntable import Panel
-from recipes.data.meshes import Frame, colours_of
 from recipes.data.shapes.scanned import Scan
+from recipes.evaluation.panels import Panel
+from recipes.models.geometry import Frame, colours_of
 from recipes.models.scans.shape_prior import ShapePrior
 from recipes.models.scans.surface import DENSE
 

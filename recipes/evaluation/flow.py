@@ -5,9 +5,9 @@
 import numpy as np
 
 from common.report.pictures import new_figure, rasterize
-from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.motions import MOVING
 from recipes.models.flow.neighbours import thin
+from recipes.models.flow.pair import Pair
 from recipes.models.flow.rigid import icp_flow
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recipes.data.photos.cameras import Camera
-from recipes.data.photos.flight import spread
-from recipes.data.photos.pixels import Pixels, blend
+from recipes.data.photos.pixels import Pixels
+from recipes.models.cameras import Camera, spread
+from recipes.models.radiance.rendering import blend
 
 NUM_VIEWS, SIDE = 16, 64
 MOST_LEFT = 0.7

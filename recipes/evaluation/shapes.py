@@ -8,10 +8,10 @@ import torch
 
 from common.metrics import means
 from common.report.pictures import new_figure
-from common.report.turntable import Panel
-from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import SURFACE_POINTS, Shape
+from recipes.evaluation.panels import Panel
 from recipes.evaluation.surfaces import gaps_to, overlap_with, panels_beside
+from recipes.models.geometry import Frame
 from recipes.models.meshing import SignedDistance
 
 if TYPE_CHECKING:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from common.console import log
-from common.metrics import Gaps, Surface, iou
 from common.report.pictures import BLUE, BONE
-from common.report.turntable import Panel
-from recipes.data.meshes import areas_and_normals
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.solids import Solid
+from recipes.evaluation.distances import Gaps, iou
+from recipes.evaluation.panels import Panel
+from recipes.io.records import Surface
+from recipes.models.geometry import areas_and_normals
+from recipes.models.solids import Solid
 
 if TYPE_CHECKING:
     from trimesh import Trimesh

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from common.files import write_json
-from recipes.data.photos.cameras import Camera
+from recipes.models.cameras import Camera
 
 
 def path_through(views: list[Camera], frames_between: int, side: int) -> list[Camera]:

@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.placement import up_direction, view_depths
 from recipes.data.photos.quality import capture_problems
 from recipes.data.photos.views import Capture, View
+from recipes.models.cameras import Camera
 
 SIDE = 540
 OVERSAMPLING = 2

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.files import atomic
-from recipes.data.meshes import write_ply
+from recipes.io.ply import write_ply
 from recipes.models.flow.motions import homogeneous, transform
 
 NAMES = "poses.txt", "poses.tum", "tracks.csv", "map.ply"

@@ -11,13 +11,14 @@ from accelerate import PartialState
 
 from common.console import log
 from common.errors import FailedChecks
-from common.files import is_own, require_writable, write_bytes
+from common.files import write_bytes
 from common.markup import spreadsheet
+from common.ownership import is_own, require_writable
 from common.report.page import write_page
 from common.spec import Settings
-from recipes.data.listing import FITS_TABLE
 from recipes.data.shapes.codes import POSE_COLUMNS
 from recipes.evaluation.fits import Fit
+from recipes.io.inputs import FITS_TABLE
 from recipes.outputs.meshes import NO_SURFACE, MeshFiles, decimated
 
 if TYPE_CHECKING:

@@ -10,10 +10,11 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import numpy as np
 
 from common.errors import UserError
-from common.files import atomic, clear, is_of_other_input, is_own, move_aside, names_a_file, require_writable
-from recipes.data.naming import short_names
-from recipes.data.sweeps.pairs import turn
+from common.files import atomic, names_a_file
+from common.ownership import clear, is_of_other_input, is_own, move_aside, require_writable
 from recipes.data.sweeps.recordings import SCENE_SUFFIX
+from recipes.io.naming import short_names
+from recipes.models.flow.pair import turn
 from recipes.models.flow.scene import Scene
 
 BLANKS = {"residual_flow": np.nan, "moving": False, "ground": False, "object_id": -1, "track_id": -1}

@@ -11,9 +11,9 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from common.files import atomic, write_bytes
-from recipes.data.naming import short_names
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.views import View, without_suffix
+from recipes.io.naming import short_names
+from recipes.models.cameras import Camera
 
 PICTURE_SIDE = 320
 SIGNATURE = "Neural 3D Recipes"

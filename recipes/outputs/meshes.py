@@ -9,9 +9,11 @@ import numpy as np
 
 from common.console import log
 from common.errors import FailedChecks, UserError, some
-from common.files import clear, names_a_file, require_writable, write_bytes
-from recipes.data.meshes import Frame, colours_of, write_ply
-from recipes.data.naming import short_names
+from common.files import names_a_file, write_bytes
+from common.ownership import clear, require_writable
+from recipes.io.naming import short_names
+from recipes.io.ply import write_ply
+from recipes.models.geometry import Frame, colours_of
 
 if TYPE_CHECKING:
     from trimesh import Trimesh

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recipes.data.photos.cameras import Camera
+from recipes.models.cameras import Camera
 from recipes.outputs.images import Shot
 
 SECONDS = 0.1

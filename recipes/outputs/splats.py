@@ -9,9 +9,10 @@ import torch
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, require_at_most, some
-from common.files import atomic, protect
-from recipes.data.meshes import read_whole
-from recipes.data.ply import read_elements
+from common.files import atomic
+from common.ownership import protect
+from recipes.io.meshes import read_whole
+from recipes.io.ply import read_elements
 from recipes.models.radiance.rendering import Scene
 from recipes.models.splats.formulas import FLAT, Gaussians
 from recipes.models.splats.model import MAX_SPLATS

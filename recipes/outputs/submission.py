@@ -7,7 +7,8 @@ from zipfile import ZipFile, ZipInfo
 import numpy as np
 
 from common.errors import UserError, some
-from common.files import atomic, require_writable
+from common.files import atomic
+from common.ownership import require_writable
 from recipes.data.sweeps.argoverse import masked_names, name_of, read_mask
 from recipes.data.sweeps.pairs import FLOW_COLUMNS
 from recipes.outputs.flows import FlowFiles

@@ -22,9 +22,10 @@ from accelerate import PartialState
 
 from common.console import log
 from common.errors import UserError, needing
-from common.files import names_a_file, require_writable
-from recipes.data.photos.cameras import OPENCV_AXES, Camera
+from common.files import names_a_file
+from common.ownership import require_writable
 from recipes.data.photos.placement import up_direction
+from recipes.models.cameras import OPENCV_AXES, Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.camera_paths import path_through, write_path
 from recipes.outputs.capture_map import HELD_OUT, OUTLINE, TRAINING, pyramid

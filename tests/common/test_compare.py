@@ -258,7 +258,7 @@ def test_runs_of_release_0_1_are_compared():
 def test_the_settings_of_an_evaluation_count_and_shapes_stand_side_by_side():
     clouds = '[Panel.of_cloud(x, (9, 9, 9), torch.eye(3).numpy() * k) for x, k in (("truth", 1), ("result", spec.lr))]'
     source = Path(starter.__file__).read_text().replace("{}, then=", f'{{"torus": {clouds}}}, then=')
-    Path("method.py").write_text(f"from common.report.turntable import Panel\n{source}")
+    Path("method.py").write_text(f"from recipes.evaluation.panels import Panel\n{source}")
     recipe = SimpleNamespace(**runpy.run_path("method.py"))
     for name, rate in (("a", 2e-3), ("b", 4e-3)):
         call(recipe, *SHORT, "--run", name, lr=rate)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import trimesh
 
-from common.metrics import Gaps, Surface, iou
+from recipes.evaluation.distances import Gaps, iou
 from recipes.evaluation.surfaces import gaps_to
+from recipes.io.records import Surface
 
 
 def test_scores_match_all_pairs_of_points():

@@ -7,8 +7,8 @@ import pytest
 import trimesh
 
 from common.report.page import grouped, write_report
-from common.report.turntable import MAX_FACES, simplified
 from recipes import nerf
+from recipes.evaluation.panels import MAX_FACES, simplified
 from tests.helpers import call, rows
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from benchmarks.pictures import render_mesh
 from common.report.page import write_page, write_report
 from common.report.pictures import BLUE
-from common.report.turntable import Panel
+from recipes.evaluation.panels import Panel
 from tests.helpers import TINY, attempt, call, results
 from tests.promises.cases import SCORED
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.drives import TO_FILE_AXES
 from benchmarks.odometry import read_poses
-from recipes.data.sweeps.lidar import Drive
 from recipes.models.flow.motions import in_other_axes
+from recipes.synthetic.lidar import Drive
 
 FREE = ("predict", "--spec", "label_free", "--run", "run", "--output", "out", "--input")
 

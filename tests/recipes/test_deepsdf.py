@@ -17,10 +17,10 @@ from benchmarks.scans import error
 from common import draws
 from common.state import TrainState
 from recipes import deepsdf
-from recipes.data.meshes import write_ply
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import read_split
+from recipes.io.ply import write_ply
 from tests.helpers import assert_identical, attempt, call, failure, gap, losses, refusal, results, rows, steps, weights
 
 SHIFT, SCALE = np.array([1000.0, -50, 7]), 40

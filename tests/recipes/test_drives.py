@@ -13,7 +13,7 @@ from benchmarks.drives import LIDAR_TO_CAMERA, TO_FILE_AXES, errors, write_drive
 from benchmarks.odometry import end_error, motion_scores, read_poses
 from benchmarks.processes import Job
 from recipes import sceneflow
-from recipes.data.sweeps.lidar import Drive
+from recipes.synthetic.lidar import Drive
 from tests.helpers import call, contents, failure, refusal, results
 
 FREE = ("predict", "--spec", "label_free", "--run", "run", "--input")

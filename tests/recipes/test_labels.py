@@ -13,9 +13,9 @@ import trimesh
 from PIL import Image
 
 from recipes import deepsdf, metasdf, nerf, sceneflow, starter
-from recipes.data.shapes.toy_shapes import write_toy_shapes
 from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.drives import open_drives
+from recipes.synthetic.toy_shapes import write_toy_shapes
 from tests.helpers import DATA, ROOT, attempt, call, contents, failure, refusal, results, with_validation_views
 
 ALL = pytest.mark.parametrize("recipe", [deepsdf, metasdf, nerf, sceneflow])

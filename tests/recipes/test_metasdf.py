@@ -15,10 +15,10 @@ from common import checkpoints
 from common.state import TrainState
 from recipes import metasdf
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.tasks import Tasks
 from recipes.data.splits import read_split
 from recipes.evaluation.surfaces import occupancy_scores
+from recipes.models.solids import Solid
 from tests.helpers import assert_identical, attempt, call, failure, gap, losses, refusal, results, rows, weights
 
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from PIL import Image
 
 from benchmarks.processes import Job
 from recipes import nerf
-from recipes.data.photos import toy_scene
 from recipes.models.radiance.rendering import Rays, Scene
+from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap
 from tests.helpers import arguments, assert_identical, attempt, call, contents, losses, refusal, results, rows, weights
 from tests.promises import faults

@@ -14,9 +14,10 @@ from scipy.spatial.transform import Rotation
 from benchmarks import open_scans
 from benchmarks.scans import error
 from recipes import deepsdf
-from recipes.data.clouds import read_geometry
-from recipes.data.meshes import read_mesh, write_ply
 from recipes.data.shapes import scanned
+from recipes.io.clouds import read_geometry
+from recipes.io.meshes import read_mesh
+from recipes.io.ply import write_ply
 from recipes.models.scans.support import above_support
 from tests.helpers import ROOT, call, refusal
 

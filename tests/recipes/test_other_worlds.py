@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from recipes import sceneflow
-from recipes.data.clouds import read_rows
+from recipes.io.clouds import read_rows
 from recipes.models.flow.motions import transform
 from tests.helpers import ROOT, attempt, call, failure, refusal, results
 from tests.recipes.drive_helpers import FREE, flows, mean_error, scenes, simulated, trajectory, write_sweeps

@@ -16,9 +16,9 @@ from PIL import Image
 from benchmarks.processes import Job
 from common.ownership import is_run
 from recipes import deepsdf, metasdf, nerf, sceneflow
-from recipes.data.meshes import read_mesh
-from recipes.data.shapes.toy_shapes import write_toy_shapes
+from recipes.io.meshes import read_mesh
 from recipes.outputs.meshes import write_mesh
+from recipes.synthetic.toy_shapes import write_toy_shapes
 from tests.helpers import ROOT, TINY, arguments, attempt, call, contents, refusal
 
 BALL = trimesh.creation.icosphere(2)

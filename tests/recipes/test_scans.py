@@ -12,14 +12,16 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.scans import error
 from recipes import SPECS, deepsdf, metasdf
-from recipes.data.clouds import GEOMETRY_SUFFIXES
-from recipes.data.listing import list_inputs
-from recipes.data.meshes import Frame, read_mesh, write_ply
 from recipes.data.shapes.codes import read_codes
 from recipes.data.shapes.observations import Observations
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.scanned import Scan
 from recipes.evaluation.fits import Fit
+from recipes.io.clouds import GEOMETRY_SUFFIXES
+from recipes.io.inputs import list_inputs
+from recipes.io.meshes import read_mesh
+from recipes.io.ply import write_ply
+from recipes.models.geometry import Frame
 from tests.helpers import TINY, call, refusal, results
 
 RING = trimesh.creation.torus(30, 12, 64, 64).apply_translation([5e5, 4e6, 90])

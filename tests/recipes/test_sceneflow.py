@@ -9,10 +9,10 @@ from pyarrow import feather
 
 from benchmarks import matching
 from recipes import sceneflow
-from recipes.data.clouds import read_rows
-from recipes.data.meshes import write_ply
-from recipes.data.sweeps.simulated import write_pair
-from recipes.data.sweeps.toy_streets import toy_street
+from recipes.io.clouds import read_rows
+from recipes.io.ply import write_ply
+from recipes.synthetic.simulated import write_pair
+from recipes.synthetic.toy_streets import toy_street
 from tests.helpers import assert_identical, attempt, call, contents, losses, refusal, results, rows, weights
 
 FREE = ("predict", "--spec", "label_free", "--run", "run")

@@ -10,7 +10,7 @@ import trimesh
 from PIL import Image
 
 from recipes import nerf
-from recipes.data.photos import toy_scene
+from recipes.synthetic import toy_scene
 from tests import wall
 from tests.helpers import assert_identical, call, losses, refusal, results, rows, weights
 

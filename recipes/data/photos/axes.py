@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from common.console import log
-from recipes.data.photos import stereo
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.views import Capture, View
+from recipes.models import stereo
 
 Axes = Literal["opengl", "opencv"]
 

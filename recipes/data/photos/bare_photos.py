@@ -13,9 +13,9 @@ from common.errors import UserError, reading, some
 from common.files import write_json
 from common.fingerprints import fingerprint
 from recipes.data.photos import colmap, transforms
-from recipes.data.photos.listing import IMAGE_SUFFIXES, photos_in
 from recipes.data.photos.masks import Masks
 from recipes.data.photos.views import Capture
+from recipes.io.photo_folders import IMAGE_SUFFIXES, photos_in
 
 
 def read_bare_photos(

@@ -13,8 +13,10 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import cores_per_process
 from common.errors import FailedChecks, UserError, some
-from common.files import names_a_file, require_writable
+from common.files import names_a_file
+from common.ownership import require_writable
 from common.spec import Location, RunSpec
+from recipes.commands.places import hide_place
 from recipes.data.photos import transforms
 from recipes.data.photos.axes import Axes, with_axes
 from recipes.data.photos.bare_photos import read_bare_photos
@@ -24,11 +26,10 @@ from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import Hidden, Masks
 from recipes.data.photos.points import point_files
 from recipes.data.photos.quality import capture_faults, capture_problems
-from recipes.data.photos.sharing import hide_place
-from recipes.data.photos.toy_scene import write_toy_scene
-from recipes.data.photos.video_files import VIDEO_SUFFIXES
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
+from recipes.io.video import VIDEO_SUFFIXES
+from recipes.synthetic.toy_scene import write_toy_scene
 
 
 class PhotoSpec(RunSpec):

@@ -10,17 +10,17 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import natural_order
 from recipes.data.photos.camera_models import lens_of
-from recipes.data.photos.cameras import OPENCV_AXES, Camera
-from recipes.data.photos.colmap_process import ask_colmap, require_pycolmap
-from recipes.data.photos.colmap_stages import MIN_PHOTOS
-from recipes.data.photos.colmap_worker import Described, Posed
-from recipes.data.photos.image_files import Orientation, read_header
-from recipes.data.photos.listing import photos_in
 from recipes.data.photos.points import checked_points, renamed, split_by_view
 from recipes.data.photos.poses import MaskPair, best_model, copy_name
 from recipes.data.photos.views import Capture, Finder, Points, View, describing, report_missing
+from recipes.io.colmap.process import ask_colmap, require_pycolmap
+from recipes.io.colmap.stages import MIN_PHOTOS
+from recipes.io.colmap.worker import Described, Posed
+from recipes.io.images import Orientation, read_header
+from recipes.io.paths import natural_order
+from recipes.io.photo_folders import photos_in
+from recipes.models.cameras import OPENCV_AXES, Camera
 
 STAGES = ".colmap"
 
@@ -93,7 +93,7 @@ def find_poses(
     for posed in model.photos:
         header = headers[photo := sources[posed["name"]]]
         view = _view(posed | {"name": photo.relative_to(folder).as_posix()}, folder, photo)
-        camera = Orientation(header.orientation.mirrored).of_camera(view.camera.resized(*header.size))
+        camera = view.camera.resized(*header.size).oriented(Orientation(header.orientation.mirrored))
         views.append(replace(view, camera=camera))
     placed = {view.image for view in views}
     lost = [photo.relative_to(folder).as_posix() for photo in photos if photo not in placed]

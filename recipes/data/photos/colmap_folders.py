@@ -7,10 +7,11 @@ from accelerate import PartialState
 
 from common.console import log
 from common.errors import reading, some
-from common.files import any_case, plain_name, write_json
+from common.files import plain_name, write_json
 from recipes.data.photos import colmap
-from recipes.data.photos.colmap_files import PARTS
 from recipes.data.photos.views import Capture, Finder
+from recipes.io.colmap.files import PARTS
+from recipes.io.paths import any_case
 
 MODEL_HOMES = ("sparse", "colmap/sparse", ".")
 MODEL_FILES = {f"{part.lower()}.{kind}" for part in PARTS for kind in ("bin", "txt")}

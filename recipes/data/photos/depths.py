@@ -20,10 +20,10 @@ from common.errors import reading
 from common.files import write_bytes
 from common.serialization import to_safetensors
 from common.state import TrainState
-from recipes.data.photos import stereo
-from recipes.data.photos.flight import spread
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.views import Points
+from recipes.models import stereo
+from recipes.models.cameras import spread
 from recipes.models.radiance.rendering import Rendering
 
 Result = TypeVar("Result")

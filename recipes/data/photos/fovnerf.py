@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from common.errors import reading
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, Finder, View, describing, report_missing
+from recipes.models.cameras import Camera
 
 MIRROR = np.diag([1.0, 1.0, -1.0])
 

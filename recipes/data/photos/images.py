@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from common.errors import UserError
-from recipes.data.photos.cameras import Camera
-from recipes.data.photos.image_files import Orientation, read_header, read_image, read_zeros
 from recipes.data.photos.views import View, describing
+from recipes.io.images import Orientation, read_header, read_image, read_zeros
+from recipes.models.cameras import Camera
 
 Size = tuple[int, int]
 
@@ -35,9 +35,9 @@ class Fitted:
             if view.stretch:
                 orientation = Orientation()
             elif _same_shape(size, stated):  # As COLMAP has it: the camera is that of the pixels as they are stored.
-                camera = orientation.of_camera(camera.resized(*size))
+                camera = camera.resized(*size).oriented(orientation)
             elif (orientation.turns + header.applied.turns) % 2 and _same_shape(size[::-1], stated):
-                camera = header.applied.of_camera(camera.resized(*size[::-1]))
+                camera = camera.resized(*size[::-1]).oriented(header.applied)
             else:
                 raise UserError(
                     f"{view.image} is {size[0]}×{size[1]}, and its intrinsics are for {camera.width}×{camera.height}, "

@@ -7,15 +7,16 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, plain_name
-from recipes.data.arrays import read_array
-from recipes.data.photos.cameras import Camera
+from common.files import plain_name
 from recipes.data.photos.colmap import read_models
 from recipes.data.photos.colmap_folders import find_models
-from recipes.data.photos.image_files import image_size
-from recipes.data.photos.listing import photos_in
 from recipes.data.photos.points import renamed
 from recipes.data.photos.views import MAX_CAMERA_BYTES, Capture, Points, View, describing, report_missing
+from recipes.io.arrays import read_array
+from recipes.io.images import image_size
+from recipes.io.paths import any_case
+from recipes.io.photo_folders import photos_in
+from recipes.models.cameras import Camera
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Literal
 from common.console import log
 from common.errors import UserError, some
 from common.files import plain_name
-from recipes.data.photos.listing import IMAGE_SUFFIXES, MASK_FOLDER, photo_named_by
 from recipes.data.photos.views import Capture, View
+from recipes.io.photo_folders import IMAGE_SUFFIXES, MASK_FOLDER, photo_named_by
 
 PHOTO_FOLDER = re.compile(r"images(_\d+)?|input")
 Hidden = Literal["black", "white", "nothing"]

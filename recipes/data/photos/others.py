@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError, some
-from recipes.data.listing import list_inputs
-from recipes.data.naming import short_names
 from recipes.data.photos.captures import PhotoSpec
-from recipes.data.photos.image_files import image_size
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.views import IMAGE_SUFFIXES, View, without_suffix
+from recipes.io.images import image_size
+from recipes.io.inputs import list_inputs
+from recipes.io.naming import short_names
 
 
 def match_renders(inputs: list[Path], views: list[View], spec: PhotoSpec) -> dict[str, Fitted]:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from common import draws
 from common.errors import UserError
-from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import PhotoSpec
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.views import View
+from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Rays
 
 MAX_SHARED_PIXELS = 1 << 22
@@ -113,8 +113,3 @@ class Pixels:
 
     def _span(self, index: int) -> slice:
         return slice(self._starts[index], self._starts[index + 1])
-
-
-def blend(rgba: Tensor, background: Tensor | float) -> Tensor:
-    """[…, 4] pixels with straight alpha, as […, 3] colours in front of a background."""
-    return rgba[..., :3] * rgba[..., 3:] + (1 - rgba[..., 3:]) * background

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.llff import nearest_to_axes
 from recipes.data.photos.views import View
+from recipes.models.cameras import Camera
 
 FAR = 10
 """A capture that lies more than this many times its own size from zero gets an origin of its own."""

@@ -13,11 +13,12 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading
-from common.files import atomic, protect
-from recipes.data.arrays import Archive
-from recipes.data.meshes import read_whole, write_ply
+from common.files import atomic
+from common.ownership import protect
 from recipes.data.photos.views import Finder, Points, View
-from recipes.data.ply import read_elements
+from recipes.io.arrays import Archive
+from recipes.io.meshes import read_whole
+from recipes.io.ply import read_elements, write_ply
 
 COLOR_NAMES = (("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffuse_green", "diffuse_blue"))
 GREY = 128

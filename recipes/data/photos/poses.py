@@ -15,11 +15,11 @@ from PIL import ExifTags, Image, ImageChops
 from common.console import log, progress
 from common.files import atomic, write_json
 from common.fingerprints import fingerprint
-from recipes.data.photos.colmap_process import ask_colmap
-from recipes.data.photos.colmap_worker import Described
-from recipes.data.photos.image_files import Header, Orientation, read_image, read_lens_tags
 from recipes.data.photos.images import read_mask
-from recipes.data.photos.pairs import Pair, first_pairs, second_pairs
+from recipes.io.colmap.process import ask_colmap
+from recipes.io.colmap.worker import Described
+from recipes.io.images import Header, Orientation, read_image, read_lens_tags
+from recipes.models.matching import Pair, first_pairs, second_pairs
 
 MaskPair = tuple[Path | None, Path | None]
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from common.errors import some
-from recipes.data.photos.image_files import read_preview
 from recipes.data.photos.views import Capture, View
+from recipes.io.images import read_preview
 
 MOST_UNPLACED = 0.2
 FEW_PHOTOS = 12

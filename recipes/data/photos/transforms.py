@@ -13,8 +13,6 @@ import numpy as np
 from common.errors import reading, some
 from common.files import write_json
 from recipes.data.photos.camera_models import keys_of, lens_of
-from recipes.data.photos.cameras import OPENCV_AXES, Camera
-from recipes.data.photos.image_files import image_size
 from recipes.data.photos.placement import origin_of
 from recipes.data.photos.points import read_points, write_points
 from recipes.data.photos.views import (
@@ -26,6 +24,8 @@ from recipes.data.photos.views import (
     report_missing,
     without_suffix,
 )
+from recipes.io.images import image_size
+from recipes.models.cameras import OPENCV_AXES, Camera
 from recipes.models.lenses import Lens
 
 SPLITS = ("train", "val", "test")

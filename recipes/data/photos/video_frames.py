@@ -17,11 +17,11 @@ from common.errors import UserError, reading, some
 from common.files import atomic, write_json
 from recipes.data.photos.bare_photos import on_the_main_process, read_bare_photos
 from recipes.data.photos.colmap import MIN_PHOTOS, forget_stages
-from recipes.data.photos.colmap_process import require_pycolmap
-from recipes.data.photos.keyframes import PREVIEW_SIDE, choose_frames, find_stations
-from recipes.data.photos.listing import photos_in
-from recipes.data.photos.video_files import VIDEO_SUFFIXES, Video
 from recipes.data.photos.views import Capture
+from recipes.io.colmap.process import require_pycolmap
+from recipes.io.photo_folders import photos_in
+from recipes.io.video import VIDEO_SUFFIXES, Video
+from recipes.models.keyframes import PREVIEW_SIDE, choose_frames, find_stations
 
 SAMPLED_BYTES = 1 << 20
 WIDE_SPACING = 0.25

@@ -11,8 +11,8 @@ import numpy as np
 from common.console import log
 from common.errors import UserError, some
 from common.files import plain_name
-from recipes.data.photos.cameras import Camera
-from recipes.data.photos.listing import IMAGE_SUFFIXES
+from recipes.io.photo_folders import IMAGE_SUFFIXES
+from recipes.models.cameras import Camera
 
 MAX_CAMERA_BYTES = 256 << 20
 

@@ -17,10 +17,11 @@ from common.checkpoints import Checkpoint
 from common.console import progress
 from common.errors import UserError, reading
 from common.files import atomic
-from common.metrics import Surface
 from common.serialization import unpack
-from recipes.data.arrays import Archive
-from recipes.data.meshes import Frame, read_mesh, sample_surface
+from recipes.io.arrays import Archive
+from recipes.io.meshes import read_mesh
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame, sample_surface
 from recipes.models.scans.registration import Poses, Templates, free_axes, icp, random_starts, search
 
 ALIGNMENT_FILE = "alignment.npz"

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from common import draws
 from common.errors import UserError, reading, require_at_most, some
-from common.files import text_of
 from common.spec import Location, Settings
-from recipes.data.arrays import read_array
-from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import Shape
+from recipes.io.arrays import read_array
+from recipes.io.text import text_of
+from recipes.models.geometry import Frame
 from recipes.models.scans.shape_prior import ShapePrior
 
 MAX_SHAPES, MAX_TABLE_BYTES = 100_000, 1 << 29

@@ -18,15 +18,16 @@ from common.checkpoints import Checkpoint
 from common.console import log, progress
 from common.devices import cores_per_process
 from common.errors import FailedChecks, UserError, some
-from common.files import names_a_file, require_writable, visible_files, write_json, written_elsewhere
+from common.files import names_a_file, visible_files, write_json
 from common.fingerprints import fingerprint
+from common.ownership import require_writable, written_elsewhere
 from common.spec import Location, RunSpec
 from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
-from recipes.data.meshes import MESH_SUFFIXES, read_mesh
 from recipes.data.shapes.alignment import ALIGNMENT_FILE, Alignment
 from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us
-from recipes.data.shapes.toy_shapes import write_toy_shapes
 from recipes.data.splits import MeshFolder, as_split, read_split, seeded_share
+from recipes.io.meshes import MESH_SUFFIXES, read_mesh
+from recipes.synthetic.toy_shapes import write_toy_shapes
 
 UNFINISHED = ".unfinished"
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from common.console import log
 from common.errors import UserError, reading
-from common.metrics import Surface
-from recipes.data.clouds import read_geometry, require_volume
-from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import draw_samples
 from recipes.data.shapes.scanned import Scan
-from recipes.data.shapes.solids import Solid
 from recipes.data.shapes.tasks import TaskSpec, frame_of
+from recipes.io.clouds import read_geometry, require_volume
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame
+from recipes.models.solids import Solid
 
 
 def context_of(scan: Scan, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:

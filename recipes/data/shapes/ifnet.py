@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, reading, require_at_most, some
-from common.metrics import Surface
-from recipes.data.arrays import Archive
-from recipes.data.meshes import Frame
 from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import MAX_SPLIT_BYTES, name_inside
+from recipes.io.arrays import Archive
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame
 
 SIGMAS = ("0.1", "0.01")
 PARTS = ("train", "val", "test")

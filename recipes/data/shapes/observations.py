@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reading
-from common.metrics import Surface
-from recipes.data.arrays import Archive
-from recipes.data.clouds import read_geometry, require_volume
-from recipes.data.meshes import Frame, sample_surface
 from recipes.data.shapes.prepared import Shape, draw_samples, read_samples
-from recipes.data.shapes.solids import Solid
+from recipes.io.arrays import Archive
+from recipes.io.clouds import read_geometry, require_volume
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame, sample_surface
+from recipes.models.scans.normals import outward_normals
+from recipes.models.solids import Solid
 
 NUM_POINTS = 30_000
 """A larger cloud is thinned to this many points."""
@@ -66,14 +67,6 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
     return Observations(groups, frame, frame_is_a_guess=not normalized)
 
 
-def outward_normals(cloud: Surface, eye: np.ndarray | None) -> np.ndarray | None:
-    """As far as the cloud's own normals, or the place of its sensor, tell."""
-    if eye is None:
-        return None if cloud.normals is None else _outward(cloud.points, cloud.normals)
-    normals = _fitted_normals(cloud.points) if cloud.normals is None else cloud.normals
-    return normals * np.where((normals * (eye - cloud.points)).sum(axis=1, keepdims=True) < 0, -1, 1)
-
-
 def what_sides_tell(cloud: Surface, eye: np.ndarray | None, random: np.random.Generator) -> list[np.ndarray]:
     """Groups of rows beside the surface, for a cloud with outward normals or a known sensor."""
     points, groups = cloud.points, []
@@ -110,27 +103,3 @@ def _within_reach(points: np.ndarray, random: np.random.Generator) -> np.ndarray
     places = random.choice(points, NUM_POINTS) + random.normal(0, 0.05, (NUM_POINTS, 3))
     reach = cKDTree(points).query(places)[0]
     return bounds(places, -reach, reach)
-
-
-def _fitted_normals(points: np.ndarray) -> np.ndarray:
-    """Normals of planes through each point's neighbours, of either sign."""
-    from scipy.spatial import cKDTree
-
-    patches = points[cKDTree(points).query(points, k=min(12, len(points)))[1]]
-    patches -= patches.mean(axis=1, keepdims=True)
-    return np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][:, :, 0]
-
-
-def agree_with_neighbours(points: np.ndarray, normals: np.ndarray) -> bool:
-    from scipy.spatial import cKDTree
-
-    probes = slice(None, None, -(-len(points) // 10_000))
-    neighbours = cKDTree(points, balanced_tree=False).query(points[probes], k=2)[1][:, 1]
-    return bool(np.mean((normals[probes] * normals[neighbours]).sum(axis=1) > 0) >= 0.8)
-
-
-def _outward(points: np.ndarray, normals: np.ndarray) -> np.ndarray | None:
-    """The normals, all turned round if they face inward; None if they do not agree with their neighbours."""
-    if not agree_with_neighbours(points, normals):
-        return None
-    return normals if ((points - points.mean(axis=0)) * normals).sum() >= 0 else -normals

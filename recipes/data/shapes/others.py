@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from common.errors import UserError, reading, some
-from recipes.data.listing import list_inputs
-from recipes.data.meshes import MESH_SUFFIXES, Frame, read_mesh
-from recipes.data.naming import short_names
 from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.solids import Solid
+from recipes.io.inputs import list_inputs
+from recipes.io.meshes import MESH_SUFFIXES, read_mesh
+from recipes.io.naming import short_names
+from recipes.models.geometry import Frame
+from recipes.models.solids import Solid
 
 if TYPE_CHECKING:
     from trimesh import Trimesh

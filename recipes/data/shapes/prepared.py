@@ -13,12 +13,14 @@ import numpy as np
 
 from common.errors import UserError, reading
 from common.files import atomic
-from common.metrics import Surface
 from common.workers import end_with_parent
-from recipes.data.arrays import Archive
-from recipes.data.clouds import read_cloud
-from recipes.data.meshes import Frame, read_mesh, sample_surface, write_ply
-from recipes.data.shapes.solids import Solid
+from recipes.io.arrays import Archive
+from recipes.io.clouds import read_cloud
+from recipes.io.meshes import read_mesh
+from recipes.io.ply import write_ply
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame, sample_surface
+from recipes.models.solids import Solid
 
 SURFACE_POINTS = 30_000
 NEAR_SHARE = 0.94

@@ -11,24 +11,17 @@ from torch import Tensor
 
 from common.console import log
 from common.errors import UserError, reading
-from common.metrics import Surface
 from common.spec import Settings
-from recipes.data.clouds import read_geometry, require_volume
-from recipes.data.meshes import Frame, sample_surface
-from recipes.data.records import Cloud
-from recipes.data.shapes.observations import (
-    Observations,
-    agree_with_neighbours,
-    bounds,
-    is_sample_file,
-    outward_normals,
-    what_sides_tell,
-)
-from recipes.data.shapes.solids import Solid
-from recipes.data.shapes.strays import find_strays
+from recipes.data.shapes.observations import Observations, bounds, is_sample_file, what_sides_tell
+from recipes.io.clouds import read_geometry, require_volume
+from recipes.io.records import Cloud, Surface
+from recipes.models.geometry import Frame, sample_surface
+from recipes.models.scans.normals import agree_with_neighbours, outward_normals
+from recipes.models.scans.outliers import find_strays
 from recipes.models.scans.registration import Poses, free_axes
 from recipes.models.scans.support import above_support
 from recipes.models.scans.thinning import cell_means, cells_of, evenly_first, spacing_of
+from recipes.models.solids import Solid
 
 MAX_POINTS = 2_000_000
 """In a larger scan, the points that share a cell of a fine grid are merged into their mean."""

@@ -20,11 +20,11 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError
 from common.spec import Location, Settings
-from recipes.data.meshes import RADIUS, Frame
 from recipes.data.shapes import ifnet
 from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter, validation_split
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
+from recipes.models.geometry import RADIUS, Frame
 from recipes.models.ifnet import EncoderSpec
 
 Subset = PositiveInt | tuple[NonNegativeInt, ...] | None

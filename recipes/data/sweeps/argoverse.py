@@ -10,9 +10,10 @@ from zipfile import ZipFile
 import numpy as np
 
 from common.errors import UserError, needing, reading, require_at_most
-from recipes.data.clouds import feather_columns
-from recipes.data.sweeps.pairs import FLOW_COLUMNS, MAX_POINTS, Pair
+from recipes.data.sweeps.pairs import FLOW_COLUMNS, MAX_POINTS
 from recipes.data.sweeps.recordings import drive_of
+from recipes.io.clouds import feather_columns
+from recipes.models.flow.pair import Pair
 
 
 def name_of(sweep: Path) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from common.spec import Settings
-from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.motions import homogeneous
+from recipes.models.flow.pair import Pair
 
 
 class Shake(Settings):

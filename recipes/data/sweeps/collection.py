@@ -18,10 +18,11 @@ from recipes.data.sweeps import datasets
 from recipes.data.sweeps.argoverse import annotated, name_of
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.datasets import LIDAR, Dataset, DatasetSpec
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, read_pair
+from recipes.data.sweeps.pairs import TO_MODEL_AXES, read_pair
 from recipes.data.sweeps.poses import ego_motions, require_fitting_poses
-from recipes.data.sweeps.simulated import SimulatedSpec
 from recipes.models.flow.levelling import Level
+from recipes.models.flow.pair import Pair
+from recipes.synthetic.simulated import SimulatedSpec
 
 CHECKED_PAIRS = 64
 """This many pairs, evenly spread, are read before any work starts."""

@@ -8,12 +8,15 @@ from pydantic import Field, PositiveInt
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, text_of, visible_files
+from common.files import visible_files
 from common.spec import Settings
-from recipes.data.arrays import Archive
-from recipes.data.clouds import points_of, read_rows
 from recipes.data.splits import MAX_SPLIT_BYTES, name_inside
-from recipes.data.sweeps.pairs import MAX_POINTS, TO_MODEL_AXES, Pair
+from recipes.data.sweeps.pairs import MAX_POINTS, TO_MODEL_AXES
+from recipes.io.arrays import Archive
+from recipes.io.clouds import points_of, read_rows
+from recipes.io.paths import any_case
+from recipes.io.text import text_of
+from recipes.models.flow.pair import Pair
 
 Dataset = Literal["flyingthings", "kitti", "gtasf", "waymo", "lyft"]
 

@@ -12,19 +12,13 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, is_own, protect
-from recipes.data.bags import BAG_SUFFIXES, Bag, is_bag
-from recipes.data.clouds import read_sweep, require_sweep_file
-from recipes.data.listing import list_inputs
-from recipes.data.notices import tell_once
-from recipes.data.records import Cloud
+from common.ownership import is_own, protect
 from recipes.data.sweeps import timing
 from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.finding import SWEEP_SUFFIXES, pairs_among
 from recipes.data.sweeps.pairs import (
     MAX_POINTS,
     TO_MODEL_AXES,
-    Pair,
     blanked,
     guess_up,
     is_archive_of_a_pair,
@@ -40,8 +34,15 @@ from recipes.data.sweeps.recordings import (
     with_key_frames,
     within_logs,
 )
+from recipes.io.bags import BAG_SUFFIXES, Bag, is_bag
+from recipes.io.clouds import read_sweep, require_sweep_file
+from recipes.io.inputs import list_inputs
+from recipes.io.notices import tell_once
+from recipes.io.paths import any_case
+from recipes.io.records import Cloud
 from recipes.models.flow.levelling import MIN_POINTS, Level, is_in_world, spins_about_z
 from recipes.models.flow.motions import homogeneous, transform
+from recipes.models.flow.pair import Pair
 from recipes.models.flow.placing import Scan
 
 FARTHEST = 50_000.0

@@ -17,9 +17,8 @@ from common import draws
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
-from common.files import any_case, is_own, natural_order, visible_files
-from recipes.data.bags import BAG_SUFFIXES, is_bag
-from recipes.data.clouds import ROW_SUFFIXES
+from common.files import visible_files
+from common.ownership import is_own
 from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.argoverse import name_of
@@ -27,8 +26,11 @@ from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
 from recipes.data.sweeps.datasets import FOLDERS, Dataset, list_pairs
 from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
 from recipes.data.sweeps.recordings import in_time_order, successive, sweeps_among, with_key_frames
-from recipes.data.sweeps.simulated import write_simulated
-from recipes.data.sweeps.toy_streets import write_toy_streets
+from recipes.io.bags import BAG_SUFFIXES, is_bag
+from recipes.io.clouds import ROW_SUFFIXES
+from recipes.io.paths import any_case, natural_order
+from recipes.synthetic.simulated import write_simulated
+from recipes.synthetic.toy_streets import write_toy_streets
 
 SWEEP_SUFFIXES = ROW_SUFFIXES
 NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_labels")

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, some
-from recipes.data.clouds import read_rows
-from recipes.data.listing import list_inputs
-from recipes.data.naming import short_names
 from recipes.data.sweeps.collection import Pairs
-from recipes.data.sweeps.pairs import MAX_POINTS, Pair
+from recipes.data.sweeps.pairs import MAX_POINTS
+from recipes.io.clouds import read_rows
+from recipes.io.inputs import list_inputs
+from recipes.io.naming import short_names
+from recipes.models.flow.pair import Pair
 
 
 class GivenFlows(Pairs):

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, reading
-from common.files import any_case, text_of, visible_files
+from common.files import visible_files
 from recipes.data.sweeps.recordings import in_time_order, rows_for
 from recipes.data.sweeps.timing import listed_times, recorded_times
+from recipes.io.paths import any_case
+from recipes.io.text import text_of
 from recipes.models.flow.motions import homogeneous, require_rigid
 
 EARTH = 6_378_137.0

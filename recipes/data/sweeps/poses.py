@@ -13,16 +13,19 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import any_case, is_own, text_of
-from recipes.data.cells import plain_lines
-from recipes.data.clouds import feather_columns
-from recipes.data.notices import tell_once
+from common.ownership import is_own
 from recipes.data.sweeps.oxts import oxts_poses
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair, read_pair
+from recipes.data.sweeps.pairs import TO_MODEL_AXES, read_pair
 from recipes.data.sweeps.recordings import drive_of, rows_for
-from recipes.data.tables import Columns, after_labels, read_table
+from recipes.io.cells import plain_lines
+from recipes.io.clouds import feather_columns
+from recipes.io.notices import tell_once
+from recipes.io.paths import any_case
+from recipes.io.tables import Columns, after_labels, read_table
+from recipes.io.text import text_of
 from recipes.models.flow.motions import in_other_axes, require_rigid
 from recipes.models.flow.odometry import contradictions
+from recipes.models.flow.pair import Pair
 
 MAX_BYTES = 256 << 20
 MAX_POSES = 2_000_000

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.data.sweeps.pairs import Pair
 from recipes.models.flow.alignment import Aligned, Registration
 from recipes.models.flow.hplflownet import NetworkSpec
+from recipes.models.flow.pair import Pair
 
 
 class TaskSpec(Protocol):

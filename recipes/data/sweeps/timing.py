@@ -10,9 +10,10 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, reading
-from common.files import any_case, text_of
-from recipes.data.cells import plain_lines
 from recipes.data.sweeps.recordings import rows_for, stamp_of
+from recipes.io.cells import plain_lines
+from recipes.io.paths import any_case
+from recipes.io.text import text_of
 
 MAX_BYTES = 64 << 20
 LONG = 1.5

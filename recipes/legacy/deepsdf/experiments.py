@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import names_a_file, require_writable, write_json
+from common.files import names_a_file, write_json
+from common.ownership import require_writable
 from common.spec import Spec, make_spec, read_settings
 from common.tracking import Row
 from recipes.data.splits import as_split

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from common.checkpoints import CheckpointFolder
-from common.cli import run_folder
 from common.errors import UserError, some
+from common.locations import run_folder
 from recipes.legacy.deepsdf.experiments import experiment_of
 
 

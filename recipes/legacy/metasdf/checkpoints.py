@@ -9,7 +9,8 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import names_a_file, require_writable
+from common.files import names_a_file
+from common.ownership import require_writable
 from recipes.legacy import pickles
 from recipes.legacy.metasdf import names
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved, checkpoint_file

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpoints import CheckpointFolder
-from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, some
+from common.locations import run_folder
 from recipes.data.splits import read_list
 from recipes.legacy.metasdf.saved import SUFFIXES, checkpoint_file, epochs_in
 from recipes.legacy.metasdf.specs import require_sizes

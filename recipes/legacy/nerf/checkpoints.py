@@ -11,7 +11,8 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import is_own, names_a_file, require_writable, write_bytes
+from common.files import names_a_file, write_bytes
+from common.ownership import is_own, require_writable
 from common.schedules import Schedule
 from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FOVNERF_KEYS, NERF_PYTORCH_KEYS, FovNerf

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from common.checkpoints import CheckpointFolder
-from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, some
+from common.locations import run_folder
 from common.spec import flatten
 from recipes.legacy.nerf.checkpoints import checkpoint_file, checkpoints_in
 from recipes.legacy.nerf.options import FovNerf, NerfPytorch, locate

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import text_of
 from common.spec import MAX_SPEC_BYTES
+from recipes.io.text import text_of
 from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FovNerf, NerfPytorch
 

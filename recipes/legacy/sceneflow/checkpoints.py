@@ -9,7 +9,8 @@ from torch import Tensor
 from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, reading, some
-from common.files import names_a_file, require_writable
+from common.files import names_a_file
+from common.ownership import require_writable
 from recipes.legacy import pickles
 from recipes.models.flow.hplflownet import FIRST_CORRELATED, HPLFlowNet, NetworkSpec
 from recipes.models.flow.layers import Stack

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpoints import CheckpointFolder
-from common.cli import run_folder
 from common.console import log
 from common.errors import UserError, reading, some
+from common.locations import run_folder
 from common.spec import read_settings
 from recipes.legacy.sceneflow.checkpoints import LATEST, SIZES, checkpoint_file, read_checkpoint
 

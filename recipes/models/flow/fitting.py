@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recipes.models.flow.neighbours import kernel
 from recipes.models.flow.sweep import Sweep
+from recipes.models.kernels import kernel
 
 MISS = 25.0
 """The squared gap, in units of the scatter, beyond which a point has no counterpart."""

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from recipes.models.flow.neighbours import Grid, kernel
+from recipes.models.flow.neighbours import Grid
+from recipes.models.kernels import kernel
 
 GROUND_THICKNESS = 0.25
 SLOPE = 0.12

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from recipes.models.flow.neighbours import kernel
+from recipes.models.kernels import kernel
 
 MOVING = 0.05
 """Metres by which a point's flow must differ from the scene's for it to count as moving, as in Argoverse 2."""

@@ -4,10 +4,9 @@
 
 import math
 
-import numba
 import numpy as np
 
-kernel = numba.njit(cache=True, error_model="numpy")
+from recipes.models.kernels import kernel
 
 
 def thin(points: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from recipes.models.flow.motions import homogeneous, rotation_about, transform
-from recipes.models.flow.neighbours import Grid, kernel, thin
+from recipes.models.flow.neighbours import Grid, thin
+from recipes.models.kernels import kernel
 
 CELL = 0.25
 NUM_NEIGHBOURS, NEIGHBOURHOOD = 16, 3.0

@@ -4,7 +4,7 @@
 
 import numpy as np
 
-from recipes.models.flow.neighbours import kernel
+from recipes.models.kernels import kernel
 
 CELL = np.array([0.2, 0.4, 0.2])
 NEARBY = [((0, 0, 1), 2), ((1, 0, 0), 2), ((0, 1, 0), 3), ((0, 0, 0), 4)]

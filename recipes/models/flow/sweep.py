@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from recipes.models.flow.ground import GROUND_THICKNESS, heights_above_ground
-from recipes.models.flow.neighbours import Grid, kernel, thin
+from recipes.models.flow.neighbours import Grid, thin
 from recipes.models.flow.visibility import RangeImage
+from recipes.models.kernels import kernel
 
 CELL = 0.08
 """The solver works on the mean point of each cube of this side."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recipes.models.flow.neighbours import kernel
+from recipes.models.kernels import kernel
 
 COLUMNS, ROWS = 800, 360
 """All the way round, and from straight down to straight up. A pixel at the horizon is about 0.4° wide and 0.3° high."""

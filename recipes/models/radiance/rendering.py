@@ -129,3 +129,8 @@ def distortion(weights: Tensor, spacing: Tensor) -> Tensor:
     """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over pairs of samples: small when a ray meets one surface (Barron et al. 2022)."""
     moments = weights * spacing
     return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)
+
+
+def blend(rgba: Tensor, background: Tensor | float) -> Tensor:
+    """[…, 4] pixels with straight alpha, as […, 3] colours in front of a background."""
+    return rgba[..., :3] * rgba[..., 3:] + (1 - rgba[..., 3:]) * background

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.metrics import Surface
+from recipes.io.records import Surface
 from recipes.models.scans.contour import WIDEST_CELL, contour
 from recipes.models.scans.fitting import Fitted, follow
 from recipes.models.scans.hull import Hull

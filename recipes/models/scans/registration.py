@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.metrics import Surface
+from recipes.io.records import Surface
 
 GRID_NODES, GRID_BOUND = 64, 1.2
 SCALES = (0.3, 1.2)

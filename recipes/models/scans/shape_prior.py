@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.memory import Chunks
-from common.metrics import Surface
+from recipes.io.records import Surface
 from recipes.models.deepsdf import NUM_BENDS, bent
 from recipes.models.meshing import extract_mesh
 from recipes.models.scans.registration import Poses, Templates, distinct, random_starts, search

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from common.metrics import Surface
+from recipes.io.records import Surface
 from recipes.models.meshing import extract_mesh
 from recipes.models.scans.contour import contour
 from recipes.models.scans.fitting import follow

@@ -16,6 +16,10 @@ HIDDEN = 1e-3
 """A pixel is finished once less than this share of light gets through."""
 FLAT = 0.28209479177387814
 """The spherical harmonic of degree 0."""
+TAPS, C1, C2 = 11, 0.01**2, 0.03**2
+_BELL = np.exp(-0.5 * np.square((np.arange(TAPS) - TAPS // 2) / 1.5))
+WINDOW = (_BELL / _BELL.sum()).astype(np.float32)
+"""SSIM's Gaussian window, of `TAPS` pixels. `C1` and `C2` are its constants."""
 
 
 class Gaussians(NamedTuple):

@@ -1,13 +1,10 @@
 """SSIM (Wang et al. 2004) as a loss: the same windows as the score has, and a gradient."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TAPS, C1, C2 = 11, 0.01**2, 0.03**2
-_BELL = np.exp(-0.5 * np.square((np.arange(TAPS) - TAPS // 2) / 1.5))
-WINDOW = (_BELL / _BELL.sum()).astype(np.float32)
+from recipes.models.splats.formulas import C1, C2, TAPS, WINDOW
 
 
 def ssim(image: Tensor, truth: Tensor) -> Tensor:

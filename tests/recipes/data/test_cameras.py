@@ -8,14 +8,14 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from recipes.data.photos import colmap
-from recipes.data.photos.cameras import Camera, Cameras
-from recipes.data.photos.flight import fly_through, read_tour, tour_note
 from recipes.data.photos.transforms import read_cameras, write_transforms
 from recipes.data.photos.views import Capture, View
+from recipes.models.cameras import Camera, Cameras
 from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot
+from recipes.outputs.tours import fly_through, read_tour, tour_note
 from tests.colmap import with_pycolmap
 
 LEVEL = np.eye(4)[:3]

@@ -9,12 +9,12 @@ import torch
 from PIL import ExifTags, Image
 
 from common.errors import UserError
-from recipes.data.photos import toy_scene
 from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import write_transforms
 from recipes.models.lenses import Lens
+from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap, with_pycolmap
 from tests.helpers import REFERENCE
 

@@ -19,10 +19,12 @@ from scipy.spatial.transform import Rotation
 from benchmarks.corner import photograph_a_corner
 from common.console import progress
 from common.errors import UserError
-from recipes.data.photos import colmap_process, poses, toy_scene
+from recipes.data.photos import poses
 from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
 from recipes.data.photos.images import Fitted
-from recipes.data.photos.pairs import first_pairs, second_pairs
+from recipes.io.colmap import process as colmap_process
+from recipes.models.matching import first_pairs, second_pairs
+from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap
 from tests.helpers import ROOT, contents
 from tests.recipes.data.test_captures import capture_of, write_capture

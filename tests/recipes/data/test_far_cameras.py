@@ -11,16 +11,16 @@ import torch
 import trimesh
 
 from recipes import nerf
-from recipes.data.photos import toy_scene
 from recipes.data.photos.bounds import choose_scene
-from recipes.data.photos.cameras import Camera, Cameras
 from recipes.data.photos.captures import read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import origin_of
 from recipes.data.photos.views import View
+from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot
+from recipes.synthetic import toy_scene
 from tests.helpers import TINY, call, losses, results
 
 OFFSET = np.array([441547.37, 5121946.81, 345.6])

@@ -7,8 +7,9 @@ import pytest
 import trimesh
 
 from common.errors import UserError
-from recipes.data.clouds import read_cloud, read_geometry
-from recipes.data.meshes import read_mesh, write_ply
+from recipes.io.clouds import read_cloud, read_geometry
+from recipes.io.meshes import read_mesh
+from recipes.io.ply import write_ply
 from tests.helpers import RunsCode
 
 BOX = trimesh.creation.box([1, 2, 3]).apply_translation([5, 0, 0])

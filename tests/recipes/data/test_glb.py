@@ -9,8 +9,8 @@ import pytest
 import trimesh
 
 from common.errors import UserError
-from recipes.data.clouds import read_cloud, read_rows
-from recipes.data.meshes import read_mesh
+from recipes.io.clouds import read_cloud, read_rows
+from recipes.io.meshes import read_mesh
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, saved
 
 SQUARE = np.float32([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]])

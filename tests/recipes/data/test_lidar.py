@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.spatial import cKDTree
 
-from recipes.data.sweeps.lidar import SENSORS, Drive
-from recipes.data.sweeps.rays import cast
-from recipes.data.sweeps.streets import CAR, Part, new_street
 from recipes.models.flow.motions import flow_of
+from recipes.synthetic.lidar import SENSORS, Drive
+from recipes.synthetic.rays import cast
+from recipes.synthetic.streets import CAR, Part, new_street
 
 
 def test_a_ray_meets_the_nearest_of_a_box_a_ball_and_the_road():

@@ -19,9 +19,9 @@ from benchmarks.processes import Job
 from common.errors import UserError
 from common.spec import make_spec, read_settings
 from recipes import deepsdf, metasdf, nerf, sceneflow
-from recipes.data import mesh_files
-from recipes.data.clouds import read_geometry, read_rows
-from recipes.data.meshes import write_ply
+from recipes.io import mesh_files
+from recipes.io.clouds import read_geometry, read_rows
+from recipes.io.ply import write_ply
 from tests.promises.faults import cap_memory
 from tests.recipes.data.test_captures import write_capture, write_colmap
 from tests.recipes.data.test_files import BOX, POINTS, box_as

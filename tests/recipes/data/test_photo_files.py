@@ -11,8 +11,8 @@ import torch
 from PIL import ExifTags, Image
 
 from common.errors import UserError
-from recipes.data.photos.listing import photos_in
 from recipes.data.photos.transforms import write_transforms
+from recipes.io.photo_folders import photos_in
 from tests.helpers import REFERENCE
 from tests.recipes.data.test_captures import RGB, capture_of, everything, pixels_of, write_capture
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from common.errors import UserError
-from recipes.data.clouds import read_cloud, read_geometry, read_rows
-from recipes.data.meshes import read_mesh
-from recipes.data.polygons import Polygons
+from recipes.io.clouds import read_cloud, read_geometry, read_rows
+from recipes.io.meshes import read_mesh
+from recipes.io.polygons import Polygons
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
 KINDS = ["obj", "negative.obj", "off", "ascii.ply", "binary_little_endian.ply", "binary_big_endian.ply"]

@@ -10,8 +10,6 @@ import torch
 
 from common.errors import UserError
 from recipes import metasdf
-from recipes.data.clouds import read_geometry, read_rows
-from recipes.data.naming import short_names
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.transforms import read_cameras
 from recipes.data.shapes import ifnet
@@ -19,6 +17,8 @@ from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import read_list, read_split
 from recipes.data.sweeps import datasets
 from recipes.data.sweeps.pairs import read_pair
+from recipes.io.clouds import read_geometry, read_rows
+from recipes.io.naming import short_names
 from recipes.legacy import deepsdf as their_deepsdf
 from recipes.legacy import metasdf as their_metasdf
 from recipes.legacy import nerf as their_nerf

@@ -5,9 +5,10 @@ import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.metrics import iou
-from recipes.data.meshes import MESH_SUFFIXES, Frame, read_mesh
-from recipes.data.shapes.solids import SHEET_RADIUS, Solid
+from recipes.evaluation.distances import iou
+from recipes.io.meshes import MESH_SUFFIXES, read_mesh
+from recipes.models.geometry import Frame
+from recipes.models.solids import SHEET_RADIUS, Solid
 
 POINTS = np.random.default_rng(0).uniform(-0.9, 0.9, (4000, 3))
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from recipes.data.meshes import Frame
 from recipes.data.shapes import scanned
 from recipes.data.shapes.scanned import ScanSpec, read_scan
-from recipes.data.shapes.strays import find_strays
+from recipes.models.geometry import Frame
+from recipes.models.scans.outliers import find_strays
 
 RING = trimesh.creation.torus(0.35, 0.15)
 

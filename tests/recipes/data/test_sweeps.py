@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from common.errors import UserError
-from recipes.data.clouds import read_rows
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.collection import Pairs, PairSpec
 from recipes.data.sweeps.datasets import FLYINGTHINGS_CAMERA
 from recipes.data.sweeps.finding import training_split
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
-from recipes.data.sweeps.toy_streets import toy_street
+from recipes.data.sweeps.pairs import TO_MODEL_AXES
 from recipes.evaluation.flow import flow_scores, moving_points
+from recipes.io.clouds import read_rows
+from recipes.models.flow.pair import Pair
+from recipes.synthetic.toy_streets import toy_street
 from tests.helpers import REFERENCE, RunsCode
 
 CLOUD = np.random.default_rng(0).uniform(1, 9, (40, 3)).astype(np.float32)

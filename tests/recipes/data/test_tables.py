@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from recipes.data.clouds import read_cloud
-from recipes.data.tables import text_rows
+from recipes.io.clouds import read_cloud
+from recipes.io.tables import text_rows
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
 POINTS = CLOUD[:12]

@@ -12,11 +12,11 @@ from common.errors import UserError
 from common.files import visible_files
 from common.spec import make_spec, read_settings
 from recipes import metasdf
-from recipes.data.clouds import read_cloud
-from recipes.data.meshes import read_mesh
 from recipes.data.splits import MeshFolder
 from recipes.data.sweeps.datasets import DatasetSpec, list_pairs
 from recipes.data.sweeps.pairs import read_pair
+from recipes.io.clouds import read_cloud
+from recipes.io.meshes import read_mesh
 from recipes.legacy import nerf
 from tests.colmap import with_pycolmap
 from tests.helpers import REFERENCE

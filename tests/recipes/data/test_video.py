@@ -12,9 +12,9 @@ from scipy.spatial import procrustes
 
 from benchmarks.corner import photograph_a_corner
 from common.errors import UserError
-from recipes.data.photos.keyframes import choose_frames, find_stations
-from recipes.data.photos.video_files import Video
 from recipes.data.photos.video_frames import keep_frames
+from recipes.io.video import Video
+from recipes.models.keyframes import choose_frames, find_stations
 from tests.colmap import require_colmap
 from tests.helpers import contents
 from tests.recipes.data.test_captures import capture_of

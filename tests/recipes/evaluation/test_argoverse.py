@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.pairs import TO_MODEL_AXES, Pair
+from recipes.data.sweeps.pairs import TO_MODEL_AXES
 from recipes.evaluation import argoverse
 from recipes.models.flow.motions import flow_of, homogeneous
+from recipes.models.flow.pair import Pair
 
 OF_THE_PACKAGES = {
     "threeway_epe": 0.13108429,

@@ -8,11 +8,12 @@ import pytest
 import torch
 import trimesh
 
-from common.metrics import Gaps, Surface
 from common.spec import make_spec
 from recipes import metasdf
 from recipes.data.shapes.ifnet import cloud_file, read_parts, shapes_of
 from recipes.data.shapes.tasks import Tasks
+from recipes.evaluation.distances import Gaps
+from recipes.io.records import Surface
 from recipes.legacy.metasdf import names, read_checkpoint, read_spec
 from recipes.models.ifnet import voxelize
 from recipes.models.metasdf import MetaSDF

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from recipes import nerf
-from recipes.data.photos.cameras import Cameras
 from recipes.legacy import pickles
 from recipes.legacy.nerf import read_spec
+from recipes.models.cameras import Cameras
 from tests.helpers import REFERENCE, RunsCode, assert_identical, call, losses, refusal, results, rows, steps, weights
 
 FILES = {

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.lidar import SENSORS, Drive
-from recipes.data.sweeps.toy_streets import SENSOR_HEIGHT, toy_street
 from recipes.models.flow.ground import GROUND_THICKNESS, heights_above_ground
 from recipes.models.flow.levelling import Level
+from recipes.synthetic.lidar import SENSORS, Drive
+from recipes.synthetic.toy_streets import SENSOR_HEIGHT, toy_street
 
 STREET = toy_street(11, beams=32, columns=700, length=24, ground=True).source
 HEIGHTS = STREET[:, 1] + SENSOR_HEIGHT

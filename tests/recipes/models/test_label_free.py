@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.toy_streets import toy_street
 from recipes.models.flow import label_free
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.motions import homogeneous, transform
 from recipes.models.flow.objects import LabelFreeSpec
 from recipes.models.flow.rigid import icp_flow
+from recipes.synthetic.toy_streets import toy_street
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from recipes.data.sweeps.toy_streets import toy_street
 from recipes.models.flow import label_free
 from recipes.models.flow.alignment import Registration
 from recipes.models.flow.drive import follow
@@ -16,6 +15,7 @@ from recipes.models.flow.levelling import Level
 from recipes.models.flow.motions import flow_of, homogeneous, transform
 from recipes.models.flow.objects import LabelFreeSpec
 from recipes.models.flow.placing import Scan
+from recipes.synthetic.toy_streets import toy_street
 
 CAR, WALKER, PLACE = np.array([0.9, 0.7, 2.2]), np.array([0.25, 0.8, 0.2]), np.array([5.0, -0.8, 9])
 STILL = np.eye(4)

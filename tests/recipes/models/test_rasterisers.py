@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from scipy.special import sph_harm_y
 
-from recipes.data.photos.cameras import Camera, Cameras
 from recipes.evaluation.images import image_scores
+from recipes.models.cameras import Camera, Cameras
 from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
 from recipes.models.splats import plain, similarity

@@ -6,9 +6,9 @@ import torch
 import trimesh
 from scipy.spatial.transform import Rotation
 
-from common.metrics import Surface
-from recipes.data.meshes import Frame
 from recipes.data.shapes.scanned import Scan
+from recipes.io.records import Surface
+from recipes.models.geometry import Frame
 from recipes.models.meshing import extract_mesh
 from recipes.models.scans.cells import coordinates_of
 from recipes.models.scans.contour import contour

@@ -10,11 +10,11 @@ from scipy.ndimage import gaussian_filter, uniform_filter1d
 
 from common.report.page import write_report
 from recipes import nerf
-from recipes.data.photos import toy_scene
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.quality import capture_problems
 from recipes.data.photos.views import Capture, Points, View
+from recipes.models.cameras import Camera
 from recipes.outputs.capture_map import HELD_OUT, TRAINING, capture_pictures
+from recipes.synthetic import toy_scene
 from tests.helpers import call
 from tests.recipes.data.test_captures import capture_of
 

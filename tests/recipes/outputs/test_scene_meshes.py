@@ -8,14 +8,14 @@ import torch
 import trimesh
 from scipy.spatial.transform import Rotation
 
-from recipes.data.photos import toy_scene
-from recipes.data.photos.cameras import Camera
 from recipes.data.photos.placement import up_direction
+from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Shot
 from recipes.outputs.meshes import write_mesh
 from recipes.outputs.sky import without_sky
+from recipes.synthetic import toy_scene
 
 TURN = Rotation.from_rotvec([0.9, -2.0, 0.4]).as_matrix()
 

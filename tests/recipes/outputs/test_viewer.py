@@ -21,15 +21,15 @@ from benchmarks.processes import Job
 from common.checkpoints import CheckpointFolder
 from common.errors import UserError
 from recipes import nerf
-from recipes.data.photos import toy_scene
-from recipes.data.photos.cameras import Camera, Cameras
+from recipes.commands.following import following
 from recipes.data.photos.transforms import read_cameras
+from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs import refining
 from recipes.outputs.camera_paths import path_through, write_path
-from recipes.outputs.following import following
 from recipes.outputs.images import Shot
 from recipes.outputs.viewer import Shown, Viewer
+from recipes.synthetic import toy_scene
 from tests.common.test_report_in_a_browser import HOSTILE
 from tests.helpers import arguments, call, contents, refusal
 

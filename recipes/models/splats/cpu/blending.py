@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recipes.models.kernels import kernel
 from recipes.models.splats.cpu.lanes import (
     WIDTH,
     Lanes,
@@ -17,7 +18,6 @@ from recipes.models.splats.cpu.lanes import (
     at_most,
     exp2,
     inlined,
-    kernel,
     lanes,
     load,
     prefetch,

@@ -19,7 +19,6 @@ WIDTH = 16
 Lanes = Any
 """In a kernel: 16 floats, or a number that stands for 16 of itself."""
 
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 inlined = numba.njit(forceinline=True, error_model="numpy")
 
 _INT = ir.IntType(32)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipes.models.kernels import kernel
 from recipes.models.splats import formulas, plain
 from recipes.models.splats.cpu.lanes import (
     WIDTH,
@@ -18,7 +19,6 @@ from recipes.models.splats.cpu.lanes import (
     at_most,
     exp,
     inlined,
-    kernel,
     lanes,
     load,
     log_or_more,

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.models.splats.cpu.lanes import WIDTH, inlined, kernel, lanes, load, store
+from recipes.models.kernels import kernel
+from recipes.models.splats.cpu.lanes import WIDTH, inlined, lanes, load, store
 from recipes.models.splats.cpu.threads import in_parallel
-from recipes.models.splats.similarity import C1, C2, TAPS, WINDOW
+from recipes.models.splats.formulas import C1, C2, TAPS, WINDOW
 
 ROWS = 96
 """Of a task."""

@@ -1,0 +1,1 @@
+"""One file format each: files to arrays, and back."""

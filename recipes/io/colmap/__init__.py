@@ -1,0 +1,1 @@
+"""COLMAP, in a process of its own: its models' files, and the jobs that it is given."""

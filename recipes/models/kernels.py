@@ -1,0 +1,5 @@
+"""How every Numba kernel is compiled."""
+
+import numba
+
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")

@@ -1,0 +1,54 @@
+"""Rough depths for a capture that has no points: those of a small grid that is trained for a moment."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from common import draws
+from common.console import progress
+from recipes.data.photos.pixels import Pixels
+from recipes.models.cameras import Camera
+from recipes.models.exposure import Exposures
+from recipes.models.radiance.grid import GridField, GridSpec
+from recipes.models.radiance.rendering import Scene, blend, distortion
+
+RAYS = 1024
+
+
+def sketch_grid(pixels: Pixels, scene: Scene, steps: int, seed: int) -> GridField:
+    """A coarse grid, trained on the CPU just long enough to know where the surfaces are."""
+    torch.manual_seed(seed)
+    field = GridField(GridSpec(resolution=80, growth_steps=steps // 2, color_channels=8, width=32), scene)
+    network = [x for layer in field.children() for x in layer.parameters()]
+    groups = [{"params": network, "lr": 0.01}, {"params": [field.planes, field.lines], "lr": 0.04}]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
+    exposures = Exposures([view.name for view in pixels.views], "cpu")
+    with progress("Finding the surfaces", steps, 0, True) as advance:
+        for step in range(steps):
+            ids = torch.from_numpy(draws.generator(seed, "sketch", step).integers(len(pixels), size=RAYS))
+            (rays, rgba, counted), views = pixels[ids], pixels.view_of(ids)
+            draw = partial(_draw, seed, step)
+            rendering, strength = field(rays, draw), ((step + 1) / steps) ** 2
+            background = 0.5 + strength * (draw(3, "background") - 0.5)
+            exposed = rendering.exposed(exposures.gains[views], exposures.offsets[views])
+            losses = (exposed.on(background) - blend(rgba, background)).square().mean(dim=1)
+            losses += 0.005 * (strength * distortion(rendering.weights, rendering.spacing) + field.roughness(draw))
+            optimizer.zero_grad()
+            (losses * counted).mean().backward()
+            optimizer.step()
+            exposures.update(exposures.measure(views, rendering.on(0.5), rgba, counted))
+            field.keep_up(step + 1, optimizer)
+            advance("")
+    return field
+
+
+@torch.no_grad()
+def depths_of_field(field: GridField, small: Camera) -> Tensor:
+    """[H, W], and 0 where nothing is met."""
+    rays, ids = small.rays(), torch.arange(small.width * small.height)
+    return torch.cat([field(rays[part]).depth for part in ids.split(field.rays_on_a_cpu)]).view(small.height, -1)
+
+
+def _draw(seed: int, step: int, count: int, purpose: str) -> Tensor:
+    return draws.uniform(torch.arange(RAYS), count, seed, purpose, step)

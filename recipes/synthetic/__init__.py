@@ -1,0 +1,1 @@
+"""Generated shapes, scenes and streets."""
