@@ -18,18 +18,14 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.pictures import picture_beside, render_mesh
-from common.checkpoints import CheckpointFolder
 from common.metrics import means
 from common.report.pictures import BLUE
-from common.spec import make_spec
 from recipes import deepsdf, metasdf
 from recipes.data.shapes.contexts import read_context
 from recipes.data.shapes.observations import observe
 from recipes.data.shapes.prepared import Shape
 from recipes.evaluation.surfaces import occupancy_scores
-from recipes.models.deepsdf import ShapeSpace
 from recipes.models.geometry import Frame
-from recipes.models.metasdf import MetaSDF
 
 
 def main() -> None:
@@ -38,14 +34,8 @@ def main() -> None:
     parser.add_argument("metasdf_run", type=Path)
     parser.add_argument("--picture", type=Path, help="for every third shape: truth, cloud, FS-SDF, DeepSDF")
     args = parser.parse_args()
-    deep, meta = (CheckpointFolder(run / "checkpoints").latest() for run in (args.deepsdf_run, args.metasdf_run))
-    assert deep and meta, "both runs need a checkpoint"
-    deep_spec = make_spec(deepsdf.Spec, deep.state["spec"], [], deep.path)
-    meta_spec = make_spec(metasdf.Spec, meta.state["spec"], [], meta.path)
-    space = ShapeSpace(deep_spec.decoder, deep_spec.code_length, len(deep.model["latents"])).eval()
-    learner = MetaSDF(meta_spec.encoder, meta_spec.decoder, meta_spec.inner).eval()
-    deep.load_weights(space)
-    meta.load_weights(learner)
+    deep_spec, space = deepsdf.load_run(args.deepsdf_run)
+    meta_spec, learner = metasdf.load_run(args.metasdf_run)
 
     scores, seconds, pictures = defaultdict(list), defaultdict(list), []
     for name in sorted(json.loads((args.metasdf_run / "results.json").read_bytes())["items"]):
@@ -59,9 +49,9 @@ def main() -> None:
                     context, frame = read_context(file, meta_spec, meta_spec.max_points, False)
                     mesh = metasdf.reconstruct(meta_spec, learner, context)
                 else:
-                    code, frame, _ = deepsdf.fit(
-                        deep_spec, space, observe(file, False, None, False), deep_spec.fit.steps
-                    )
+                    seen = observe(file, False, None, False)
+                    code, pose, _ = deepsdf.fit(deep_spec, space, seen)
+                    frame = seen.frame.then(Frame(pose[:3].double().numpy(), pose[3].exp().item()))
                     mesh = deepsdf.mesh_of(deep_spec, space, code, deep_spec.resolution)
                 seconds[method].append(time.perf_counter() - began)
                 mesh.vertices = own.normalize(frame.restore(mesh.vertices))

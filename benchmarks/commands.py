@@ -154,14 +154,14 @@ def scenes(bench: Bench) -> Iterator[Row]:
     line = "nerf predict --resume grid --set video_frames={n} --output {n}-frames.mp4 --run flown-{n}"
     yield bench.row("`nerf predict`, grid, a video of {n} frames", 24, line)
 
-    splats = "--spec splats --set data=scene --resume {n}.splat.ply --run splats-{n}"
-    line = f"nerf predict {splats} --output {{n}}-again.splat.ply"
-    yield bench.row("`nerf predict`, {n} splats from and to PLY", 100_000, line, scatter)
-    bench.do(f"nerf evaluate {splats.format(n=100_000)}")  # Compiles the rasteriser.
-    line = f"nerf predict {splats} --set resolution=64 --output {{n}}.glb"
-    yield bench.row("`nerf predict`, {n} splats to a GLB of 64³", 100_000, line)
+    splats = "--spec fast --set data=scene --resume {n}.splat.ply --run splats-{n}"
+    line = f"splats predict {splats} --output {{n}}-again.splat.ply"
+    yield bench.row("`splats predict`, {n} splats from and to PLY", 100_000, line, scatter)
+    bench.do(f"splats evaluate {splats.format(n=100_000)}")  # Compiles the rasteriser.
+    line = f"splats predict {splats} --set resolution=64 --output {{n}}.glb"
+    yield bench.row("`splats predict`, {n} splats to a GLB of 64³", 100_000, line)
     if find_spec("viser"):
-        yield bench.row("`nerf view`, until {n} splats are served", 100_000, f"nerf view {splats} --port 0")
+        yield bench.row("`splats view`, until {n} splats are served", 100_000, f"splats view {splats} --port 0")
 
 
 def flows(bench: Bench) -> Iterator[Row]:

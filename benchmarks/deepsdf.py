@@ -24,7 +24,7 @@ from recipes.data.shapes.observations import Observations
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.evaluation.shapes import ShapeScores
-from recipes.models.deepsdf import DecoderSpec, ShapeSpace
+from recipes.models.deepsdf import Decoder, DecoderSpec, ShapeSpace
 
 BATCH = 4
 UNSEEN = 3
@@ -36,8 +36,7 @@ PREPARED_SAMPLES = 500_000
 
 def trainer(spec: deepsdf.Spec, store: SampleStore, accelerator: Accelerator) -> tuple[ShapeSpace, Callable[[], float]]:
     """A model and a function that trains it for one step, as the recipe does, and returns the loss."""
-    torch.manual_seed(0)
-    model = ShapeSpace(spec.decoder, spec.code_length, len(store.shapes)).to(accelerator.device)
+    model = deepsdf.new_model(spec, len(store.shapes)).to(accelerator.device)
     groups = [{"params": list(model.decoder.parameters())}, {"params": [model.latents]}]
     decoder, optimizer = accelerator.prepare(model.decoder, torch.optim.Adam(groups, fused=True))
     state = TrainState(spec, len(store.shapes))
@@ -46,7 +45,7 @@ def trainer(spec: deepsdf.Spec, store: SampleStore, accelerator: Accelerator) ->
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = deepsdf.forward_backward(spec, decoder, model.latents, store, state, micro_batches)["loss"]
+        loss = deepsdf.forward_backward(spec, decoder, model, store, state, micro_batches)["loss"]
         for group, schedule in zip(optimizer.param_groups, (spec.decoder_lr, spec.code_lr), strict=True):
             group["lr"] = schedule.rate(state)
         optimizer.step()
@@ -64,6 +63,7 @@ def trained(spec: deepsdf.Spec, shapes: list[Shape]) -> ShapeSpace:
 
 
 def as_plain(model: ShapeSpace) -> PlainDecoder:
+    assert isinstance(model.decoder, Decoder)
     decoder = PlainDecoder(model.decoder.code_length, model.decoder.spec.dims[0])
     decoder.copy_weights(model.decoder.state_dict())
     return decoder.to(DEVICE).eval().requires_grad_(False)

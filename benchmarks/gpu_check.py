@@ -34,6 +34,8 @@ SHORTENED = {
     "metasdf": "val_share=0 pretrain=null noise=0.005 lr=1e-4 resolution=16",
     "nerf": "generated_views=8 max_image_side=24 batch_size=512 grid.resolution=48 grid.growth_steps=6 lr=1e-3 "
     "video_frames=2 resolution=0",
+    "splats": "generated_views=8 max_image_side=24 batch_size=3 splats.sketch_steps=10 lr=1e-3 "
+    "video_frames=2 resolution=0",
     "sceneflow": "generated_pairs=5 val_share=0.2 batch_size=2 points=256 network.init=kaiming lr=1e-5",
 }
 """Changes to each `demo`."""
@@ -47,12 +49,12 @@ MODELS = {
     "nerf-classic": "model=nerf roughness_weight=0 nerf.width=64 nerf.fine_width=64 nerf.samples=16 "
     "nerf.fine_samples=16 loss=[Color_L2,CoarseColor_L2] lr=1e-4",
     "nerf-spheres": "model=spheres roughness_weight=0 spheres.width=64 near=5 far=9 lr=1e-4",
-    "nerf-splats": "model=splats roughness_weight=0 distortion_weight=0 batch_size=3 splats.sketch_steps=10",
+    "splats": "",
     "sceneflow-shallow": "",
     "sceneflow-full": "network.size=full network.levels=[] network.width=0.25",
     "sceneflow-pillars": "network.kind=pillars rigid_first=true",
 }
-SCORES = {"deepsdf": "sdf_error", "metasdf": "chamfer_l1", "nerf": "psnr", "sceneflow": "epe3d"}
+SCORES = {"deepsdf": "sdf_error", "metasdf": "chamfer_l1", "nerf": "psnr", "splats": "psnr", "sceneflow": "epe3d"}
 LIMITS = {"Loss": 1e-3, "Gradients": 1e-2, "Resume": 2e-2, "Score": 2e-2}
 """Of relative differences. A rounding can switch a ReLU or a sample's cell, which moves more than the last digit."""
 
@@ -180,10 +182,10 @@ def _step_seconds(run: Path) -> float:
 
 
 def _inputs(recipe: str, folder: Path) -> list[object]:
-    """Arguments for `predict`: points on a sphere, and the same moved a little. NeRF films its scene."""
+    """Arguments for `predict`: points on a sphere, and the same moved a little. A scene is filmed."""
     points = np.random.default_rng(0).normal(size=(500, 3))
     points /= np.linalg.norm(points, axis=1, keepdims=True)
-    files = [folder / f"{index}.xyz" for index in range({"nerf": 0, "sceneflow": 2}.get(recipe, 1))]
+    files = [folder / f"{index}.xyz" for index in range({"nerf": 0, "splats": 0, "sceneflow": 2}.get(recipe, 1))]
     for index, file in enumerate(files):
         np.savetxt(file, points + np.array([0.1 * index, 0, 5]))
     return ["--input", *files] if files else []

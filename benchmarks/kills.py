@@ -32,6 +32,7 @@ SMALL = {
     "metasdf": "generated_shapes=4 prepared_samples=20000 val_share=0.25 test_share=0 batch_size=3 queries=128 "
     "pretrain=12 encoder.voxels=16 encoder.width=0.125 eval_every=8",
     "nerf": "generated_views=4 batch_size=256 grid.resolution=48 grid.growth_steps=20 max_image_side=24 eval_every=8",
+    "splats": "generated_views=4 max_image_side=24 splats.sketch_steps=10 splats.grow_every=4 eval_every=8",
     "sceneflow": "generated_pairs=8 batch_size=3 points=64 network.width=0.125 eval_every=8",
 }
 """Changes to each `demo`, so that preparing, training, saving and scoring each take a fair share of a few seconds."""

@@ -1,4 +1,4 @@
-"""Whether a flow network learns to match: things go any way, so only the target can tell how.
+"""Whether a flow network learns to match: objects go any way, so only the target can tell how.
 
     python -m benchmarks.matching FOLDER pillars|hplflownet STEPS [KEY=VALUE]...
 
@@ -17,7 +17,7 @@ from recipes import sceneflow
 from recipes.models.flow.pair import Pair
 from recipes.synthetic.simulated import write_pair
 
-NUM_THINGS, POINTS_EACH, SPACING, MAX_MOTION = 6, 60, 5.0, 1.0
+NUM_OBJECTS, POINTS_EACH, SPACING, MAX_MOTION = 6, 60, 5.0, 1.0
 NETWORKS: dict[str, dict[str, Any]] = {
     "pillars": {
         "network": {"kind": "pillars", "pillars": {"radius": 5}},
@@ -37,14 +37,14 @@ def matching_pair(seed: int, shuffled: bool = False) -> Pair:
     A `shuffled` target has the same boxes with their motions dealt out anew, so it looks as right as the true one.
     """
     random = draws.generator("matching", seed)
-    places = np.mgrid[-1:2, 0:1, -1:2].reshape(3, -1).T[random.permutation(9)[:NUM_THINGS]]
+    places = np.mgrid[-1:2, 0:1, -1:2].reshape(3, -1).T[random.permutation(9)[:NUM_OBJECTS]]
     middles = SPACING * places + random.uniform(-0.7, 0.7, places.shape) * [1, 0, 1]
-    halves, angles = random.uniform(0.3, 0.7, places.shape), random.uniform(0, 2 * np.pi, NUM_THINGS)
-    lengths = random.uniform(0.3, 1, NUM_THINGS) * MAX_MOTION * (np.arange(NUM_THINGS) % 2)
+    halves, angles = random.uniform(0.3, 0.7, places.shape), random.uniform(0, 2 * np.pi, NUM_OBJECTS)
+    lengths = random.uniform(0.3, 1, NUM_OBJECTS) * MAX_MOTION * (np.arange(NUM_OBJECTS) % 2)
     motions = lengths[:, None] * np.stack([np.sin(angles), 0 * angles, np.cos(angles)], axis=1)
 
     def cloud(shifts: np.ndarray) -> np.ndarray:
-        rays = random.normal(size=(NUM_THINGS, POINTS_EACH, 3))
+        rays = random.normal(size=(NUM_OBJECTS, POINTS_EACH, 3))
         points = (middles + shifts)[:, None] + halves[:, None] * rays / np.abs(rays).max(axis=2, keepdims=True)
         return points.reshape(-1, 3).astype(np.float32)
 

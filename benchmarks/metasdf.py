@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from accelerate import Accelerator
@@ -16,6 +18,7 @@ from common.batches import MicroBatches
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import metasdf
+from recipes.commands.few_shot import TrainingTasks
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.tasks import Tasks
 from recipes.models.ifnet import EncoderSpec
@@ -29,15 +32,16 @@ PLAIN_CHUNK = 38_000
 def trainer(spec: metasdf.Spec, tasks: Tasks, accelerator: Accelerator) -> tuple[MetaSDF, Callable[[], float]]:
     """A model and a function that trains it for one step, as the recipe does, and returns the loss."""
     torch.manual_seed(0)
-    model = MetaSDF(spec.encoder, spec.decoder, spec.inner).to(accelerator.device)
-    metasdf.calibrate(model, tasks, accelerator.device)
+    training = cast(TrainingTasks, SimpleNamespace(draw=tasks.draw, count=len(tasks.shapes)))  # It needs no run.
+    model = metasdf.MetaLearner(spec).to(accelerator.device)
+    metasdf.calibrate(model, training, accelerator.device)
     wrapper, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
     state = TrainState(spec, len(tasks.shapes))
     micro_batches = MicroBatches(accelerator, wrapper, state, metasdf.part_size(spec, accelerator.device))
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = metasdf.forward_backward(spec, model, tasks, state, micro_batches)["loss"]
+        loss = metasdf.forward_backward(spec, wrapper, training, state, micro_batches)["loss"]
         if state.reached(spec.pretrain) != model.meta_trained:
             optimizer.state.clear()
             model.meta_trained.logical_not_()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from accelerate import Accelerator
@@ -18,6 +20,8 @@ from common.report.pictures import new_figure
 from common.spec import make_spec, read_settings
 from common.state import TrainState
 from recipes import SPECS, nerf
+from recipes.commands.renders import render_field
+from recipes.commands.scenes import TrainingViews
 from recipes.data.photos.bounds import find_scene
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.transforms import read_blender
@@ -55,13 +59,14 @@ class Trainer:
 
     def step(self) -> None:
         self.optimizer.zero_grad()
-        losses = nerf.forward_backward(self.spec, self.prepared, self.model, self.pixels, self.state, self.batches)
+        views = cast(TrainingViews, SimpleNamespace(pixels=self.pixels, depth_maps=None))  # It needs no run.
+        losses = nerf.forward_backward(self.spec, self.prepared, self.model, views, None, self.state, self.batches)
         for group in self.optimizer.param_groups:
             group["lr"] = self.spec.lr.rate(self.state) * group["scale"]
         self.optimizer.step()
         self.state.advance(losses["loss"])
         if isinstance(self.model, GridField):
-            self.model.keep_up(self.state.step, self.optimizer)
+            self.model.upsample(self.state.step, self.optimizer)
 
     @torch.no_grad()
     def psnr(self) -> float:
@@ -123,7 +128,7 @@ def our_view(data: Path, output: Path) -> Callable[[], object]:
     grid, weights = Trainer("fast", data), torch.load(output / "grid.pt")
     model = GridField(grid.spec.grid, grid.model.scene, weights["lines"].shape[1]).to(DEVICE)
     model.load_state_dict(weights)
-    return partial(nerf.render, grid.spec, model, grid.held_out.cameras[0])
+    return partial(render_field, grid.spec, model, grid.held_out.cameras[0])
 
 
 def their_rays(data: Path, count: int) -> Callable[[], object]:

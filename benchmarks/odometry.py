@@ -38,7 +38,7 @@ def write_simulated(folder: Path, count: int = 40) -> Path:
         np.save(folder / "sweeps" / f"{index:06}.npy", pair.source)
         valid, flow = np.linalg.norm(pair.source, axis=1) < 35, pair.flow[pair.moving]
         np.savez(
-            folder / f"labels/{index:06}.npz", valid=valid, moving=pair.moving, track=sweep.things, moving_flow=flow
+            folder / f"labels/{index:06}.npz", valid=valid, moving=pair.moving, track=sweep.objects, moving_flow=flow
         )
     poses = [in_other_axes(drive.sensor_to_world(index), TO_FILE_AXES)[:3].ravel() for index in range(count)]
     np.savetxt(folder / "true_poses.txt", poses)

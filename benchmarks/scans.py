@@ -28,13 +28,14 @@ from trimesh import Trimesh
 from benchmarks.pictures import render_mesh, render_points
 from common.report.pictures import BLUE, BONE
 from recipes import deepsdf, metasdf
+from recipes.commands import codes, few_shot
 from recipes.data.shapes.prepared import Shape
 from recipes.evaluation.fits import Fit, distances_to
 from recipes.io.meshes import read_mesh
 from recipes.io.ply import write_ply
 from recipes.models.geometry import Frame, sample_surface
 
-CASES = ("sparse", "one_view", "dense", "stray", "noisy", "turned", "half")
+CASES = ("sparse", "one_view", "dense", "outliers", "noisy", "turned", "half")
 
 
 def scan_of(mesh: Trimesh, case: str, random: np.random.Generator) -> tuple[np.ndarray, Trimesh]:
@@ -50,7 +51,7 @@ def scan_of(mesh: Trimesh, case: str, random: np.random.Generator) -> tuple[np.n
         points = points[hits[0] < 0][:3000]
     elif case == "half":
         points = points[np.sort(np.argsort(points @ turn[0])[: len(points) // 2])]
-    elif case == "stray":
+    elif case == "outliers":
         points = np.vstack([points, mesh.centroid + 3 * size * turn[0]])
     elif case == "noisy":
         outliers = mesh.centroid + 3 * size * (random.random((len(points) // 100, 3)) - 0.5)
@@ -95,10 +96,10 @@ def method_of(run: Path) -> Callable[[Path], tuple[Trimesh, Fit]]:
     """What `predict` does with a file, once the model is loaded."""
     if json.loads((run / "spec.json").read_bytes())["provenance"]["recipe"] == "metasdf":
         settings, learner = metasdf.load_run(run)
-        return lambda path: metasdf.fit(settings, learner, metasdf.read_input(settings, path))
+        return lambda path: few_shot.fit(settings, learner, metasdf.reconstruct, few_shot.read_input(settings, path))
     spec, model = deepsdf.load_run(run)
-    prior = deepsdf.prior_of(spec, model)
-    return lambda path: deepsdf.reconstruct(spec, model, prior, deepsdf.read_input(spec, path))
+    prior = codes.prior_of(model)
+    return lambda path: codes.reconstruct(spec, model, deepsdf.fit, prior, codes.read_input(spec, path))
 
 
 def compare(run: Path, folder: Path, cases: Sequence[str], picture: Path | None) -> None:

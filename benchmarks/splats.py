@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -22,18 +22,19 @@ from benchmarks.timing import DEVICE, Result, Row, side_by_side
 from common.checkpointer import Checkpointer
 from common.files import write_json
 from common.report.pictures import new_figure
-from recipes import nerf
+from recipes import nerf, splats
+from recipes.commands.scenes import SceneSpec
 from recipes.data.photos.captures import read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.evaluation.images import image_scores
 from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene, blend
 from recipes.models.splats import plain
-from recipes.models.splats.model import Splats, SplatSpec, balls
+from recipes.models.splats.model import Splats, balls
 from recipes.synthetic.toy_scene import write_toy_scene
 
 MODELS = {
-    "splats": "--spec=splats",
+    "splats": "--spec=fast",
     "grid": "--spec=fast",
     "classic": "--spec=paper --set=precrop_steps=0 --set=rays_from=all --set=pixel_center=0.5 --set=max_image_side=480",
 }
@@ -47,19 +48,19 @@ class TimeIsUp(BaseException):
 
 
 @torch.no_grad()
-def sampled_psnr(spec: nerf.Spec, model: nerf.Model, pixels: Pixels) -> float:
+def sampled_psnr(spec: SceneSpec, model: torch.nn.Module, pixels: Pixels) -> float:
     """`psnr_matched` on the lattice."""
-    scores, start, background = [], 0, nerf.BACKGROUNDS[spec.background]
+    scores, start, background = [], 0, spec.background_level
     for camera in pixels.cameras:
         rows, columns = (((torch.arange(LATTICE) + 0.5) * x / LATTICE).long() for x in (camera.height, camera.width))
         ids = (rows[:, None] * camera.width + columns).flatten()
-        rays, rgba, counted = pixels[(start + ids).to(pixels.device)]
-        if isinstance(model, Splats):
-            colors = nerf.render(spec, model, camera).color.flatten(0, 1)[ids]
+        rays, rgba, mask = pixels[(start + ids).to(pixels.device)]
+        if isinstance(model, Splats) and isinstance(spec, splats.Spec):
+            colors = splats.render(spec, model, camera).color.flatten(0, 1)[ids]
         else:
             colors = model(rays).on(background)
         image, truth = (x.cpu().numpy().reshape(LATTICE, LATTICE, 3) for x in (colors, blend(rgba, background)))
-        scores.append(image_scores(image, truth, counted.cpu().numpy().reshape(LATTICE, -1) > 0)["psnr_matched"])
+        scores.append(image_scores(image, truth, mask.cpu().numpy().reshape(LATTICE, -1) > 0)["psnr_matched"])
         start += camera.width * camera.height
     return float(np.mean(scores))
 
@@ -76,14 +77,8 @@ def train(name: str, data: Path, run: Path, minutes: float, clock: Callable[[], 
         spent, spec = clock() - began, checkpointer.run.spec
         if spent > min(60 * minutes, 1.3 * curve[-1][0] if curve else 0) or checkpointer.state.finished:
             capture = read_capture(spec, checkpointer.run.folder)
-            curve.append(
-                (
-                    spent,
-                    sampled_psnr(
-                        spec, cast(nerf.Model, checkpointer.model), Pixels(capture.test or capture.val, spec, DEVICE)
-                    ),
-                )
-            )
+            held_out = Pixels(capture.test or capture.val, spec, DEVICE)
+            curve.append((spent, sampled_psnr(spec, checkpointer.model, held_out)))
             began = clock() - spent
             if spent > 60 * minutes and not checkpointer.state.finished:
                 raise TimeIsUp
@@ -93,7 +88,8 @@ def train(name: str, data: Path, run: Path, minutes: float, clock: Callable[[], 
         contextlib.redirect_stdout(sys.stderr),
     ):
         with contextlib.suppress(TimeIsUp):
-            nerf.main([*MODELS[name].split(), f"--run={run}", f"--set=data={data}", "--set=eval_every=null"])
+            recipe = splats if name == "splats" else nerf
+            recipe.main([*MODELS[name].split(), f"--run={run}", f"--set=data={data}", "--set=eval_every=null"])
         scores = json.loads(file.read_bytes())["metrics"] if (file := run / "results.json").exists() else {}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
     return {"curve": curve, "scores": scores, "gib": peak}
@@ -133,14 +129,15 @@ def view_and_gradient(is_plain: bool, threads: int | None = None) -> Callable[[]
     torch.set_num_threads(threads or torch.get_num_threads())
     places = (torch.rand(NUM_SPLATS, 3) - 0.5) * torch.tensor([4, 3, 1]) - torch.tensor([0, 0, 4])
     sizes, opacities = 0.012 * (0.5 * torch.randn(NUM_SPLATS)).exp(), 0.05 + 0.9 * torch.rand(NUM_SPLATS)
-    spec, scene = SplatSpec(), Scene(1, 9, [0] * 3, [1] * 3, False, [WIDTH, HEIGHT], [WIDTH] * 2)
-    model = Splats(spec, scene, balls(places, sizes, torch.rand(NUM_SPLATS, 3), opacities, spec.degree)).to(DEVICE)
-    view = model.viewpoint(Camera(np.eye(3, 4), WIDTH, HEIGHT, WIDTH, WIDTH, WIDTH / 2, HEIGHT / 2), 0.5)
+    scene = Scene(1, 9, [0] * 3, [1] * 3, False, [WIDTH, HEIGHT], [WIDTH] * 2)
+    model = Splats(scene, balls(places, sizes, torch.rand(NUM_SPLATS, 3), opacities, degree=2)).to(DEVICE)
+    camera = Camera(np.eye(3, 4), WIDTH, HEIGHT, WIDTH, WIDTH, WIDTH / 2, HEIGHT / 2)
+    view = model.viewpoint(camera, 0.5)
 
     def job() -> None:
         model.zero_grad()
-        ones = torch.ones_like(model.pull)
-        image = plain.rasterise(model.gaussians, view, ones, ones[None])[0][:3] if is_plain else model(view).color
+        ones = torch.ones_like(model.screen_gradients)
+        image = plain.rasterise(model.gaussians, view, ones, ones[None])[0][:3] if is_plain else model(camera).color
         image.square().mean().backward()
 
     return job

@@ -134,11 +134,11 @@ def _compete(contestant: Callable[[Turns], None], connection: Connection) -> Non
     connection.send(turns.notes)
 
 
-def _repeat(prepare: Prepare, counted: bool, turns: Turns) -> None:
+def _repeat(prepare: Prepare, mask: bool, turns: Turns) -> None:
     job = prepare()
     while turns.next():
         job()
-    if counted:
+    if mask:
         in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             job()

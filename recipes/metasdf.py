@@ -15,7 +15,7 @@ that those steps start from, and their rates.
 from collections.abc import Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -23,8 +23,8 @@ import common.threads  # noqa: F401  Before torch: keeps its threads from spinni
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
 
 from common import cli
 from common.batches import MicroBatches, retry_on_out_of_memory
@@ -34,33 +34,15 @@ from common.console import log
 from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.memory import Chunks
-from common.metrics import means
-from common.resumable import Results
-from common.run import TRIAL_STEPS, Run
+from common.run import Run
 from common.schedules import Schedule
 from common.spec import Interval, Location
 from common.state import TrainState
 from recipes import SPECS
-from recipes.commands.fits import fit_each, shape_inputs
-from recipes.commands.meshes import evaluate_as_metasdf
-from recipes.data.shapes.alignment import Alignment
-from recipes.data.shapes.collection import example_file
-from recipes.data.shapes.contexts import context_of, read_context
-from recipes.data.shapes.prepared import Shape
-from recipes.data.shapes.scanned import Scan, ScanSpec, read_scan, with_scan_method
-from recipes.data.shapes.tasks import Tasks, TaskSpec, load_parts, prepare_shapes
-from recipes.data.splits import seeded_share
-from recipes.evaluation.fits import Fit
-from recipes.evaluation.panels import Panel
-from recipes.evaluation.surfaces import occupancy_scores, panels_beside
+from recipes.commands.few_shot import FewShotSpec, TrainingTasks, few_shot_command, mesh_of_file
 from recipes.legacy import metasdf as legacy
-from recipes.models.geometry import Frame
-from recipes.models.ifnet import EncoderSpec
-from recipes.models.meshing import MAX_RESOLUTION, extract_mesh
-from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF, Weights
-from recipes.models.scans.surface import bound_around, field_of_mesh, surface_of
-from recipes.outputs.fits import FitFiles
-from recipes.outputs.meshes import MeshFiles
+from recipes.models.meshing import extract_mesh
+from recipes.models.metasdf import DecoderSpec, InnerSpec, MetaSDF
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -68,23 +50,13 @@ if TYPE_CHECKING:
 CPU_QUERIES = 8192
 """On a CPU, a micro-batch has about this many queries at most."""
 CALIBRATION_SHAPES = 4
-NUM_PICTURES = 8
 
 
-class Spec(TaskSpec):
-    scores_others = True
-    model_keys = (
-        "align",
-        *(f"encoder.{key}" for key in EncoderSpec.architecture),
-        *(f"decoder.{key}" for key in DecoderSpec.architecture),
-        "inner.rates",
-    )
-    input_keys = ("encoder.voxels", "extent", "points", "context", "inner.divisor")
+class Spec(FewShotSpec):
+    model_keys = (*FewShotSpec.model_keys, "inner.rates", *(f"decoder.{key}" for key in DecoderSpec.architecture))
+    input_keys = (*FewShotSpec.input_keys, "inner.divisor")
+    inference_keys = (*FewShotSpec.inference_keys, "adapt_steps")
     start_keys = ("init_from", "encoder_from", "decoder_from")
-    inference_keys = (
-        *("val_batches", "adapt_steps", "max_points", "normalized", "resolution", "f_score_distance"),
-        *("memory_gb", "test_split", "scan"),
-    )
 
     batch_size: PositiveInt = 8
     """Shapes in the whole batch, however many processes share it."""
@@ -104,20 +76,8 @@ class Spec(TaskSpec):
     """Adam's learning rate: a number or a schedule over the whole run."""
     max_grad_value: PositiveFloat | None = None
     """Each value of the gradient is clipped to ± this."""
-    val_batches: PositiveInt | None = 15
-    """At most this many batches in a validation."""
     adapt_steps: NonNegativeInt | None = None
     """evaluate, predict: inner steps, if not as many as in training."""
-    max_points: int = Field(default=10_000, ge=4, le=1_000_000)
-    """predict: adapt on at most this many points of a cloud. The encoder is given `points` of them."""
-    scan: ScanSpec = ScanSpec()
-    """predict: what is done with a cloud."""
-    normalized: bool = False
-    """Inputs are in the model's frame already, and are not moved or scaled."""
-    resolution: int = Field(default=256, ge=8, le=MAX_RESOLUTION)
-    """Meshes come from a grid with this many nodes along each axis."""
-    f_score_distance: PositiveFloat = 0.01
-    """What the F-score counts as near, as a share of the shape's longest side."""
 
     @model_validator(mode="after")
     def _fits_the_encoder(self) -> Self:
@@ -127,15 +87,6 @@ class Spec(TaskSpec):
         if self.encoder.kind == "none" and (self.encoder_from or self.freeze_encoder):
             raise ValueError("encoder_from and freeze_encoder need an encoder, and encoder.kind is none")
         return self
-
-    @classmethod
-    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        return with_scan_method(stored, bool(stored.get("true_frame")))
-
-    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
-        if self.align:
-            Alignment.required(checkpoint, self.data).add_to(checkpoint)
-        super().prepare_to_share(checkpoint)
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -157,7 +108,7 @@ def shape_losses(
     return (sign_loss / sigma[0] ** 2 + distance_loss / sigma[1] ** 2).mean(dim=1) / 2 + sigma.prod().abs().log()
 
 
-def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_steps: int) -> Weights:
+def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_steps: int) -> list[Tensor]:
     """The inner loop: each shape's own decoder, after gradient steps on its [B, P, F] inputs and [B, P] distances.
 
     The steps are differentiable, unless this is called under `torch.no_grad`.
@@ -187,33 +138,44 @@ def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_step
     return weights
 
 
-def task_losses(spec: Spec, model: MetaSDF, context: Tensor, queries: Tensor, num_steps: int) -> tuple[Tensor, Tensor]:
-    """[B] outer losses on [B, N, 4] queries after adapting on [B, P, 4] contexts, and [B] shares of wrong signs."""
-    volumes, weights = model.encode(context[..., :3]), None
-    if num_steps:
-        weights = adapt(spec, model, model.inputs(volumes, context[..., :3]), context[..., 3], num_steps)
-    outputs = model.field(volumes, weights, queries.shape[1])(queries[..., :3])
-    losses = shape_losses(model, outputs, queries[..., 3], model.outer_sigma, outer=True)
-    wrong_signs = ((model.sdf(outputs) < 0) != (queries[..., 3] < 0)).float().mean(dim=1)
-    return losses * (queries.shape[1] if model.encoder else 1), wrong_signs  # FS-SDF sums over the queries.
+class MetaLearner(MetaSDF):
+    """Its forward pass is a whole task, inner loop and all."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.encoder, spec.decoder, spec.inner)
+        self.spec = spec
+
+    def forward(self, context: Tensor, queries: Tensor, num_steps: int) -> tuple[Tensor, Tensor]:
+        """[B] outer losses on [B, N, 4] queries after adapting on [B, P, 4] contexts, and [B] shares of wrong signs."""
+        volumes = self.encode(context[..., :3])
+        weights = None
+        if num_steps:
+            weights = adapt(self.spec, self, self.inputs(volumes, context[..., :3]), context[..., 3], num_steps)
+        outputs = self.field(volumes, weights, queries.shape[1])(queries[..., :3])
+        losses = shape_losses(self, outputs, queries[..., 3], self.outer_sigma, outer=True)
+        wrong_signs = ((self.sdf(outputs) < 0) != (queries[..., 3] < 0)).float().mean(dim=1)
+        return losses * (queries.shape[1] if self.encoder else 1), wrong_signs  # FS-SDF sums over the queries.
 
 
 @retry_on_out_of_memory
 def forward_backward(
-    spec: Spec, model: MetaSDF, tasks: Tasks, state: TrainState, micro_batches: MicroBatches
+    spec: Spec, model: nn.Module, tasks: TrainingTasks, state: TrainState, micro_batches: MicroBatches
 ) -> dict[str, float]:
     """Leave the next batch's gradient on the model, supervised or through the inner loop. Returns the losses."""
-    accelerator, meta = micro_batches.accelerator, state.reached(spec.pretrain)
-    if model.encoder:
-        model.encoder.requires_grad_(not (spec.freeze_encoder and (meta or spec.encoder_from))).train()
-    for batch in micro_batches(state.next_batch()):  # All but the last run under no_sync.
+    is_meta = state.reached(spec.pretrain)
+    for batch in micro_batches(state.next_batch()):  # This process's share, under no_sync.
         context, queries = tasks.draw(batch.indices, batch.positions, "train", state.step, augment=True)
-        with accelerator.autocast():
-            losses, wrong_signs = task_losses(spec, model, context, queries, spec.inner.steps if meta else 0)
+        losses, wrong_signs = model(context, queries, spec.inner.steps if is_meta else 0)
         loss = losses.mean()
-        accelerator.backward(loss * batch.weight)
-        batch.record(loss=loss, **{"meta_loss" if meta else "supervised_loss": loss}, sign_error=wrong_signs.mean())
+        micro_batches.accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **{"meta_loss" if is_meta else "supervised_loss": loss}, sign_error=wrong_signs.mean())
     return micro_batches.means
+
+
+def task_scores(learner: MetaLearner, context: Tensor, queries: Tensor) -> dict[str, float]:
+    """For one validation task."""
+    loss, wrong_signs = learner(context, queries, learner.inner.steps if learner.meta_trained else 0)
+    return {"loss": loss.item(), "sign_error": wrong_signs.item()}
 
 
 def part_size(spec: Spec, device: torch.device) -> int | None:
@@ -222,19 +184,19 @@ def part_size(spec: Spec, device: torch.device) -> int | None:
 
 
 @torch.no_grad()
-def calibrate(model: MetaSDF, tasks: Tasks, device: torch.device) -> None:
+def calibrate(model: MetaSDF, tasks: TrainingTasks, device: torch.device) -> None:
     """Measure the statistics of a fixed norm on a few clouds, the same on every process."""
     if model.encoder and model.encoder.spec.norm == "fixed":
         places = torch.arange(CALIBRATION_SHAPES, device=device)
-        context, _ = tasks.draw(places % len(tasks.shapes), places, "calibration")
+        context, _ = tasks.draw(places % tasks.count, places, "calibration")
         model.encoder(context[..., :3], calibrate=True)
 
 
-def new_model(run: Run[Spec], tasks: Tasks, start: Checkpoint | None) -> MetaSDF:
+def new_model(run: Run[Spec], tasks: TrainingTasks, start: Checkpoint | None) -> MetaLearner:
     """A model to train. Unless it continues from `start`, it takes the parts that the spec names."""
     spec, device = run.spec, run.accelerator.device
     torch.manual_seed(spec.seed)
-    model = MetaSDF(spec.encoder, spec.decoder, spec.inner).to(device)
+    model = MetaLearner(spec).to(device)
     if start:
         return model
     if spec.freeze_encoder and not (spec.pretrain or spec.encoder_from or spec.init_from):
@@ -248,44 +210,36 @@ def new_model(run: Run[Spec], tasks: Tasks, start: Checkpoint | None) -> MetaSDF
 
 
 def train(run: Run[Spec]) -> None:
-    spec, accelerator = run.spec, run.accelerator
+    spec = run.spec
+    accelerator = run.accelerator
     start = run.starting_point()
-    shapes = load_parts(spec, run.folder, run.lineage(start), training=True)
-    run.failed |= shapes.unusable
-    MeshFiles(run.folder / "meshes", [shape.name for shape in shapes.test]).check()
-    tasks = Tasks(spec, shapes.train, accelerator.device)
-    names = [shape.name for shape in shapes.val]
-    chosen = set(seeded_share(names, spec.batch_size * (spec.val_batches or len(names)), spec.split_seed))
-    val_tasks = Tasks(spec, [x for x in shapes.val if x.name in chosen], accelerator.device) if names else None
+    tasks = TrainingTasks(run, start)
     if spec.uses_batch_statistics:
         log.warning("With encoder.norm: batch, results depend on the number of processes and on accumulation.")
+    learner = new_model(run, tasks, start)
+    if learner.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
+        compile_if_asked(accelerator, learner.encoder)
+    model, optimizer = accelerator.prepare(learner, torch.optim.Adam(learner.parameters(), fused=True))
+    state = TrainState(spec, tasks.count)
+    max_shapes = part_size(spec, accelerator.device)
+    micro_batches = MicroBatches(accelerator, model, state, max_shapes, "queries or encoder.voxels")
 
-    model = new_model(run, tasks, start)
-    if model.encoder:  # Not the decoder: the inner loop needs second derivatives, which compiled code lacks.
-        compile_if_asked(accelerator, model.encoder)
-    # The inner loop calls the model's parts, so it has no use for the wrapper. That still exchanges the gradients.
-    wrapper, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
-    state, max_shapes = TrainState(spec, len(shapes.train)), part_size(spec, accelerator.device)
-    micro_batches = MicroBatches(accelerator, wrapper, state, max_shapes, "queries or encoder.voxels")
-    evaluations = {"val": spec.eval_every if val_tasks else None}
-    notes = {"shapes": shapes.note(), **shapes.splits}
-
-    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
+    with Checkpointer(run, model, optimizer, state, start, tasks.evaluations, tasks.notes) as checkpointer:
         if isinstance(spec.pretrain, int) and spec.pretrain >= state.last_step:
             log.info(f"pretrain is {spec.pretrain}, so all of this run is supervised and nothing is meta-trained.")
         while True:
-            if checkpointer.should_evaluate and val_tasks:
-                with checkpointer.evaluating():
-                    scores = validate(run, model, val_tasks)
-                    accelerator.log(scores, step=state.step)
-                    checkpointer.record_evaluation(scores["val/loss"])
+            if checkpointer.should_evaluate:
+                tasks.validate(checkpointer, partial(task_scores, learner))
             if state.finished:
                 break
+            is_meta = state.reached(spec.pretrain)
+            if learner.encoder:
+                learner.encoder.requires_grad_(not (spec.freeze_encoder and (is_meta or spec.encoder_from))).train()
             optimizer.zero_grad()
             losses = forward_backward(spec, model, tasks, state, micro_batches)
-            if state.reached(spec.pretrain) != model.meta_trained:
+            if is_meta != learner.meta_trained:
                 optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
-                model.meta_trained.logical_not_()
+                learner.meta_trained.logical_not_()
             if spec.max_grad_value:
                 accelerator.clip_grad_value_(model.parameters(), spec.max_grad_value)
             optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state)
@@ -293,21 +247,7 @@ def train(run: Run[Spec]) -> None:
             state.advance(losses["loss"])
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()
-    evaluate(run, model.eval(), state.step, shapes.test, shapes.is_held_out)
-
-
-@torch.no_grad()
-def validate(run: Run[Spec], model: MetaSDF, tasks: Tasks) -> dict[str, float]:
-    """The outer loss on the same draws every time."""
-    items = {}
-    for index in run.share(range(len(tasks.shapes))):
-        shape_ids = torch.tensor([index], device=run.accelerator.device)
-        context, queries = tasks.draw(shape_ids, shape_ids, "val")
-        loss, wrong_signs = task_losses(
-            run.spec, model, context, queries, run.spec.inner.steps if model.meta_trained else 0
-        )
-        items[str(index)] = {"val/loss": loss.item(), "val/sign_error": wrong_signs.item()}
-    return means(run.gather(items).values())
+    tasks.finish(state.step, learner, reconstruct)
 
 
 @torch.no_grad()
@@ -325,102 +265,23 @@ def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = Tru
     )
 
 
-def read_input(spec: Spec, path: Path) -> Scan | tuple[Tensor, Frame]:
-    """A scan, or else a context and its frame."""
-    is_robust, within = spec.scan.method == "robust", 1.5 * spec.bound if spec.normalized else None
-    scan = read_scan(path, spec.scan, "closed" if spec.align else None, None, within) if is_robust else None
-    return scan or read_context(path, spec, spec.max_points, spec.normalized)
-
-
-def fit(spec: Spec, model: MetaSDF, seen: Scan | tuple[Tensor, Frame]) -> tuple["Trimesh", Fit]:
-    """The mesh for one input, and its frame and how well it fits."""
-    if not isinstance(seen, Scan):
-        mesh = reconstruct(spec, model, seen[0].to(model.meta_trained.device))
-        return mesh, Fit(seen[1]).measure(Scan.of_rows(seen[0].numpy(), seen[1]), mesh)
-    turning = None if spec.normalized else model.alignment
-    scan = seen.moved(Frame.around(seen.points, turning.rotation_of(seen.points))) if turning else seen
-    (context, frame), noise = context_of(scan, spec, spec.max_points, spec.normalized), 0.0
-    mesh = unrefined = reconstruct(spec, model, context.to(model.meta_trained.device))
-    mesh.vertices = frame.restore(mesh.vertices)
-    if spec.scan.detail and len(mesh.faces):
-        mesh, noise = surface_of(scan, field_of_mesh(mesh, bound_around(scan.points)), spec.resolution)
-    result = Fit(scan.frame).measure(scan, mesh, noise, unrefined, whole=True)
-    if result.doubts and not spec.normalized and (standing := seen.off_support(spec.scan)):
-        return fit(spec, model, standing)
-    return mesh, result
-
-
-def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
-    """For a notebook: what `predict` makes of a file."""
-    mesh, found = fit(spec, model, read_input(spec, Path(path)))
-    mesh.vertices = found.frame.restore(mesh.vertices)
-    return mesh
-
-
-def assess(
-    spec: Spec, model: MetaSDF, shape: Shape, files: MeshFiles, pictured: bool
-) -> tuple[dict[str, float], list[Panel]]:
-    """Write a shape's mesh from one cloud, and score it before and after adaptation."""
-    context, frame = Tasks(spec, [shape], model.meta_trained.device).test_context(0)
-    meshes = {"": reconstruct(spec, model, context), "_unadapted": reconstruct(spec, model, context, adapted=False)}
-    for mesh in meshes.values():
-        mesh.vertices = frame.restore(mesh.vertices)
-    files.write(shape.name, meshes[""], shape.frame())
-    solid = shape.solid()
-    scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
-    panels = panels_beside(solid, meshes[""], frame.restore(context[:, :3].cpu().numpy())) if pictured else []
-    return {name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)}, panels
-
-
-def evaluate(run: Run[Spec], model: MetaSDF, step: int, shapes: list[Shape], held_out: bool = True) -> None:
-    """Score every held-out shape, and write the report."""
-    spec, by_name = run.spec, {shape.name: shape for shape in shapes}
-    files = MeshFiles(run.folder / "meshes", list(by_name)).check({x.name: x.sources() for x in shapes})
-    pictured = seeded_share(list(by_name), NUM_PICTURES, spec.split_seed)
-    if not model.meta_trained:
-        log.info("This model is not meta-trained, so nothing is adapted.")
-    sources = [file for shape in shapes for file in shape.sources()]
-    work = Results[tuple[dict[str, float], list[Panel]]](run, "Evaluating", sorted(by_name), model, sources, [Panel])
-    for name in work.remaining():
-        work[name] = assess(spec, model, by_name[name], files, name in pictured)
-    results, example = work.gather(), example_file(shapes)
-    items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("chamfer_l1", 0))}
-    pictures = {files.stems[name]: panels for name, (_, panels) in results.items() if panels}
-    if step >= TRIAL_STEPS:
-        run.failed |= files.missing()
-    then = ["predict", "--input", example] if example else []
-    run.finish(step, means(items.values()), items, pictures, {"Meshes": files.folder}, then, held_out)
-
-
-def predict(run: Run[Spec], model: MetaSDF, checkpoint: Checkpoint) -> None:
-    """A mesh for each input, at its own position and scale."""
-    spec, inputs = run.spec, shape_inputs(run)
-    if not inputs:
-        raise UserError("predict needs --input with one or more point clouds or meshes.")
-    meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)
-    files = FitFiles(meshes, inputs, spec, "Does it show a whole shape, turned like the training shapes?")
-    add_alignment(spec, model, checkpoint)
-    files.finish(fit_each(run, model, inputs, partial(read_input, spec), partial(fit, spec, model), files))
-
-
-def add_alignment(spec: Spec, model: MetaSDF, checkpoint: Checkpoint) -> MetaSDF:
-    """So that inputs are turned as the training shapes were."""
-    if spec.align and not spec.normalized:
-        spec.scan.require_turning(spec.align)
-        model.alignment = Alignment.required(checkpoint, spec.data)
-    return model
-
-
-def restore(spec: Spec, checkpoint: Checkpoint) -> MetaSDF:
-    model = MetaSDF(spec.encoder, spec.decoder, spec.inner)
+def restore(spec: Spec, checkpoint: Checkpoint) -> MetaLearner:
+    model = MetaLearner(spec)
     checkpoint.load_weights(model)
     return model.eval()
 
 
-def load_run(path: str | Path) -> tuple[Spec, MetaSDF]:
+def load_run(path: str | Path) -> tuple[Spec, MetaLearner]:
     """For a notebook: the spec and the trained model, on the CPU, of a run or of one of its checkpoints."""
     spec, checkpoint = cli.open_run(Spec, path)
-    return spec, add_alignment(spec, restore(spec, checkpoint), checkpoint)
+    model = restore(spec, checkpoint)
+    model.alignment = spec.alignment_of_inputs(checkpoint)
+    return spec, model
+
+
+def mesh_from(spec: Spec, model: MetaSDF, path: str | Path) -> "Trimesh":
+    """For a notebook: what `predict` makes of a file."""
+    return mesh_of_file(spec, model, path, reconstruct)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -428,24 +289,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "metasdf", legacy, argv)
         read_original = partial(legacy.read_checkpoint, inner=spec.inner)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), read_original) as run:
-            if args.command == "evaluate" and args.input:
-                parts = load_parts(spec, run.folder, run.past(), training=False)
-                return evaluate_as_metasdf(run, parts.test, NUM_PICTURES)
             if args.command == "train":
-                return train(run)
-            if args.command == "prepare":
-                return prepare_shapes(spec, run.folder, args.output)
-            checkpoint = run.checkpoint()
-            model = restore(spec, checkpoint).to(run.accelerator.device)
-            if args.command == "evaluate":
-                shapes = load_parts(spec, run.folder, [checkpoint], training=False)
-                run.failed |= shapes.unusable
-                evaluate(run, model, checkpoint.step, shapes.test, shapes.is_held_out)
-            elif args.command == "predict":
-                predict(run, model, checkpoint)
-            elif run.is_main:
-                file = legacy.write_checkpoint(args.output, checkpoint, spec.model_dump(mode="json"))
-                log.info(f"Checkpoint: {file}")
+                train(run)
+            else:
+                few_shot_command(run, restore, reconstruct)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ sensor's own motion. Inside, lengths are metres, and x is left, y up and z ahead
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
 # isort: split
-import numpy as np
 import torch
 from accelerate import Accelerator
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
@@ -35,55 +35,27 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked, set_threads
 from common.errors import UserError
-from common.metrics import means
-from common.resumable import Results
 from common.run import Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
-from recipes.commands.drives import predict_drives
-from recipes.data.splits import seeded_share
-from recipes.data.sweeps.collection import Entry, Pairs, PairSpec, require_near
-from recipes.data.sweeps.finding import is_test_split, scoring_split, simulated_pairs, training_split
-from recipes.data.sweeps.others import GivenFlows
-from recipes.data.sweeps.tasks import Task, register, shown_clouds
-from recipes.evaluation import argoverse
-from recipes.evaluation.flow import beside_baselines, flow_scores, picture_from_above
+from recipes.commands.flows import FlowSpec, TrainingPairs, estimate, flow_command
+from recipes.data.sweeps.tasks import Task, register
 from recipes.legacy import sceneflow as legacy
-from recipes.models.flow import label_free, lattice
-from recipes.models.flow.alignment import Registration
-from recipes.models.flow.hplflownet import HPLFlowNet, NetworkSpec
-from recipes.models.flow.objects import LabelFreeSpec
+from recipes.models.flow import label_free
+from recipes.models.flow.hplflownet import HPLFlowNet
 from recipes.models.flow.pair import Pair
 from recipes.models.flow.pillars import PillarFlow
-from recipes.models.flow.shares import flow_in_shares
 
 CPU_POINTS = 8192
 """On a CPU, a micro-batch has about this many source points at most."""
 FEW_POINTS = 1024
 """A step on so few is thousands of tiny operations: threads gain nothing, and on a busy machine wait for each other."""
-NUM_PICTURES = 4
 
 Example = tuple[Pair, Task]
-Outcome = tuple[dict[str, float], np.ndarray | None, np.ndarray | None]
-"""A pair's scores; a picture if it is one of those shown; and its tally for Argoverse 2's scores."""
 
 
-class Spec(PairSpec):
-    model_keys = tuple(f"network.{key}" for key in NetworkSpec.architecture)
-    input_keys = ("rigid_first",)
-    start_keys = ("init_from", "network.init", "network.gain", "network.start_as_difference")
-    scores_others = True
-    inference_keys = ("val_data", "val_dataset", "period", "deskew", "topic")
-
-    method: Literal["network", "label_free"] = "network"
-    """A trained network, or an optimisation for each pair that needs no checkpoint."""
-    network: NetworkSpec = NetworkSpec()
-    """HPLFlowNet, or the pillar network."""
-    label_free: LabelFreeSpec = LabelFreeSpec()
-    """The optimisation. It also serves the losses that need no labels."""
-    rigid_first: bool = False
-    """Find the sensor's motion by ICP and give it to the ground. The network sees the rest, and learns what is left."""
+class Spec(FlowSpec):
     batch_size: PositiveInt = 1
     """Pairs in the whole batch, however many processes share it."""
     loss: Literal["epe", "label_free", "teacher"] = "epe"
@@ -102,6 +74,14 @@ class Spec(PairSpec):
             raise ValueError("network.kind: pillars and loss: teacher work on aligned clouds; set rigid_first=true")
         return self
 
+    @property
+    def needs_labels(self) -> bool:
+        return self.loss == "epe"
+
+    @property
+    def needs_ground(self) -> bool:
+        return self.rigid_first or self.loss == "label_free"
+
 
 def new_network(spec: Spec) -> nn.Module:
     return PillarFlow(spec.network.pillars) if spec.network.kind == "pillars" else HPLFlowNet(spec.network)
@@ -109,7 +89,7 @@ def new_network(spec: Spec) -> nn.Module:
 
 def residual_flows(model: nn.Module, tasks: list[Task]) -> list[Tensor]:
     """For each task, the [N, 3] flow on top of its rigid part. It is zero on the rows that the network does not see."""
-    flows = model(*shown_clouds(tasks))
+    flows = model(*Task.shown_clouds(tasks))
     return [torch.zeros_like(task.source).index_copy(0, task.shown[0], x) for task, x in zip(tasks, flows, strict=True)]
 
 
@@ -118,7 +98,11 @@ def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[st
     if spec.loss != "label_free" and pair.flow is not None:
         return {"epe3d": (task.rigid + residual - task.rigid.new_tensor(pair.flow)).norm(dim=1).mean()}
     # The ground is left out: its rings move with the sensor, and would teach that nothing else does.
-    source, flow, target = task.source[task.standing[0]], residual[task.standing[0]], task.target[task.standing[1]]
+    source, flow, target = (
+        task.source[task.non_ground[0]],
+        residual[task.non_ground[0]],
+        task.target[task.non_ground[1]],
+    )
     return {
         "chamfer": label_free.chamfer_costs(source + flow, target, spec.label_free.reach).mean() / 2,
         "roughness": spec.roughness_weight * label_free.roughness(source, flow).mean(),
@@ -131,7 +115,9 @@ def example_losses(spec: Spec, model: nn.Module, examples: list[Example]) -> lis
     if spec.network.kind != "pillars" or spec.loss == "label_free":
         return [pair_losses(spec, *x, flow) for x, flow in zip(examples, residual_flows(model, tasks), strict=True)]
     truths = [(task.rigid.new_tensor(pair.flow) - task.rigid)[task.shown[0]] for pair, task in examples]
-    return [votes.losses(truth) for votes, truth in zip(model(*shown_clouds(tasks), votes=True), truths, strict=True)]
+    return [
+        votes.losses(truth) for votes, truth in zip(model(*Task.shown_clouds(tasks), votes=True), truths, strict=True)
+    ]
 
 
 @retry_on_out_of_memory
@@ -140,7 +126,7 @@ def forward_backward(
 ) -> dict[str, float]:
     """Leave a batch's gradient on the model. `examples` are this process's pairs, by position in the batch."""
     accelerator = micro_batches.accelerator
-    for batch in micro_batches(indices):  # All but the last run under no_sync.
+    for batch in micro_batches(indices):  # This process's share, under no_sync.
         if not (chosen := [example for position in batch.positions.tolist() for example in examples[position]]):
             continue
         with accelerator.autocast():
@@ -152,39 +138,40 @@ def forward_backward(
     return micro_batches.means
 
 
-def taught(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
-    """What stands on a pair's ground, labelled with the teacher's flow made rigid and fitted to the target."""
+def loss_and_flow(spec: Spec, network: nn.Module, pair: Pair, task: Task) -> tuple[float, Tensor]:
+    """For one validation pair."""
+    (residual,) = residual_flows(network, [task])
+    return sum(term.item() for term in pair_losses(spec, pair, task, residual).values()), task.rigid + residual
+
+
+def pseudo_labelled(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
+    """A pair's non-ground points, with pseudo-labels: the teacher's flow, made rigid and fitted to the target."""
     if pair.is_empty:
         return pair
     registration = register(pair).as_fitted()
     flow = estimate(spec, teacher, pair, registration)
     flow = label_free.pseudo_labels(registration, pair.target, pair.has_ground, flow, spec.label_free)
-    return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.standing)
+    return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.non_ground)
 
 
 def draw_pairs(
-    spec: Spec, pairs: Pairs, index: int, labels: tuple[int | str, ...], teacher: nn.Module | None, simulated: Pairs
+    spec: Spec, pairs: TrainingPairs, index: int, labels: tuple[int | str, ...], teacher: nn.Module | None
 ) -> list[Pair]:
     """The pairs at one position of a batch. `labels` name its random draws."""
     if teacher is None:
-        return [pairs.draw(index, spec.loss == "epe", *labels, augment=True)]
+        return [pairs.train.draw(index, spec.needs_labels, *labels, augment=True)]
     # The student is given a changed copy of what the teacher saw, and keeps learning from labelled pairs beside it.
     random = draws.generator(*labels, "student")
-    student = spec.augment.apply(taught(spec, teacher, pairs.draw(index, False, *labels)), random, False)
-    chosen = random.permutation(len(simulated))[: spec.simulated.per_pair].tolist()
-    return [student, *(simulated.draw(k, True, *labels, k, augment=True) for k in chosen)]
+    student = spec.augment.apply(pseudo_labelled(spec, teacher, pairs.train.draw(index, False, *labels)), random, False)
+    chosen = random.permutation(len(pairs.simulated))[: spec.simulated.per_pair].tolist()
+    return [student, *(pairs.simulated.draw(k, True, *labels, k, augment=True) for k in chosen)]
 
 
 def part_size(spec: Spec, device: torch.device) -> int:
     """The most pairs that go through the network at once."""
     return min(
-        lattice.MAX_CLOUDS // 2, max(1, CPU_POINTS // (spec.points or CPU_POINTS)) if device.type == "cpu" else 1 << 30
+        HPLFlowNet.MAX_PAIRS, max(1, CPU_POINTS // (spec.points or CPU_POINTS)) if device.type == "cpu" else 1 << 30
     )
-
-
-def open_pairs(spec: Spec, entries: list[Entry], labelled: bool) -> Pairs:
-    posed = spec.method == "label_free" or spec.network.kind == "pillars"
-    return Pairs(entries, spec, lattice.farthest(spec.network.scales), posed).check(labelled)
 
 
 def schedule_start(run: Run[Spec], start: Checkpoint | None) -> list[int]:
@@ -202,34 +189,25 @@ def train(run: Run[Spec]) -> None:
     start = run.starting_point()
     if spec.loss == "teacher" and not (spec.data and (start or spec.init_from)):
         raise UserError("loss: teacher adapts a trained network. Give both --set init_from=RUN and --set data=SWEEPS.")
-    split = training_split(spec, run.folder, run.lineage(start))
-    if not split.train:
-        raise UserError(f"{spec.data} has only pairs to score, as KITTI does. Use evaluate, or name other `data`.")
-    pairs, held_out = (open_pairs(spec, part, spec.loss == "epe") for part in (split.train, split.held_out))
-    log.info(f"{len(pairs)} pairs to train on, and {len(held_out)} held out.")
+    pairs = TrainingPairs(run, start, with_simulated=spec.loss == "teacher")
 
     torch.manual_seed(spec.seed)
-    network, teacher, simulated = new_network(spec).to(accelerator.device), None, Pairs([], spec)
+    network = new_network(spec).to(accelerator.device)
+    teacher = None
     if spec.loss == "teacher":
         teacher = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(spec.label_free.teacher_decay)).eval()
         accelerator.register_for_checkpointing(teacher)
-        simulated = simulated_pairs(spec, run.folder)
     if isinstance(network, HPLFlowNet):  # All but its head is sorting and searching, with other sizes at every step.
         compile_if_asked(accelerator, network.head)
     model, optimizer = accelerator.prepare(network, torch.optim.Adam(network.parameters(), fused=True))
-    state, since = TrainState(spec, len(pairs)), schedule_start(run, start)
+    state, since = TrainState(spec, len(pairs.train)), schedule_start(run, start)
     micro_batches = MicroBatches(accelerator, model, state, part_size(spec, accelerator.device), "points")
-    part = "test" if is_test_split(spec, split.held_out) else "val"
-    evaluations, notes = {"val": spec.eval_every if held_out else None}, {"schedule_start": since, "split": split.note}
+    notes = pairs.notes | {"schedule_start": since}
 
-    with Checkpointer(run, model, optimizer, state, start, evaluations, notes) as checkpointer:
+    with Checkpointer(run, model, optimizer, state, start, pairs.evaluations, notes) as checkpointer:
         while True:
             if checkpointer.should_evaluate:
-                with checkpointer.evaluating():
-                    items = validate(run, network, held_out)
-                    scores = means(items.values())
-                    accelerator.log({f"{part}/{name}": value for name, value in scores.items()}, step=state.step)
-                    checkpointer.record_evaluation(None if part == "test" else scores.get("loss"), items)
+                pairs.validate(checkpointer, partial(loss_and_flow, spec, network))
             if state.finished:
                 break
             if teacher:
@@ -237,7 +215,7 @@ def train(run: Run[Spec]) -> None:
             indices, examples = state.next_batch(), {}
             for position in micro_batches.share(len(indices)):
                 labels = spec.seed, "train", state.step, position
-                drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher, simulated)
+                drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher)
                 checkpointer.stopwatch.lap("data")  # For profile_steps, which knows the other phases by itself.
                 examples[position] = [(x, Task.of(spec, x, accelerator.device)) for x in drawn if not x.is_empty]
                 checkpointer.stopwatch.lap("align")
@@ -248,68 +226,7 @@ def train(run: Run[Spec]) -> None:
             state.advance(losses["loss"])
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()
-    evaluate(run, network.eval(), state.step, held_out, split.is_held_out)
-
-
-@torch.no_grad()
-def validate(run: Run[Spec], model: nn.Module, pairs: Pairs) -> dict[str, dict[str, float]]:
-    """Each pair's loss, and its scores if there are labels, on the same points every time. The worst is first."""
-    items = {}
-    for index in run.share(range(len(pairs))):
-        name = pairs.entries[index].name
-        if (pair := pairs.draw(index, run.spec.loss == "epe", "val", name).labelled).is_empty:
-            continue
-        (residual,) = residual_flows(model, [task := Task.of(run.spec, pair, run.accelerator.device)])
-        items[name] = {"loss": sum(term.item() for term in pair_losses(run.spec, pair, task, residual).values())}
-        items[name] |= {} if pair.flow is None else flow_scores(pair, (task.rigid + residual).cpu().numpy())
-    return dict(sorted(run.gather(items).items(), key=lambda item: -item[1]["loss"]))
-
-
-@torch.no_grad()
-def estimate(spec: Spec, model: nn.Module | None, pair: Pair, registration: Registration | None = None) -> np.ndarray:
-    """[N, 3] flow of every source point: by the network, or else by the label-free solver."""
-    if model is None:
-        return label_free.solve(pair.source, pair.target, spec.label_free, pair.has_ground, pair.ego_motion)
-    is_registered = spec.network.kind == "pillars" or (spec.rigid_first and pair.ego_motion is not None)
-    registration = (registration or register(pair)) if is_registered else None
-    task = Task.of(spec, pair, next(model.parameters()).device, registration)
-    residual = flow_in_shares(model, task.source, task.target, task.shown, spec.points).cpu().numpy()
-    return registration.whole_flow(residual) if registration else task.rigid.cpu().numpy() + residual
-
-
-def evaluate(run: Run[Spec], model: nn.Module | None, step: int, pairs: Pairs, held_out: bool = True) -> None:
-    """Score every pair beside zero flow and ICP, and write the report."""
-    indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
-    pictured, sources = seeded_share(list(indices), NUM_PICTURES, 0), [f for x in pairs.entries for f in x.files]
-    given = GivenFlows(pairs, run.args.input) if run.args.input else None  # Another method's.
-    sources += pairs.pose_files + (given.files if given else [])
-    work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources)
-    for name in work.remaining():
-        if (pair := pairs.draw(indices[name], run.spec.loss == "epe", "val", name)).labelled.is_empty:
-            work[name] = {}, None, None
-            continue
-        flow = given.draw(indices[name], True, "val", name).flow if given else estimate(run.spec, model, pair)
-        assert flow is not None
-        scores, rigid = beside_baselines(pair, flow)
-        picture = picture_from_above(pair, flow, rigid) if name in pictured else None
-        work[name] = scores, picture, argoverse.tally(pair, flow, rigid)
-    results, example = work.gather(), pairs.example_input()
-    items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("epe3d", np.inf))}
-    pictures = {name: picture for name, (_, picture, _) in results.items() if picture is not None}
-    metrics = means(items.values()) | argoverse.scores([tally for *_, tally in results.values() if tally is not None])
-    then = ["predict", "--input", *example] if example else []
-    run.finish(step, metrics, items if any(items.values()) else {}, pictures, None, then, held_out)
-
-
-def predict(run: Run[Spec], model: nn.Module | None) -> None:
-    """The flow and the scene from each input cloud to the next. The solver gives a drive's poses, tracks and map."""
-    is_lidar = model is None or run.spec.network.kind == "pillars"
-
-    def network(pair: Pair) -> np.ndarray:
-        require_near(pair, lattice.farthest(run.spec.network.scales), run.args.input)
-        return estimate(run.spec, model, pair)
-
-    predict_drives(run, model, network if model else None, is_lidar)
+    pairs.finish(state.step, network, estimate)
 
 
 def restore(spec: Spec, checkpoint: Checkpoint) -> nn.Module:
@@ -331,26 +248,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"method: label_free has no weights to {args.command}. Use predict or evaluate.")
         with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
             if args.command == "train":
-                return train(run)
-            if args.command == "prepare":
-                if args.output:
-                    raise UserError("Pairs need no preparing, so nothing would be written. Leave out --output.")
-                split = training_split(spec, run.folder)
-                counts = [len(open_pairs(spec, entries, labelled=False)) for entries in (split.train, split.held_out)]
-                return log.info(f"{counts[0]} pairs to train on and {counts[1]} held out. They need no preparing.")
-            of_others = args.command == "evaluate" and args.input
-            checkpoint = run.checkpoint() if spec.method == "network" and not of_others else None
-            model = restore(spec, checkpoint).to(run.accelerator.device) if checkpoint else None
-            if args.command == "evaluate":
-                trained = checkpoint or run.checkpoints.latest()  # The solver is scored on what a network is scored on.
-                split = scoring_split(spec, run.folder, [trained] if trained else [])
-                pairs = open_pairs(spec, split.held_out, labelled=spec.loss == "epe")
-                evaluate(run, model, checkpoint.step if checkpoint else 0, pairs, split.is_held_out or not model)
-            elif args.command == "predict":
-                predict(run, model)
-            elif checkpoint and run.is_main:
-                file = legacy.write_checkpoint(args.output, checkpoint, spec.network, spec.lr.initial)
-                log.info(f"Checkpoint: {file}")
+                train(run)
+            else:
+                flow_command(run, restore, estimate)
 
 
 if __name__ == "__main__":

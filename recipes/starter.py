@@ -60,7 +60,7 @@ def forward_backward(
 ) -> dict[str, float]:
     """Leave the next batch's gradient on the model. Returns the means of what was recorded."""
     accelerator = micro_batches.accelerator
-    for batch in micro_batches(state.next_batch()):  # This process's share. All but the last run under no_sync.
+    for batch in micro_batches(state.next_batch()):  # This process's share, under no_sync.
         sdf = model(points[batch.indices])  # [B]
         loss = F.l1_loss(sdf, true_sdf[batch.indices])
         accelerator.backward(loss * batch.weight)

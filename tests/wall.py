@@ -34,7 +34,7 @@ def color_at(points):
     return np.stack([map_coordinates(channel, places, order=3) for channel in PATTERN], axis=-1).clip(0, 1)
 
 
-def write_wall(folder, count=9, gains=None, strays=0, shift=0.0):
+def write_wall(folder, count=9, gains=None, outliers=0, shift=0.0):
     """The first and the ninth view are held out. `gains` scale each photo's channels; `shift` moves the frame."""
     (folder := Path(folder)).mkdir()
     random, frames = np.random.default_rng(1), []
@@ -45,8 +45,8 @@ def write_wall(folder, count=9, gains=None, strays=0, shift=0.0):
         frames.append({"file_path": f"{index}.png", "transform_matrix": moved.tolist()})
     flat = random.uniform(-1.5, 1.5, (200, 2))
     points = np.column_stack([flat, -flat @ NORMAL[:2]])
-    colors = np.vstack([255 * color_at(points), np.zeros((strays, 3))]).astype(np.uint8)
-    points = np.vstack([points, random.normal(size=(strays, 3)) * np.geomspace(1, 1e5, strays)[:, None]])
+    colors = np.vstack([255 * color_at(points), np.zeros((outliers, 3))]).astype(np.uint8)
+    points = np.vstack([points, random.normal(size=(outliers, 3)) * np.geomspace(1, 1e5, outliers)[:, None]])
     write_ply(folder / "points.ply", points + shift, colors=colors)
     (folder / "transforms.json").write_text(
         json.dumps({"fl_x": FOCAL, "frames": frames, "ply_file_path": "points.ply"})

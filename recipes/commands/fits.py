@@ -64,4 +64,4 @@ def predict_without_prior(run: Run) -> None:
         return mesh, Fit(scan.frame).measure(scan, mesh, noise)
 
     read = partial(require_scan, spec=spec.scan, viewpoint=spec.viewpoint)
-    files.finish(fit_each(run, None, inputs, read, fit, files))
+    files.finish(fit_each(run, None, inputs, read, fit, files), run.is_main)

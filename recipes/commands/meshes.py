@@ -1,44 +1,53 @@
-"""Scores of another method's meshes, by the same rules as a model's own: `evaluate --input`."""
+"""The meshes of held-out shapes that `evaluate` scores: a model's own, or with `--input` another method's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from common.metrics import means
-from common.run import Run
+from torch import nn
+
+from common.resumable import Results
+from common.run import TRIAL_STEPS, Run
 from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import seeded_share
-from recipes.evaluation.shapes import ShapeScores, pictures_of, summarize, worst_first
-from recipes.evaluation.surfaces import occupancy_scores, panels_beside
+from recipes.evaluation.panels import Panel
+from recipes.evaluation.shapes import ShapeScores
 from recipes.models.geometry import Frame
+from recipes.outputs.meshes import MeshFiles
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
 
-def evaluate_as_deepsdf(run: Run, shapes: list[Shape], num_pictures: int) -> None:
-    files, results = match_meshes(run.args.input, shapes), {}
-    for shape, mesh, pictured in _own_meshes(run, shapes, files, num_pictures):
-        results[shape.name] = ShapeScores.of(mesh, shape, run.spec.f_score_distance, [], pictured)
-    results, captions = run.gather(results), {name: str(file) for name, file in files.items()}
-    run.finish(0, summarize(list(results.values())), worst_first(results), pictures_of(results, captions))
+Scores = TypeVar("Scores")
 
 
-def evaluate_as_metasdf(run: Run, shapes: list[Shape], num_pictures: int) -> None:
-    files, results = match_meshes(run.args.input, shapes), {}
-    for shape, mesh, pictured in _own_meshes(run, shapes, files, num_pictures):
-        (scores,) = occupancy_scores(shape, solid := shape.solid(), [mesh], run.spec.f_score_distance)
-        results[shape.name] = scores, panels_beside(solid, mesh) if pictured else []
-    results = dict(sorted(run.gather(results).items(), key=lambda item: -item[1][0]["chamfer_l1"]))
-    items = {name: scores for name, (scores, _) in results.items()}
-    run.finish(0, means(items.values()), items, {str(files[name]): x for name, (_, x) in results.items() if x})
+def score_shapes(
+    run: Run,
+    model: nn.Module,
+    step: int,
+    shapes: list[Shape],
+    num_pictures: int,
+    assess: Callable[[Shape, MeshFiles, bool], Scores],
+) -> tuple[dict[str, Scores], MeshFiles]:
+    """`assess` writes a shape's mesh and scores it, and is told whether the report pictures it."""
+    by_name = {shape.name: shape for shape in shapes}
+    files = MeshFiles(run.folder / "meshes", list(by_name)).check({x.name: x.sources() for x in shapes})
+    pictured = seeded_share(list(by_name), num_pictures, run.spec.split_seed)
+    sources = [file for shape in shapes for file in shape.sources()]
+    work = Results[Scores](run, "Evaluating", sorted(by_name), model, sources, [ShapeScores, Panel])
+    for name in work.remaining():
+        work[name] = assess(by_name[name], files, name in pictured)
+    results = work.gather()
+    if step >= TRIAL_STEPS:
+        run.failed |= files.missing()
+    return results, files
 
 
-def _own_meshes(
-    run: Run, shapes: list[Shape], files: dict[str, Path], num_pictures: int
-) -> Iterator[tuple[Shape, "Trimesh", bool]]:
-    """This process's shapes, each with the other method's mesh and whether the report pictures it."""
+def others_meshes(run: Run, shapes: list[Shape], num_pictures: int) -> Iterator[tuple[Shape, Path, "Trimesh", bool]]:
+    """This process's shapes, each with the other method's file and mesh, and whether the report pictures it."""
+    files = match_meshes(run.args.input, shapes)
     pictured = seeded_share(list(files), num_pictures, run.spec.split_seed)
     for shape in run.share(shapes):
         frame = Frame() if run.spec.normalized else shape.frame() or Frame()
@@ -46,5 +55,5 @@ def _own_meshes(
         if not is_there:
             cause = f"it has another size or place than {shape.name}. If it is in the model's frame, set normalized."
             run.failed[str(files[shape.name])] = cause
-        yield shape, mesh, shape.name in pictured
+        yield shape, files[shape.name], mesh, shape.name in pictured
     run.failed = run.gather(run.failed)

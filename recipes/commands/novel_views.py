@@ -18,17 +18,16 @@ from common.ownership import require_writable
 from common.resumable import Results
 from common.run import Run
 from recipes.commands.following import following
-from recipes.data.photos.captures import read_capture
+from recipes.commands.views import open_capture
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.placement import up_direction, view_depths
 from recipes.data.photos.transforms import photos_named_in, read_cameras
-from recipes.data.photos.views import Capture
 from recipes.io.inputs import list_inputs
 from recipes.io.naming import short_names
 from recipes.models.cameras import Camera, spread
 from recipes.models.splats.model import Splats
 from recipes.outputs.fusion import fuse
-from recipes.outputs.images import Shot, from_png, to_png
+from recipes.outputs.images import Render, from_png, to_png
 from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
 from recipes.outputs.splats import for_browser, write_splats
@@ -46,7 +45,7 @@ class Studio:
 
     run: Run
     model: Any
-    render: Callable[[Camera, float | None], Shot]
+    render: Callable[[Camera, float | None], Render]
     """For a camera, and a pixel centre if it is not to be the spec's."""
 
     def predict(self, output: Path) -> None:
@@ -57,17 +56,17 @@ class Studio:
         else:
             self.write_tour(output)
 
-    def shoot(
+    def render_all(
         self, cameras: list[Camera], title: str, center: float | None = None, depths: bool = True
-    ) -> Iterator[Shot]:
-        """Render cameras, each on one process. The shots wait on disk, with colours in 8 bits, and come in order."""
+    ) -> Iterator[Render]:
+        """Render cameras, each on one process. The renders wait on disk, with colours in 8 bits, and come in order."""
         named = {f"view {k} from {x.position.round(3).tolist()}": x for k, x in enumerate(cameras)}
         files = list_inputs(self.run.args.input, (".json",))  # A camera may be turned, or resized, after a stop.
         work = Results[tuple[np.ndarray, Tensor]](self.run, title, list(named), self.model, files)
         for name in work.remaining():
-            shot = self.render(named[name], center)
-            work[name] = to_png(shot.image), shot.depth if depths else torch.empty(0)
-        return (Shot(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
+            rendered = self.render(named[name], center)
+            work[name] = to_png(rendered.image), rendered.depth if depths else torch.empty(0)
+        return (Render(x, from_png(png), depth) for x, (png, depth) in zip(cameras, work.in_order(), strict=True))
 
     def write_views(self, folder: Path) -> None:
         """An image and its depths for each camera of the input files; or, for a `folder` that is an MP4, a video."""
@@ -85,7 +84,7 @@ class Studio:
         cameras = dict(zip(short_names([name for name, _ in frames]), (camera for _, camera in frames), strict=True))
         # Renders are named like the photos that their cameras took, so a careless --output would replace those.
         require_writable(
-            *(x for stem in cameras for x in Shot.paths(folder, stem)), labels=photos_named_in(files), made_from=files
+            *(x for stem in cameras for x in Render.paths(folder, stem)), labels=photos_named_in(files), made_from=files
         )
         work = Results[None](self.run, "Rendering", list(cameras), self.model, files)
         for stem in work.remaining():
@@ -98,14 +97,14 @@ class Studio:
             found = some(f"{width}×{height}" for width, height in sorted(sizes))
             raise UserError(f"{video} needs cameras of one size with even sides, and has {found}. Name a folder.")
         require_writable(video, made_from=list_inputs(self.run.args.input, (".json",)))
-        frames = (shot.image for shot in self.shoot(path, "Filming", depths=False))
+        frames = (rendered.image for rendered in self.render_all(path, "Filming", depths=False))
         if self.run.is_main:
             write_video(video, frames, path[0].width, path[0].height)
         log.info(f"Video: {video}")
 
     def write_splats(self, file: Path) -> None:
         if not isinstance(self.model, Splats):
-            raise UserError(f"--output {file}: only model: splats has splats to write. Train with --spec splats.")
+            raise UserError(f"--output {file}: a radiance field has no splats to write. Train with the recipe splats.")
         require_writable(file)
         if self.run.is_main:
             write_splats(file, self.model.gaussians, self.model.scene)
@@ -126,10 +125,10 @@ class Studio:
         if mesh:
             chosen = [cameras[index] for index in spread(len(cameras), MESH_VIEWS)]
             chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
-            shots = self.shoot(chosen, "Measuring depths", center=0.5)
+            renders = self.render_all(chosen, "Measuring depths", center=0.5)
             if run.is_main:
                 scene, up = self.model.scene, up_direction(cameras)
-                solid = [x if scene.is_object else without_sky(x, up) for x in shots]
+                solid = [x if scene.is_object else without_sky(x, up) for x in renders]
                 vertices, faces, colors = fuse(solid, scene, spec.resolution)
                 if not len(faces):
                     raise FailedChecks({str(mesh): "the model has no surface. Train longer, or set resolution=0."})
@@ -143,25 +142,21 @@ class Studio:
         state = run.checkpoint_in_use.state if run.checkpoint_in_use else {}
         if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
             return read_tour(state["tour"])  # A shared model comes without its photos.
-        views = read_capture(spec, run.folder, keep_poses=bool(run.checkpoints.steps())).train
+        views = open_capture(run).train
         return [Fitted.of(x, *spec.reduction).camera for x in views], view_depths(views)[:, 1]
 
 
-def view_in_browser(
-    run: Run,
-    load: Callable[[], tuple[Checkpoint, Any]],
-    render: Callable[..., Shot],
-    capture_of: Callable[[], Capture],
-    background: float,
-) -> None:
+def view_in_browser(run: Run, load: Callable[[], tuple[Checkpoint, Any]], render: Callable[..., Render]) -> None:
     """The `view` command. `load` gives the latest checkpoint and its model, and `render` takes that and a camera."""
+    if run.accelerator.num_processes > 1:
+        raise UserError("view runs in one process. Start it with python, not with a launcher.")
 
     def shown() -> Shown:
         checkpoint, model = load()
         splats = for_browser(model.gaussians, model.scene) if isinstance(model, Splats) else None
-        cameras, depths = tour_of(checkpoint.state, capture_of)
+        cameras, depths = tour_of(checkpoint.state, partial(open_capture, run))
         own = partial(render, model, pixel_center=0.5)
-        return Shown(checkpoint.step, model.scene, cameras, depths, own, splats, background)
+        return Shown(checkpoint.step, model.scene, cameras, depths, own, splats, run.spec.background_level)
 
     poll = following(shown, None if run.resume else run.checkpoints)
     serve(poll, run.folder.resolve().name, run.args.output or run.folder / "paths", run.args.port)

@@ -1,23 +1,100 @@
-"""Scores of another method's renders, by the same rules as a model's own."""
+"""Renders of held-out views and their scores: a model's own, or another method's by the same rules."""
 
+# Axes: H rows and W columns of an image.
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.memory import Chunks
 from common.metrics import means
+from common.ownership import require_writable
+from common.resumable import Results
 from common.run import Run
+from recipes.commands.views import open_capture, split_views
 from recipes.data.photos.others import match_renders, read_render
 from recipes.data.photos.pixels import Pixels
-from recipes.data.photos.split import split_views
-from recipes.data.photos.views import Capture
 from recipes.evaluation.images import image_scores
+from recipes.models.cameras import Camera, Cameras, spread
 from recipes.models.radiance.rendering import blend
+from recipes.outputs.images import Render, render_paths, write_png
+
+NUM_PICTURES = 8
+ACCELERATOR_FACTOR = 32
+"""Anything but a CPU renders this many times as many rays at once, or fewer if its memory runs out."""
+
+Renderer = Callable[..., Render]
+"""A recipe's `render(spec, model, camera, pixel_center=None)`."""
 
 
-def evaluate_renders(run: Run, capture: Capture, background: float) -> None:
+@torch.no_grad()
+def render_field(spec: Any, field: Any, camera: Camera, pixel_center: float | None = None) -> Render:
+    """What a camera sees of a radiance field, traced as many rays at a time as the device likes."""
+    device = next(field.parameters()).device
+    cameras = Cameras([camera], spec.pixel_center if pixel_center is None else pixel_center, device)
+
+    def colors_and_depths(part: slice) -> Tensor:
+        ids = torch.arange(part.start, part.stop, device=device)
+        rendering = field(cameras.rays(torch.zeros_like(ids), ids))
+        return torch.cat([rendering.on(spec.background_level), rendering.depth[:, None]], dim=1).cpu()
+
+    chunks = Chunks(field.rays_on_a_cpu * (1 if device.type == "cpu" else ACCELERATOR_FACTOR))
+    image = torch.cat(chunks.map(colors_and_depths, camera.width * camera.height)).view(camera.height, camera.width, 4)
+    return Render(camera, image[..., :3], image[..., 3])
+
+
+def score_views(
+    run: Run, model: nn.Module, render: Renderer, pixels: Pixels, most: int | None = None, folder: Path | None = None
+) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    """The scores of at `most` so many views, worst first, and pictures of a few. Renders are saved in `folder`."""
+    paths = render_paths(folder or Path(), pixels.views)
+    chosen = spread(len(pixels.views), most)
+    indices = {pixels.views[index].name: index for index in chosen}
+    pictured = [chosen[place] for place in spread(len(chosen), NUM_PICTURES)]
+    for path, view in zip(paths if folder else [], pixels.views, strict=False):
+        require_writable(path, made_from=[view.image])
+    work = Results[tuple[dict[str, float], np.ndarray | None]](
+        run, "Evaluating", sorted(indices), model, [view.image for view in pixels.views], lasting=folder is not None
+    )
+    for name in work.remaining():
+        index = indices[name]
+        rendered = render(run.spec, model, pixels.cameras[index])
+        rgba, mask = pixels.image(index)
+        photo = blend(rgba, run.spec.background_level)
+        if folder:
+            write_png(paths[index], rendered.image)
+        scores = image_scores(rendered.color.numpy(), photo.numpy(), mask.numpy()) if mask.any() else {}
+        work[name] = scores, rendered.beside(photo) if index in pictured else None
+    results = work.gather()
+    items = {name: results[name][0] for name in sorted(results, key=lambda x: results[x][0].get("psnr", np.inf))}
+    captions = {name: f"{paths[index].stem}: photo, render, depth" for name, index in indices.items()}
+    return items, {captions[name]: picture for name, (_, picture) in results.items() if picture is not None}
+
+
+def evaluate_views(
+    run: Run, model: nn.Module, render: Renderer, step: int, pixels: Pixels | None, is_held_out: bool
+) -> None:
+    """Score every held-out view, save its render, and write the report."""
+    folder = run.folder / "renders"
+    items, pictures = score_views(run, model, render, pixels, folder=folder) if pixels else ({}, {})
+    run.finish(step, means(items.values()), items, pictures, {"Renders": folder}, ["predict"], is_held_out)
+
+
+def evaluate_renders(run: Run) -> None:
     """`evaluate --input`, on the held-out views."""
-    spec, split = run.spec, split_views(run.spec, capture, run.past(), training=False)
-    renders, pixels = match_renders(run.args.input, split.held_out, spec), Pixels(split.held_out, spec, "cpu")
+    spec = run.spec
+    split = split_views(run, open_capture(run), run.past(), training=False)
+    renders = match_renders(run.args.input, split.held_out, spec)
+    pixels = Pixels(split.held_out, spec, "cpu")
     results = {}
     for index, view in run.share(list(enumerate(pixels.views))):
-        image, (rgba, counted) = blend(read_render(renders[view.name]), background), pixels.image(index)
-        if counted.any():
-            results[view.name] = image_scores(image.numpy(), blend(rgba, background).numpy(), counted.numpy())
+        image = blend(read_render(renders[view.name]), spec.background_level)
+        rgba, mask = pixels.image(index)
+        if mask.any():
+            results[view.name] = image_scores(image.numpy(), blend(rgba, spec.background_level).numpy(), mask.numpy())
     items = dict(sorted(run.gather(results).items(), key=lambda item: item[1]["psnr"]))
     run.finish(0, means(items.values()), items, {})

@@ -12,22 +12,21 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
-from accelerate import PartialState
-from accelerate.utils import gather_object
 
-from common.checkpoints import Checkpoint
-from common.console import log, progress
+from common.console import log
 from common.errors import some
-from common.fingerprints import fingerprint, other_data
+from common.fingerprints import fingerprint
 
 Item = TypeVar("Item")
+Map = Callable[[Callable[[str], Any], Sequence[str], str], dict[str, Any]]
+"""Gives the result of some work for each name. It also gets a title, for a progress bar."""
 SAME, ALIKE = 1e-4, 0.02
 """By how much the signatures of a converted copy may differ; and, perhaps, those of a thinned one."""
 
 
 @dataclass
 class Record:
-    """What a checkpoint keeps. Items are fingerprints by name; the checkpoints of release 0.1 have only names."""
+    """What a checkpoint keeps. Items are fingerprints by name. A fingerprint is empty where only the name is known."""
 
     data: str | None
     rule: list[Any]
@@ -70,8 +69,12 @@ class Split(Generic[Item]):
     """The `Record` for the next checkpoint."""
 
 
+def one_by_one(work: Callable[[str], Any], names: Sequence[str], title: str) -> dict[str, Any]:
+    return {name: work(name) for name in names}
+
+
 class Splitter(Generic[Item]):
-    """Sets today's split of the data beside what earlier training knows of it. Make it on all processes."""
+    """Sets today's split of the data beside what earlier training knows of it."""
 
     def __init__(
         self,
@@ -83,6 +86,7 @@ class Splitter(Generic[Item]):
         past: Sequence[Record],
         noun: str,
         same_if: Literal["content", "name", "id"] = "content",
+        map_names: Map = one_by_one,
     ) -> None:
         """
         Args:
@@ -93,30 +97,25 @@ class Splitter(Generic[Item]):
             noun: what messages call the items.
             same_if: what makes an item of other data a known one, besides its content: its whole name, as for a
                 scene's photo; or the last part of that in another kind of file, as for a mesh and its samples.
+            map_names: does the work of reading the items' files.
         """
         self.train, self.held_out, self.today, self.noun = train, held_out, today, noun
         self._name = lambda item: describe(item)[0]
         self._items = {self._name(item): item for item in [*train, *held_out]}
         self._files = {name: describe(item)[1] for name, item in self._items.items()}
-        self._prints = _on_all_processes(list(self._files), lambda name: fingerprint(self._files[name]), "Listing")
+        self._map = map_names
+        self._prints: dict[str, str] = map_names(lambda x: fingerprint(self._files[x]), list(self._files), "Listing")
         self._signature, self._same_if = signature, same_if
         self._signatures = {x: numbers for record in past for x, numbers in record.signatures.items()}
         self.past = [record.renamed(self._prints) for record in past]
         self.own = self.past[0] if past and self._is_same_data(self.past[0]) else None
         """The record of this very data, if there is one."""
 
-    def require_same_data(self, past: Sequence[Checkpoint]) -> None:
-        """If a run goes on: all that it was trained on must be there, or, where it has always been, most of that."""
-        if not (past and past[0].is_continued):
-            return
-        record = self.past[0] if self.past else UNKNOWN
-        was_here = past[0].state["spec"]["data"] == self.today.data
-        gone = [
+    def gone(self, record: Record) -> list[str]:
+        """The items that were trained on, and are now missing or changed."""
+        return [
             name for name, x in record.train.items() if name not in self._prints or x not in ("", self._prints[name])
         ]
-        if 2 * len(gone) > len(record.train) or (not was_here and (gone or not record.train)):
-            how = f"{len(gone)} of the {len(record.train)} {self.noun} are missing or changed: {some(gone, 3)}"
-            raise other_data(past[0], self.today.data, how * bool(gone))
 
     def for_training(self, drawn: bool, quiet: bool = False) -> Split[Item]:
         """`drawn` says that the split is ours and not the data's, so that it shifts when the data changes."""
@@ -150,9 +149,7 @@ class Splitter(Generic[Item]):
 
     def _sign(self, names: list[str]) -> None:
         new = [name for name in names if self._prints[name] and self._prints[name] not in self._signatures]
-        found = _on_all_processes(
-            new, lambda name: [round(x, 6) for x in self._signature(self._items[name])], "Measuring"
-        )
+        found = self._map(lambda name: [round(x, 6) for x in self._signature(self._items[name])], new, "Measuring")
         self._signatures |= {self._prints[name]: numbers for name, numbers in found.items()}
 
     def _is_same_data(self, record: Record) -> bool:
@@ -267,18 +264,6 @@ def moments_of(points: np.ndarray, weights: np.ndarray | None = None) -> list[fl
     radii = np.linalg.norm(points, axis=1)
     mean, fourth = (np.average(x, weights=weights) for x in (radii, np.square(radii * radii)))
     return list(map(float, (*spreads[:2], mean, fourth**0.25, np.sign(skews.prod()) * np.abs(skews).min())))
-
-
-def _on_all_processes(names: list[str], work: Callable[[str], Any], title: str) -> dict[str, Any]:
-    processes = PartialState()
-    share = names[processes.process_index :: processes.num_processes]
-    results = []
-    with progress(title, len(share), show=processes.is_main_process and len(share) > 200) as advance:
-        for name in share:
-            results.append((name, work(name)))
-            advance()
-    found = dict(gather_object(results))
-    return {name: found[name] for name in names}
 
 
 def _stem(name: str) -> str:

@@ -44,8 +44,8 @@ def tally(pair: Pair, flow: np.ndarray, rigid: np.ndarray) -> np.ndarray | None:
     columns = np.ones_like(speeds), speeds, *(np.linalg.norm(x - pair.flow, axis=1) for x in (flow, rigid, 0))
     ranges = np.where(pair.ground, np.inf, np.abs(pair.source[:, ::2]).max(axis=1))
 
-    def sums(rows: np.ndarray, counted: np.ndarray, count: int) -> np.ndarray:
-        return np.stack([np.bincount(rows[counted], x[counted], count) for x in columns], axis=1)
+    def sums(rows: np.ndarray, mask: np.ndarray, count: int) -> np.ndarray:
+        return np.stack([np.bincount(rows[mask], x[mask], count) for x in columns], axis=1)
 
     ways = np.where(background, 0, 1 + pair.moving)
     parts = [sums(ways, (ranges <= THREE_WAY_RANGE) & ~(background & pair.moving), len(THREE_WAYS))]

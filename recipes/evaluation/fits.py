@@ -71,8 +71,8 @@ class Fit:
         self.scores |= {
             "distance": distances.mean() / self.frame.scale,
             "distance_percent": 100 * distances.mean() / side,
-            "inlier_share": inliers * (1 - scan.num_strays / max(1, scan.num_read)),
-            "points_left_out": scan.num_strays,
+            "inlier_share": inliers * (1 - scan.num_outliers / max(1, scan.num_read)),
+            "points_left_out": scan.num_outliers,
             "seen_share": seen,
             "noise_percent": 100 * noise / side,
         }
@@ -83,8 +83,8 @@ class Fit:
             self.doubts.append(f"it has only {len(points)} points")
         elif spreads[2] < MIN_DEPTH * spreads[0] and (whole or self.code is not None):
             self.doubts.append("its points lie nearly in one plane")
-        if scan.num_strays > 0.3 * scan.num_read:
-            self.doubts.append(f"{scan.num_strays / scan.num_read:.0%} of its points were left out as strays")
+        if scan.num_outliers > 0.3 * scan.num_read:
+            self.doubts.append(f"{scan.num_outliers / scan.num_read:.0%} of its points were left out as outliers")
         if seen < (MIN_SEEN_OF_WHOLE[len(scan.points) >= DENSE] if whole else MIN_SEEN):
             self.doubts.append(f"its points cover only {seen:.0%} of the mesh")
         if unrefined is not None and len(unrefined.faces):

@@ -6,8 +6,8 @@ SSIM_WINDOW = 11
 FITTED_PIXELS = 100_000
 
 
-def image_scores(image: np.ndarray, truth: np.ndarray, counted: np.ndarray) -> dict[str, float]:
-    """PSNR and SSIM (Wang et al. 2004) of [H, W, 3] images in [0, 1], over the pixels that [H, W] `counted` marks.
+def image_scores(image: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> dict[str, float]:
+    """PSNR and SSIM (Wang et al. 2004) of [H, W, 3] images in [0, 1], over the pixels that [H, W] `mask` marks.
 
     SSIM takes the windows that lie wholly on such pixels, and is left out if there is none. `psnr_matched` is of the
     right half, after each channel is given the gain that suits the left half (as in Martin-Brualla et al. 2021).
@@ -16,16 +16,16 @@ def image_scores(image: np.ndarray, truth: np.ndarray, counted: np.ndarray) -> d
     from skimage.metrics import structural_similarity
 
     image, truth = image.astype(np.float64), truth.astype(np.float64)
-    scores = {"psnr": _decibels((image - truth)[counted])}
-    windows = minimum_filter(counted, SSIM_WINDOW, mode="constant")
+    scores = {"psnr": _decibels((image - truth)[mask])}
+    windows = minimum_filter(mask, SSIM_WINDOW, mode="constant")
     if windows.any():
         _, similarity = structural_similarity(
             image, truth, gaussian_weights=True, use_sample_covariance=False, data_range=1, channel_axis=-1, full=True
         )
         scores["ssim"] = float(similarity[windows].mean())
     middle = image.shape[1] // 2
-    if counted[:, middle:].any():
-        left, right = counted[:, :middle], counted[:, middle:]
+    if mask[:, middle:].any():
+        left, right = mask[:, :middle], mask[:, middle:]
         matched = (image[:, middle:][right] * fit_gains(image[:, :middle][left], truth[:, :middle][left])).clip(0, 1)
         scores["psnr_matched"] = _decibels(matched - truth[:, middle:][right])
     return scores

@@ -23,11 +23,11 @@ left 0.07 to 0.51 on held-out views; with shuffled, inverted or shaken poses, tw
 LEAST_ERROR = 0.15
 """A view is explained if no more than this share of its variance is left, however good the mean photo is."""
 
-Render = Callable[[Camera], Tensor]
+Colors = Callable[[Camera], Tensor]
 """Gives [H, W, 3] colours."""
 
 
-def unexplained(render: Render, train: Pixels, held_out: Pixels | None, background: float) -> str | None:
+def unexplained(render: Colors, train: Pixels, held_out: Pixels | None, background: float) -> str | None:
     """Why the scene cannot be used, if so."""
     for part, (errors, blind_errors) in view_errors(render, train, held_out, background).items():
         left = (errors / blind_errors * (errors > LEAST_ERROR)).median()
@@ -39,7 +39,7 @@ def unexplained(render: Render, train: Pixels, held_out: Pixels | None, backgrou
     return None
 
 
-def view_errors(render: Render, train: Pixels, held_out: Pixels | None, background: float) -> dict[str, list[Tensor]]:
+def view_errors(render: Colors, train: Pixels, held_out: Pixels | None, background: float) -> dict[str, list[Tensor]]:
     """For the training and the held-out views: [V] errors of their renders, and those of the mean training photo."""
     parts = {"training": train} | ({"held-out": held_out} if held_out else {})
     thumbnails = {part: _thumbnails(render, pixels, background) for part, pixels in parts.items()}
@@ -51,14 +51,14 @@ def view_errors(render: Render, train: Pixels, held_out: Pixels | None, backgrou
     }
 
 
-def _thumbnails(render: Render, pixels: Pixels, background: float) -> tuple[Tensor, ...]:
+def _thumbnails(render: Colors, pixels: Pixels, background: float) -> tuple[Tensor, ...]:
     """Of a few views: [V, 3, S, S] photos and renders, and [V, 1, S, S] shares of each pixel that count."""
     views = []
     for index in spread(len(pixels.views), NUM_VIEWS):
         full = pixels.cameras[index]
-        camera, rgba, counted = pixels.reduced(index, max(1, max(full.width, full.height) // SIDE))
+        camera, rgba, mask = pixels.reduced(index, max(1, max(full.width, full.height) // SIDE))
         colors = torch.cat([blend(rgba.permute(1, 2, 0).cpu(), background), render(camera)], dim=2).permute(2, 0, 1)
-        views.append(F.adaptive_avg_pool2d(torch.cat([colors, counted.cpu()]), SIDE))
+        views.append(F.adaptive_avg_pool2d(torch.cat([colors, mask.cpu()]), SIDE))
     photos, renders, masks = torch.stack(views).split(3, dim=1)
     return photos, renders, masks.floor()
 

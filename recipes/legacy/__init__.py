@@ -1,1 +1,1 @@
-"""The originals' specs, flags and checkpoints, in and out. Nothing else knows those formats."""
+"""The originals' specs, flags and checkpoints, in and out, and our earlier ones. Nothing else knows those formats."""

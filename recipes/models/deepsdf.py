@@ -4,7 +4,7 @@ Axes: B shapes, N points per shape, L code length, W width of a layer.
 """
 
 import math
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,10 @@ from torch import Tensor, nn
 
 from common.spec import Settings
 from recipes.models.linear import linear
+from recipes.models.meshing import SignedDistance, extract_mesh
+
+if TYPE_CHECKING:
+    from trimesh import Trimesh
 
 SINE_FREQUENCY = 30
 LATENT_DROPOUT_PROB = 0.2
@@ -244,17 +248,30 @@ class Decoder(nn.Module):
 
 
 class ShapeSpace(nn.Module):
-    """A decoder and the code of each training shape."""
+    """A decoder, which is any module that is called as `Decoder` is, and the code of each training shape."""
 
-    def __init__(self, spec: DecoderSpec, code_length: int, num_shapes: int, code_init_std: float = 1.0) -> None:
+    def __init__(self, decoder: nn.Module, latents: Tensor, code_bound: float | None, band: float, warp: float) -> None:
+        """The last three are as in training: the longest norm of a code, where distances are clamped, and `warp`."""
         super().__init__()
-        self.decoder = Decoder(spec, code_length)
-        self.latents = nn.Parameter(torch.randn(num_shapes, code_length) * code_init_std / math.sqrt(code_length))
+        self.decoder = decoder
+        self.latents = nn.Parameter(latents)
+        self.code_bound = code_bound
+        self.band = band
+        self.warp = warp
 
+    def codes(self, shape_ids: Tensor | int | slice = slice(None)) -> Tensor:
+        """[..., L] copies of `latents`, scaled back to `code_bound` where they are longer."""
+        codes = self.latents.detach()[shape_ids]
+        if self.code_bound is None:
+            return codes.clone()
+        return codes.reshape(-1, codes.shape[-1]).renorm(2, 0, self.code_bound).view(codes.shape)
 
-def bounded(codes: Tensor, bound: float | None) -> Tensor:
-    """[..., L] codes scaled back to norm `bound` where they are longer."""
-    return codes if bound is None else codes.reshape(-1, codes.shape[-1]).renorm(2, 0, bound).view(codes.shape)
+    def field(self, code: Tensor) -> SignedDistance:
+        return lambda points: self.decoder(code.to(points)[None], points[None])[0]
+
+    def mesh(self, code: Tensor, resolution: int) -> "Trimesh":
+        """The surface of an [L] code, in the unit sphere."""
+        return extract_mesh(self.field(code), resolution, trusted=self.band, device=self.latents.device)
 
 
 def bent(points: Tensor, bends: Tensor) -> Tensor:

@@ -32,23 +32,28 @@ class Exposures:
         self.names, self.sums = list(names), torch.zeros(len(names), 5, 3, device=device)
         self._solve()
 
-    def measure(self, views: Tensor, colors: Tensor, rgba: Tensor, counted: Tensor) -> Tensor:
+    def measure(self, views: Tensor, colors: Tensor, rgba: Tensor, mask: Tensor) -> Tensor:
         """[V, 5, 3] sums to `update` with, from the model's own [R, 3] colours and the [R, 4] pixels of [R] views."""
         x, y = colors.detach().float(), rgba[:, :3]
-        weights = ((counted > 0) & (rgba[:, 3] == 1))[:, None] & (y < CLIPPED)
+        weights = ((mask > 0) & (rgba[:, 3] == 1))[:, None] & (y < CLIPPED)
         terms = torch.stack([torch.ones_like(x), x, y, x * x, x * y], dim=1) * weights[:, None]
         return torch.zeros_like(self.sums).index_add_(0, views, terms)
 
-    def measure_image(self, view: int, colors: Tensor, rgba: Tensor, counted: Tensor) -> Tensor:
+    def measure_image(self, view: int, colors: Tensor, rgba: Tensor, mask: Tensor) -> Tensor:
         """The same from a few thousand pixels of one view's [3, H, W], [4, H, W] and [1, H, W] images."""
-        stride = 1 + round((counted.numel() / (2 * MEMORY)) ** 0.5)
-        colors, rgba, counted = (x[:, ::stride, ::stride].flatten(1).T for x in (colors.detach(), rgba, counted))
-        return self.measure(torch.full((len(colors),), view, device=colors.device), colors, rgba, counted[:, 0])
+        stride = 1 + round((mask.numel() / (2 * MEMORY)) ** 0.5)
+        colors, rgba, mask = (x[:, ::stride, ::stride].flatten(1).T for x in (colors.detach(), rgba, mask))
+        return self.measure(torch.full((len(colors),), view, device=colors.device), colors, rgba, mask[:, 0])
 
     def update(self, sums: Tensor) -> None:
         """With the total of `measure` over a whole batch."""
         self.sums = self.sums * torch.exp(-sums[:, :1] / MEMORY) + sums
         self._solve()
+
+    @staticmethod
+    def clipped_like(colors: Tensor, photo: Tensor) -> Tensor:
+        """Where the photo is clipped, any more light than it shows counts as just as much."""
+        return colors - (colors - photo).relu() * (photo >= CLIPPED)
 
     def state_dict(self) -> dict[str, Any]:
         return {"names": self.names, "sums": self.sums}
@@ -71,8 +76,3 @@ class Exposures:
         gains = (gains + (offsets - self.offsets) * x / xx).clamp(min=1 / MOST_GAIN)
         self.gains = torch.where(even, F.softshrink(gains.log(), SAME_GAIN).exp(), gains)
         """[V, 3]"""
-
-
-def clipped_like(colors: Tensor, photo: Tensor) -> Tensor:
-    """Where the photo is clipped, any more light than it shows counts as just as much."""
-    return colors - (colors - photo).relu() * (photo >= CLIPPED)

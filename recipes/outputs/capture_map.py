@@ -56,7 +56,7 @@ def pyramid(camera: Camera, size: float) -> np.ndarray:
 
 
 def _draw(pyramids: np.ndarray, inks: list[tuple[int, int, int]], points: np.ndarray, colors: np.ndarray) -> np.ndarray:
-    """Coordinates are to the right, down and towards the viewer. A few stray points do not set the scale."""
+    """Coordinates are to the right, down and towards the viewer. A few outliers do not set the scale."""
     framed = np.vstack([pyramids.reshape(-1, 3), *([np.percentile(points, [3, 97], axis=0)] if len(points) else [])])
     low, high, side = framed[:, :2].min(axis=0), framed[:, :2].max(axis=0), SIDE * OVERSAMPLING
 

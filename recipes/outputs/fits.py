@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from accelerate import PartialState
 
 from common.console import log
 from common.errors import FailedChecks
@@ -40,12 +39,12 @@ class FitFiles:
         fit.has_mesh = self.meshes.write(name, decimated(mesh, self.settings["scan"]["faces"]), fit.frame)
         return fit
 
-    def finish(self, fits: dict[str, Fit]) -> None:
-        """On all processes. Raises `FailedChecks` if a mesh is missing, or is a poor fit."""
+    def finish(self, fits: dict[str, Fit], write: bool) -> None:
+        """Only one process is to `write`. Raises `FailedChecks` if a mesh is missing, or is a poor fit."""
         by_stem = {self.meshes.stems[name]: fit for name, fit in fits.items()}
         failed = {stem: f"{'; '.join(fit.doubts)}. {self.advice}" for stem, fit in by_stem.items() if fit.doubts}
         failed |= {stem: NO_SURFACE for stem, fit in by_stem.items() if not fit.has_mesh}
-        if PartialState().is_main_process:
+        if write:
             self._write_table({stem: fit for stem, fit in by_stem.items() if fit.has_mesh})
             self._report({stem: fit for stem, fit in by_stem.items() if fit.panels}, failed)
         self.meshes.announce({name: True for name, fit in fits.items() if fit.has_mesh})

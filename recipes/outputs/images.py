@@ -20,7 +20,7 @@ SIGNATURE = "Neural 3D Recipes"
 
 
 @dataclass
-class Shot:
+class Render:
     camera: Camera
     color: Tensor
     """[H, W, 3] in [0, 1]."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from recipes.models.cameras import Camera
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 
 SECONDS = 0.1
 """For the first picture, and for each strip of the later ones."""
@@ -19,7 +19,7 @@ class Refiner:
         self.pixels_per_second = 20_000.0
 
     def pictures(
-        self, render: Callable[[Camera], Shot], camera: Camera, in_strips: bool
+        self, render: Callable[[Camera], Render], camera: Camera, in_strips: bool
     ) -> Iterator[np.ndarray | None]:
         """[H, W, 3] pictures, of which the last has the camera's size.
 
@@ -41,7 +41,7 @@ class Refiner:
                 top += strip.height
             yield np.vstack(strips)
 
-    def _timed(self, render: Callable[[Camera], Shot], camera: Camera) -> np.ndarray:
+    def _timed(self, render: Callable[[Camera], Render], camera: Camera) -> np.ndarray:
         began = time.perf_counter()
         image = render(camera).image
         now = camera.width * camera.height / max(time.perf_counter() - began, 1e-6)

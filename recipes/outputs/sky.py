@@ -5,24 +5,24 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 
 SMOOTH = 0.04
 """The most by which its colour differs among neighbouring pixels."""
 LEAST_SHARE = 0.01
 
 
-def without_sky(shot: Shot, up: np.ndarray) -> Shot:
+def without_sky(rendered: Render, up: np.ndarray) -> Render:
     """With no depth in smooth, blue or glaring patches that lie above the horizon and reach the image's edge."""
     from scipy import ndimage
 
-    color, shape = shot.color.numpy(), shot.depth.shape
+    color, shape = rendered.color.numpy(), rendered.depth.shape
     red, green, blue = color.transpose(2, 0, 1)
     bright = (color.min(axis=2) > 0.9) | ((blue > 0.6) & (blue > red + 0.05) & (blue >= green))
     smooth = ndimage.morphological_gradient(color, size=(3, 3, 1)).max(axis=2) < SMOOTH
-    above = (shot.camera.rays().directions.numpy() @ up > 0).reshape(shape)
+    above = (rendered.camera.rays().directions.numpy() @ up > 0).reshape(shape)
     patches, _ = ndimage.label(bright & smooth & above)
     rim = np.concatenate([patches[[0, -1]].ravel(), patches[:, [0, -1]].ravel()])
     large = np.bincount(patches.ravel())[rim] > LEAST_SHARE * patches.size
     sky = ndimage.binary_dilation(np.isin(patches, rim[large & (rim > 0)]), iterations=4, mask=bright)
-    return replace(shot, depth=shot.depth * torch.from_numpy(~sky))
+    return replace(rendered, depth=rendered.depth * torch.from_numpy(~sky))

@@ -31,7 +31,7 @@ def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
     """The reverse."""
     cameras = []
     for view in note:
-        # Release 0.2 had no `lens`.
+        # A note without a `lens` has its coefficients among the camera's own entries.
         lens = view.get("lens") or {"projection": "fisheye" if view["fisheye"] else "perspective", **view}
         coefficients = {part: tuple(lens[part]) for part in COEFFICIENTS if any(lens.get(part, ()))}
         pinhole = {key: view[key] for key in ("width", "height", "fx", "fy", "cx", "cy")}
@@ -50,7 +50,7 @@ def tour_of(state: dict[str, Any], capture_of: Callable[[], Capture]) -> tuple[l
 
 
 def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> list[Camera]:
-    """A closed loop at an even pace among cameras that look at things [V] depths away.
+    """A closed loop at an even pace among cameras that look at what is [V] depths away.
 
     The cameras are ordered by their angle in the plane in which they vary most, and averaged along that order. An
     orbit thus gives an orbit, and a capture from one side gives an oval; neither leaves what the photos cover.

@@ -18,7 +18,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
-from accelerate import PartialState
 
 from common.console import log
 from common.errors import UserError, needing
@@ -29,7 +28,7 @@ from recipes.models.cameras import OPENCV_AXES, Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.camera_paths import path_through, write_path
 from recipes.outputs.capture_map import HELD_OUT, OUTLINE, TRAINING, pyramid
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 from recipes.outputs.refining import Refiner
 from recipes.outputs.video import FRAMES_PER_SECOND
 
@@ -56,7 +55,7 @@ class Shown:
     """Some of those that it learnt from."""
     depths: np.ndarray
     """[V] how far away things typically are from each."""
-    render: Callable[[Camera], Shot]
+    render: Callable[[Camera], Render]
     splats: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None = None
     """For the browser to draw: [N, 3] centres, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities in [0, 1]."""
     background: float = 1.0
@@ -72,8 +71,6 @@ def serve(poll: Callable[[], Shown | None], title: str, output: Path, port: int 
     """
     with needing("view", "view"):
         import viser  # noqa: F401
-    if PartialState().num_processes > 1:
-        raise UserError("view runs in one process. Start it with python, not with a launcher.")
     require_writable(output if names_a_file(output, [".json"]) else output / "path-0.json")
     while (shown := poll()) is None:
         time.sleep(SECONDS_BETWEEN_POLLS)

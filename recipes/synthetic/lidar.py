@@ -42,7 +42,7 @@ MAX_RANGE = 80.0
 class Sweep:
     points: np.ndarray
     """[N, 3] in the sensor's frame, with its own motion during the sweep taken out."""
-    things: np.ndarray
+    objects: np.ndarray
     """[N] what each lies on."""
     heights: np.ndarray
     """[N] over the road, which is level."""
@@ -91,8 +91,8 @@ class Drive:
             kept = (distances < MAX_RANGE) & (random.random(met.shape) > self._lost * (1 + distances / 30))
             measured = distances[kept] + random.normal(0, self._noise, kept.sum())
             found.append((origin + rays[kept] * measured[:, None], np.append(owners, 0)[met[kept]]))
-        points, things = map(np.concatenate, zip(*found, strict=True))
-        return Sweep(transform(points, np.linalg.inv(self.sensor_to_world(time))), things, points[:, 1])
+        points, objects = map(np.concatenate, zip(*found, strict=True))
+        return Sweep(transform(points, np.linalg.inv(self.sensor_to_world(time))), objects, points[:, 1])
 
     def pair(self, time: int = 0) -> Pair:
         """From this sweep to the next, with all labels and the sensor's motion."""
@@ -101,9 +101,9 @@ class Drive:
     def labelled(self, sweep: Sweep, target: np.ndarray, time: int) -> Pair:
         (places, headings), (later, later_headings) = self.street.places(time), self.street.places(time + 1)
         to_world, from_world = self.sensor_to_world(time), np.linalg.inv(self.sensor_to_world(time + 1))
-        start, things = transform(sweep.points, to_world), sweep.things
-        end = later[things] + turned(start - places[things], (later_headings - headings)[things])
+        start, objects = transform(sweep.points, to_world), sweep.objects
+        end = later[objects] + turned(start - places[objects], (later_headings - headings)[objects])
         flow, moving = transform(end, from_world) - sweep.points, np.linalg.norm(end - start, axis=1) >= MOVING
         source, target, flow = (x.astype(np.float32) for x in (sweep.points, target, flow))
         pair = Pair(source, target, flow, moving, has_ground=True, ego_motion=from_world @ to_world)
-        return replace(pair, classes=self.street.classes[things], ground=sweep.heights < 0.3)
+        return replace(pair, classes=self.street.classes[objects], ground=sweep.heights < 0.3)

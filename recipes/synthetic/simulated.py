@@ -78,8 +78,8 @@ def windows(drive: Drive) -> Iterator[Pair]:
     assert pair.ego_motion is not None and pair.classes is not None
     error = homogeneous(Rotation.from_rotvec(random.normal(0, 4e-4, 3)).as_matrix(), random.normal(0, 0.008, 3))
     pair = replace(pair, ego_motion=error @ pair.ego_motion, has_ground=False, classes=None, ground=None)
-    things, first, counts = np.unique(sweeps[0].things, return_index=True, return_counts=True)
-    weights = np.sqrt(counts) * ((drive.street.classes[things] > 0) + 1e-6)
+    objects, first, counts = np.unique(sweeps[0].objects, return_index=True, return_counts=True)
+    weights = np.sqrt(counts) * ((drive.street.classes[objects] > 0) + 1e-6)
     clouds = transform(pair.source, pair.ego_motion), pair.target  # type: ignore[arg-type]
     for row in random.choice(first, WINDOWS, p=weights / weights.sum()):
         middle = clouds[0][row] + random.uniform(-5, 5, 3)

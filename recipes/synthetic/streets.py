@@ -3,7 +3,7 @@
 Time counts sweeps, so speeds are metres a sweep. The road is the plane y = 0.
 """
 
-# Axes: T things, P their parts.
+# Axes: T objects, P their parts.
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,11 +17,11 @@ LANE = 3.4
 MARGIN = 70.0
 """How far the street goes on at both ends of the drive."""
 PLOT = 0.5
-"""The side of the squares that a thing claims, so that no other is put on it."""
+"""The side of the squares that an object claims, so that no other is put on it."""
 
 
 class Part(NamedTuple):
-    """What a box has in common with an ellipsoid about the same centre, in its thing's frame."""
+    """What a box has in common with an ellipsoid about the same centre, in its object's frame."""
 
     x: float
     y: float
@@ -44,7 +44,7 @@ class Street:
     parts: np.ndarray
     """[P, 10] as in `Part`."""
     owners: np.ndarray
-    """[P] the thing that each belongs to."""
+    """[P] the object that each belongs to."""
     classes: np.ndarray
     """[T]"""
     courses: np.ndarray
@@ -55,7 +55,7 @@ class Street:
     """[3, 3] amplitude, frequency and phase of the sensor's yaw, pitch and roll."""
 
     def places(self, time: float) -> tuple[np.ndarray, np.ndarray]:
-        """[T, 3] positions and [T] headings. A thing that turns follows a circle."""
+        """[T, 3] positions and [T] headings. An object that turns follows a circle."""
         x, z, heading, speed, turn = self.courses.T
         chord, towards = speed * time * np.sinc(turn * time / (2 * np.pi)), heading + turn * time / 2
         return np.stack([x + chord * np.sin(towards), 0 * x, z + chord * np.cos(towards)], 1), heading + turn * time
@@ -70,18 +70,18 @@ class Street:
 
 
 def new_street(random: np.random.Generator, num_sweeps: int = 2, traffic: float = 1.0) -> Street:
-    """A street for a drive of so many sweeps. `traffic` scales the number of things that move.
+    """A street for a drive of so many sweeps. `traffic` scales the number of objects that move.
 
     For a single pair, vehicles go any way. On a longer drive they keep their lanes, so as not to run through walls.
     """
-    uniform, things, taken = random.uniform, [], set[tuple[int, int]]()
+    uniform, objects, taken = random.uniform, [], set[tuple[int, int]]()
     speed = uniform(0, 1.8) * (num_sweeps > 2 or random.random() < 0.85)
     first, last = -MARGIN, MARGIN + speed * num_sweeps
     lanes = LANE * np.arange(-random.integers(0, 3), random.integers(1, 4))
 
     def add(parts: list[Part], kind: int, x: float, z: float, heading: float = 0, *motion: float) -> None:
         if kind == BACKGROUND or _claim(taken, parts[0], x, z, heading):
-            things.append((parts, kind, (x, z, heading, *(motion or (0, 0)))))
+            objects.append((parts, kind, (x, z, heading, *(motion or (0, 0)))))
 
     def along(mean_gap: float, beyond: float = 0) -> np.ndarray:
         return uniform(first - beyond, last + beyond, random.poisson((last - first + 2 * beyond) / mean_gap))
@@ -116,10 +116,10 @@ def new_street(random: np.random.Generator, num_sweeps: int = 2, traffic: float 
             add(*_vehicle(random), x + random.normal(0, 0.2), z, heading, *motion)
     sway = [[0.15, 0.012, 0.012], uniform(0, [0.25, 0.4, 0.4]), uniform(0, 2 * np.pi, 3)]
     return Street(
-        np.array([part for parts, _, _ in things for part in parts], float),
-        np.repeat(np.arange(len(things)), [len(parts) for parts, _, _ in things]),
-        np.array([kind for _, kind, _ in things], np.uint8),
-        np.array([course for _, _, course in things], float),
+        np.array([part for parts, _, _ in objects for part in parts], float),
+        np.repeat(np.arange(len(objects)), [len(parts) for parts, _, _ in objects]),
+        np.array([kind for _, kind, _ in objects], np.uint8),
+        np.array([course for _, _, course in objects], float),
         speed,
         np.array(sway),
     )

@@ -29,7 +29,7 @@ def write_toy_scene(folder: Path, num_views: int, side: int = 96) -> None:
 
 
 def trace(origins: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [R, 3] rays of unit speed: [R] distances to what they meet, or infinity, and which thing that is."""
+    """For [R, 3] rays of unit speed: [R] distances to what they meet, or infinity, and which object that is."""
     offsets = origins[:, None] - BALLS[:, :3]
     along = (offsets * directions[:, None]).sum(axis=2)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -52,15 +52,15 @@ def _photograph(pose: np.ndarray, side: int) -> np.ndarray:
     offsets = ((np.arange(2 * side) + 0.5) / side - 1) * np.tan(ANGLE / 2)
     directions = np.stack(np.broadcast_arrays(offsets, -offsets[:, None], -1), axis=-1).reshape(-1, 3) @ pose[:3, :3].T
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    distances, things = trace(np.broadcast_to(pose[:3, 3], directions.shape), directions)
+    distances, objects = trace(np.broadcast_to(pose[:3, 3], directions.shape), directions)
     hit = np.isfinite(distances)
-    points, things = pose[:3, 3] + distances[hit, None] * directions[hit], things[hit]
-    balls = BALLS[things % len(BALLS)]
-    normals = np.where(things[:, None] < len(BALLS), (points - balls[:, :3]) / balls[:, 3:], [0, 0, 1])
+    points, objects = pose[:3, 3] + distances[hit, None] * directions[hit], objects[hit]
+    balls = BALLS[objects % len(BALLS)]
+    normals = np.where(objects[:, None] < len(BALLS), (points - balls[:, :3]) / balls[:, 3:], [0, 0, 1])
     lit = np.isinf(trace(points, np.broadcast_to(LIGHT, points.shape))[0]) * (normals @ LIGHT).clip(min=0)
     pattern = 1 - 0.35 * (np.floor(4 * points + 0.1).sum(axis=1) % 2)
     rgba = np.zeros((len(hit), 4))
-    rgba[hit] = np.column_stack([COLORS[things] * (pattern * (0.45 + 0.55 * lit))[:, None], np.ones(len(points))])
+    rgba[hit] = np.column_stack([COLORS[objects] * (pattern * (0.45 + 0.55 * lit))[:, None], np.ones(len(points))])
     rgba = rgba.reshape(side, 2, side, 2, 4).mean(axis=(1, 3))
     straight = np.dstack([rgba[..., :3] / rgba[..., 3:].clip(min=1e-9), rgba[..., 3]])
     return (255 * straight.clip(0, 1)).round().astype(np.uint8)

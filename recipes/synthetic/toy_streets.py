@@ -65,13 +65,13 @@ def toy_street(seed: int, beams: int = 12, columns: int = 360, length: float = 1
         enter, leave = (middles - slack).max(axis=1), (middles + slack).min(axis=1)
         to_ground = np.where(rays[:, 1] < 0, -SENSOR_HEIGHT / np.minimum(rays[:, 1], -1e-9), np.inf)
         distances = np.vstack([np.where((enter > 0) & (enter < leave), enter, np.inf), to_ground])
-        things, distances = distances.argmin(axis=0), distances.min(axis=0) + random.normal(0, 0.01, len(rays))
-        kept = (distances < 1.5 * length) & (ground | (things < len(centers)))
-        return rays[kept] * distances[kept, None], things[kept]
+        objects, distances = distances.argmin(axis=0), distances.min(axis=0) + random.normal(0, 0.01, len(rays))
+        kept = (distances < 1.5 * length) & (ground | (objects < len(centers)))
+        return rays[kept] * distances[kept, None], objects[kept]
 
-    source, things = sweep(centers, turns)
+    source, objects = sweep(centers, turns)
     target, _ = sweep((centers + motions - own_shift) @ own_turn, own_turn.T @ turns)
-    motion = np.vstack([motions, np.zeros(3)])[things]
+    motion = np.vstack([motions, np.zeros(3)])[objects]
     flow = (source + motion - own_shift) @ own_turn - source
     return Pair(source, target, flow, motion.any(axis=1)).turned(np.eye(3))
 

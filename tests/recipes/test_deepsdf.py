@@ -138,7 +138,7 @@ def test_a_scan_from_one_side_is_completed(trained, unseen):
     assert mesh.volume == pytest.approx(unseen.volume, rel=0.25)
 
 
-def test_a_turned_noisy_scan_with_strays_is_followed_and_its_row_gives_its_shape_again(trained, unseen):
+def test_a_turned_noisy_scan_with_outliers_is_followed_and_its_row_gives_its_shape_again(trained, unseen):
     random, turned = np.random.default_rng(0), unseen.copy().apply_transform(rotation_matrix(2, [1, 2, 0], SHIFT))
     points = random.normal(trimesh.sample.sample_surface(turned, 4000, seed=0)[0], 0.003 * turned.extents.max())
     np.save("scan.npy", np.vstack([points, random.normal(SHIFT + 4 * SCALE, 1, (60, 3))]))

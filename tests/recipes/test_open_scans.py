@@ -69,7 +69,7 @@ def test_a_terrain_stays_an_open_sheet_in_its_place_on_the_map_with_small_holes_
 
 
 @pytest.mark.parametrize("side", [1, -1])
-def test_two_flat_things_stay_apart_and_face_the_sensor(side):
+def test_two_flat_objects_stay_apart_and_face_the_sensor(side):
     points = hills(3000) * [1, 1, 0] + [0, 0, 1]
     mesh = meshed(write_pcd("two.pcd", points[np.abs(points[:, 0]) > 0.15], (0, 0, 1 + 2 * side)))
     assert mesh.body_count == 2 and np.abs(mesh.vertices[:, 2] - 1).max() < 1e-3

@@ -72,7 +72,7 @@ def test_a_missing_number_is_marked_and_its_pair_spans_both_steps():
     np.testing.assert_allclose(trajectory(), poses[[0, 1, 3, 4, 5]], atol=0.04)
 
 
-def test_a_drive_in_a_maps_coordinates_has_flow_only_where_things_move():
+def test_a_drive_in_a_maps_coordinates_has_flow_only_where_objects_move():
     (pairs, poses), offset = simulated(), np.array([441547.5, 5121946.5, 345])
     write_sweeps(transform(x.source.astype(float), pose) + offset for x, pose in zip(pairs[:5], poses, strict=False))
     call(sceneflow, *FREE, "sweeps")

@@ -71,7 +71,7 @@ def test_each_photos_exposure_and_white_balance_are_fitted(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [{"strays": 20}, {"shift": 4e6}], ids=["stray points", "map coordinates"])
+@pytest.mark.parametrize("fault", [{"outliers": 20}, {"shift": 4e6}], ids=["outliers", "map coordinates"])
 def test_a_spoilt_capture_does_about_as_well(trained, fault):
     train("run", wall.write_wall("wall", **fault))
     assert results("run")["metrics"]["psnr"] > results(trained / "run")["metrics"]["psnr"] - 1.5

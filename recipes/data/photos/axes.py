@@ -56,7 +56,7 @@ def mismatches(views: list[View]) -> tuple[float, float]:
             continue
         chosen = [views[k] for k in (index, *others)]
         fitted = [Fitted.of(view, 1, SIDE) for view in chosen]
-        images = [torch.from_numpy(x.pixels() * x.counted()[..., None]).permute(2, 0, 1) / 255 for x in fitted]
+        images = [torch.from_numpy(x.pixels() * x.mask()[..., None]).permute(2, 0, 1) / 255 for x in fitted]
         flipped = [Fitted.of(_from_opencv(view), 1, SIDE) for view in chosen]
         for way, seen in enumerate((fitted, flipped)):
             own, *neighbours = (

@@ -1,12 +1,8 @@
 """A folder of photos without cameras. Poses are found once and kept, since a model means nothing in another frame."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-
-from accelerate import PartialState
-from accelerate.utils import gather_object
 
 from common.console import log
 from common.errors import UserError, reading, some
@@ -21,7 +17,7 @@ from recipes.io.photo_folders import IMAGE_SUFFIXES, photos_in
 def read_bare_photos(
     folder: Path, kept: Path, keep_poses: bool, threads: int, in_order: bool = False, masks: Masks | None = None
 ) -> Capture:
-    """Call it on all processes. Poses in the folder `kept` are found anew for other photos, unless `keep_poses`.
+    """Poses in the folder `kept` are found anew for other photos, unless `keep_poses`.
 
     Args:
         in_order: whether the photos are frames of a video.
@@ -39,15 +35,12 @@ def read_bare_photos(
     hiding = {photo: masks.of(photo) if masks else (None, None) for photo in photos}
     stamp = fingerprint([mask for pair in hiding.values() for mask in pair if mask])
 
-    def find_if_missing() -> None:
-        if not (poses.exists() and (keep_poses or (_recorded(record) == sizes and _were_found_with(poses, stamp)))):
-            poses.unlink(missing_ok=True)
-            write_json(record, sizes)
-            found = colmap.find_poses(folder, hiding, kept, threads, in_order)
-            transforms.write_transforms(poses, found, folder, found_with_masks=stamp)
-            colmap.forget_stages(kept)
-
-    on_the_main_process(find_if_missing)
+    if not (poses.exists() and (keep_poses or (_recorded(record) == sizes and _were_found_with(poses, stamp)))):
+        poses.unlink(missing_ok=True)
+        write_json(record, sizes)
+        found = colmap.find_poses(folder, hiding, kept, threads, in_order)
+        transforms.write_transforms(poses, found, folder, found_with_masks=stamp)
+        colmap.forget_stages(kept)
     recorded = _recorded(record)
     differences = {
         "deleted": sorted(recorded.keys() - sizes.keys()),
@@ -68,20 +61,8 @@ def read_bare_photos(
     return replace(capture, unplaced=sorted(unchanged - placed), poses_are_found=True, camera_axes="opengl")
 
 
-def on_the_main_process(work: Callable[[], None]) -> None:
-    """The others wait for it, and raise its UserError too."""
-    problem = None
-    try:
-        if PartialState().is_main_process:
-            work()
-    except UserError as error:
-        problem = str(error)
-    if problem := gather_object([problem])[0]:
-        raise UserError(problem)
-
-
 def _were_found_with(poses: Path, masks: str) -> bool:
-    """Poses of release 0.2 do not say, and may have come with weights that need them."""
+    """Poses that do not say are kept: they may have come with weights that need them."""
     with reading(poses, "the poses that were found"):
         return json.loads(poses.read_bytes()).get("found_with_masks", masks) == masks
 

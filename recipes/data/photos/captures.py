@@ -3,20 +3,15 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-from accelerate import PartialState
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import cores_per_process
-from common.errors import FailedChecks, UserError, some
-from common.files import names_a_file
-from common.ownership import require_writable
+from common.errors import UserError, some
 from common.spec import Location, RunSpec
-from recipes.commands.places import hide_place
 from recipes.data.photos import transforms
 from recipes.data.photos.axes import Axes, with_axes
 from recipes.data.photos.bare_photos import read_bare_photos
@@ -24,8 +19,6 @@ from recipes.data.photos.colmap_folders import MODEL_FILES, find_models, read_la
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import Hidden, Masks
-from recipes.data.photos.points import point_files
-from recipes.data.photos.quality import capture_faults, capture_problems
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 from recipes.io.video import VIDEO_SUFFIXES
@@ -75,16 +68,15 @@ class PhotoSpec(RunSpec):
             raise ValueError("near must be less than far")
         return self
 
-    @classmethod
-    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        return {"whole_factor": True, "camera_axes": "opengl", "masks_hide": "nothing"} | stored
+    @property
+    def uses_ndc(self) -> bool:
+        """Whether the model works in normalised device coordinates, which are those of the training cameras."""
+        return False
 
-    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
-        hide_place(checkpoint)
-        extras = checkpoint.extra_state()  # Exposures are those of named photos, and only training needs them.
-        for _, state in (x for x in extras["registered"] if x[0] == "Exposures"):
-            state.update(names=[], sums=state["sums"][:0])
-        checkpoint.set_extra_state(extras)
+    @property
+    def bounds_are_learnt(self) -> bool:
+        """Whether its weights mean something only with the `near` and `far` that they learnt with."""
+        return False
 
     @property
     def reduction(self) -> tuple[int, int | None, bool]:
@@ -99,7 +91,7 @@ class PhotoSpec(RunSpec):
 
 
 def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capture:
-    """Call it on all processes. Poses are found, or the scene is generated, if `cache` does not have them yet.
+    """Poses are found, or the scene is generated, if `cache` does not have them yet.
 
     Args:
         cache: a folder that keeps a generated scene in `generated-N`, and frames and poses in `prepared`.
@@ -126,10 +118,8 @@ def _data(spec: PhotoSpec, cache: Path) -> Path:
     if spec.data is None:
         if not spec.generated_views:
             raise UserError("`data` is not set. Name your folder of photos with --set data=DIR.")
-        folder, processes = cache / f"generated-{spec.generated_views}", PartialState()
-        if processes.is_main_process and not folder.exists():
+        if not (folder := cache / f"generated-{spec.generated_views}").exists():
             write_toy_scene(folder, spec.generated_views)
-        processes.wait_for_everyone()
         return folder
     if _lists_cameras(file := Path(f"{spec.data}.json")):  # FoV-NeRF leaves the suffix off; that folder has the images.
         return file
@@ -203,17 +193,3 @@ def _read_fovnerf(file: Path, siblings: dict[str, Path]) -> Capture:
     log.info(f"Training views are those of {splits['train'].name}.")
     capture = read_fovnerf(splits["train"])
     return replace(capture, val=read_fovnerf(val).train if val else [], test=read_fovnerf(test).train if test else [])
-
-
-def prepare_capture(capture: Capture, output: Path | None) -> None:
-    """The `prepare` command. Given an `output`, it writes the cameras and points as they are used, for any layout."""
-    log.info(f"{len(capture.train)} views to train on, and {len(capture.val + capture.test)} held out.")
-    for problem in capture_problems(capture):
-        log.info(problem)
-    if output:
-        file = output if names_a_file(output, [".json"]) else output / "transforms.json"
-        require_writable(file, *point_files(file) if capture.points else ())
-        transforms.write_transforms(file, capture, file.resolve().parent)
-        log.info(f"Cameras: {file}")
-    if faults := capture_faults(capture):
-        raise FailedChecks(faults)

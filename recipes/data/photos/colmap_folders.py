@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-from accelerate import PartialState
-
 from common.console import log
 from common.errors import reading, some
 from common.files import plain_name, write_json
@@ -40,7 +38,7 @@ def read_largest(folder: Path, listings: list[Path], downscale: int, record: Pat
         if keep_poses:
             name = _recorded(record)
             chosen = next((listing for listing in models if listing.parent.name == name), listings[0])
-        elif PartialState().is_main_process:
+        else:
             write_json(record, {"model": chosen.parent.name})
         sizes = some(f"{listing.parent} places {len(model.photos)} photos" for listing, model in models.items())
         log.info(

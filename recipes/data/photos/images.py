@@ -56,7 +56,7 @@ class Fitted:
         """[H, W, 4] RGBA, with straight alpha."""
         return self._fit(read_image(self.view.image))
 
-    def counted(self) -> np.ndarray:
+    def mask(self) -> np.ndarray:
         """[H, W] whether each pixel is learnt from and scored."""
         orientation = Orientation(self.mirrored, self.turns)
         if mask := read_mask(self.view.image, orientation, self.view.mask, self.view.dynamic_mask):

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from accelerate import PartialState
-
 from common.files import write_bytes
 
 KEPT = ("transforms.points.ply", "transforms.seen.npz", "transforms.json", "photos.json", "video.json")
@@ -18,7 +16,7 @@ def inherit_poses(source: str | Path | None, run_folder: Path) -> None:
     Args:
         source: an absolute path of a run, a checkpoint or one of its files. Anything else has no effect.
     """
-    if not (source and Path(source).is_absolute() and PartialState().is_main_process):
+    if not (source and Path(source).is_absolute()):
         return
     kept, near = run_folder / "prepared", [Path(source), *Path(source).parents][:5]
     theirs = next((folder / "prepared" for folder in near if (folder / "checkpoints").is_dir()), None)

@@ -34,16 +34,16 @@ class Pixels:
         self._view_size = sizes.pop() if len(sizes) == 1 else None
         self._rgba = torch.empty(len(self), 4, dtype=torch.uint8, device=device)
         masks = [mask for view in views for mask in (view.mask, view.dynamic_mask) if mask]
-        self._counted = torch.empty(len(self), dtype=torch.bool, device=device) if masks else None
+        self._mask = torch.empty(len(self), dtype=torch.bool, device=device) if masks else None
 
         def load(index: int) -> None:
             self._rgba[self._span(index)] = torch.from_numpy(fitted[index].pixels()).flatten(0, 1)
-            if self._counted is not None:
-                self._counted[self._span(index)] = torch.from_numpy(fitted[index].counted()).flatten()
+            if self._mask is not None:
+                self._mask[self._span(index)] = torch.from_numpy(fitted[index].mask()).flatten()
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(load, range(len(views))))
-        if self._counted is not None and not self._counted.any():
+        if self._mask is not None and not self._mask.any():
             if any(view.dynamic_mask for view in views):
                 raise UserError(f"{masks[0]} and the other masks hide every pixel. In a dynamic_mask, black is kept.")
             raise UserError(f"{masks[0]} and the other masks are black all over. Black marks what to ignore.")
@@ -57,10 +57,10 @@ class Pixels:
         """Rays, [R, 4] RGBA in [0, 1], and [R] ones, or zeros where a mask says to ignore the pixel."""
         views, rgba = self.view_of(ids), self._rgba.index_select(0, ids) / 255
         within = ids - self._firsts.index_select(0, views)
-        counted = rgba.new_ones(len(ids)) if self._counted is None else self._counted.index_select(0, ids).float()
+        mask = rgba.new_ones(len(ids)) if self._mask is None else self._mask.index_select(0, ids).float()
         if (directions := self._shared_directions) is None:
-            return self._cameras.rays(views, within), rgba, counted
-        return self._cameras.turned(views, directions.index_select(0, within)), rgba, counted
+            return self._cameras.rays(views, within), rgba, mask
+        return self._cameras.turned(views, directions.index_select(0, within)), rgba, mask
 
     @cached_property
     def _shared_directions(self) -> Tensor | None:
@@ -91,16 +91,16 @@ class Pixels:
         shape, factor = (camera.height, camera.width), min(factor, camera.height, camera.width)
         rgba = self._rgba[span].view(*shape, 4).permute(2, 0, 1).contiguous() / 255
         rgba = F.avg_pool2d(rgba, factor) if factor > 1 else rgba
-        if self._counted is None:
+        if self._mask is None:
             return camera.reduced(factor), rgba, torch.ones_like(rgba[:1])
-        return camera.reduced(factor), rgba, 1 - F.max_pool2d(1 - self._counted[span].view(1, *shape).float(), factor)
+        return camera.reduced(factor), rgba, 1 - F.max_pool2d(1 - self._mask[span].view(1, *shape).float(), factor)
 
     def image(self, index: int) -> tuple[Tensor, Tensor]:
         """A view's [H, W, 4] RGBA in [0, 1], and [H, W] flags of the pixels that count."""
         shape, span = (self.cameras[index].height, self.cameras[index].width), self._span(index)
         rgba = self._rgba[span].view(*shape, 4) / 255
-        counted = rgba.new_ones(shape, dtype=torch.bool) if self._counted is None else self._counted[span].view(shape)
-        return rgba, counted
+        mask = rgba.new_ones(shape, dtype=torch.bool) if self._mask is None else self._mask[span].view(shape)
+        return rgba, mask
 
     def from_one_view(self, count: int, share: float, *labels: int | str) -> Tensor:
         """Random pixels of a random view, within the middle `share` of each side. None repeats if there are enough."""

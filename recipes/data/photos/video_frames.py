@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Generator
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from PIL import Image
 from common.console import log, progress
 from common.errors import UserError, reading, some
 from common.files import atomic, write_json
-from recipes.data.photos.bare_photos import on_the_main_process, read_bare_photos
+from recipes.data.photos.bare_photos import read_bare_photos
 from recipes.data.photos.colmap import MIN_PHOTOS, forget_stages
 from recipes.data.photos.views import Capture
 from recipes.io.colmap.process import require_pycolmap
@@ -43,8 +42,8 @@ def lone_video(folder: Path) -> Path | None:
 
 
 def read_video(file: Path, most: int, kept: Path, keep_poses: bool, threads: int) -> Capture:
-    """Call it on all processes. Frames in `kept` are chosen anew for other arguments, unless `keep_poses`."""
-    on_the_main_process(partial(keep_frames, file, most, kept, keep_poses, threads))
+    """Frames in `kept` are chosen anew for other arguments, unless `keep_poses`."""
+    keep_frames(file, most, kept, keep_poses, threads)
     return read_bare_photos(kept / "frames", kept, keep_poses, threads, in_order=True)
 
 

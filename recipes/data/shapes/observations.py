@@ -5,6 +5,7 @@ A sample file or a mesh gives exact values. A cloud or a partial scan gives zero
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from recipes.data.shapes.prepared import Shape, draw_samples, read_samples
 from recipes.io.arrays import Archive
 from recipes.io.clouds import read_geometry, require_volume
 from recipes.io.records import Surface
-from recipes.models.geometry import Frame, sample_surface
+from recipes.models.geometry import RADIUS, Frame, sample_surface
 from recipes.models.scans.normals import outward_normals
 from recipes.models.solids import Solid
 
@@ -32,6 +33,9 @@ class Observations:
     """From the input's own units to those of the rows."""
     frame_is_a_guess: bool = False
     """The true frame depends on parts of the shape that were not seen. The first group then lies on the surface."""
+
+    radius: ClassVar[float] = RADIUS
+    """Where the farthest point of a whole shape lies, in the units of the rows."""
 
     @classmethod
     def of_samples(cls, halves: tuple[np.ndarray, ...], frame: Frame | None) -> "Observations":

@@ -1,8 +1,8 @@
-"""A user's scan, ready to be fitted: without its stray points, and in the unit sphere."""
+"""A user's scan, ready to be fitted: without its outliers, and in the unit sphere."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from recipes.io.clouds import read_geometry, require_volume
 from recipes.io.records import Cloud, Surface
 from recipes.models.geometry import Frame, sample_surface
 from recipes.models.scans.normals import agree_with_neighbours, outward_normals
-from recipes.models.scans.outliers import find_strays
+from recipes.models.scans.outliers import find_outliers
 from recipes.models.scans.registration import Poses, free_axes
 from recipes.models.scans.support import above_support
 from recipes.models.scans.thinning import cell_means, cells_of, evenly_first, spacing_of
@@ -51,15 +51,6 @@ class ScanSpec(Settings):
             )
 
 
-def with_scan_method(stored: dict[str, Any], as_original: bool) -> dict[str, Any]:
-    """Releases before 0.3 told the method from other keys, which are `as_original` if it was the original's."""
-    scan = stored.get("scan") or {}
-    if scan.get("method", "auto") != "auto":
-        return stored
-    as_original = bool(stored.get("normalized")) or (as_original and not stored.get("align"))
-    return stored | {"scan": scan | {"method": "original" if as_original else "robust"}}
-
-
 class PosedScanSpec(ScanSpec):
     """What `predict` does with a cloud."""
 
@@ -88,7 +79,7 @@ class Scan(Cloud):
     eye: np.ndarray | None = None
     """Where the sensor was."""
     num_read: int = 0
-    num_strays: int = 0
+    num_outliers: int = 0
 
     @classmethod
     def of_rows(cls, rows: np.ndarray, frame: Frame) -> "Scan":
@@ -128,10 +119,10 @@ class Scan(Cloud):
         if (above := above_support(self.points)) is None or above.sum() < MIN_POINTS_ALONE:
             return None
         rest = self[above]
-        strays = find_strays(rest.points) & spec.drop_strays
-        rest = replace(rest[~strays], num_read=len(strays), num_strays=int(strays.sum()))
+        outliers = find_outliers(rest.points) & spec.drop_strays
+        rest = replace(rest[~outliers], num_read=len(outliers), num_outliers=int(outliers.sum()))
         log.info(
-            f"{len(above) - len(strays):,} points are left out as a table or floor.", extra={"every_process": True}
+            f"{len(above) - len(outliers):,} points are left out as a table or floor.", extra={"every_process": True}
         )
         return rest.moved(Frame.around(rest.points))
 
@@ -146,7 +137,7 @@ class Scan(Cloud):
 
 
 def require_scan(path: Path, spec: ScanSpec, viewpoint: tuple[float, ...] | None) -> Scan:
-    """For a mesh without a prior. It may be flat, and of several things. Its normals face as the file has them."""
+    """For a mesh without a prior. It may be flat, and of several objects. Its normals face as the file has them."""
     scan = _read(path, spec, "open", alone=True)
     if scan is None or len(scan.points) < MIN_POINTS_ALONE:
         found = "signed distances" if scan is None else f"only {len(scan.points)} points"
@@ -196,12 +187,12 @@ def _read(path: Path, spec: ScanSpec, meshes: Meshes, alone: bool) -> Scan | Non
         return Scan(sphere.restore(surface.points), surface.normals, num_read=MESH_POINTS)
     num_read, order = len(geometry.points), np.lexsort(geometry.points.T)  # So the file's order does not matter.
     order = order[np.append(True, np.diff(geometry.points[order], axis=0).any(axis=1))]
-    strays = find_strays(geometry.points[order], alone) if spec.drop_strays else np.zeros(len(order), bool)
-    if num_strays := int(strays.sum()):
-        message = f"{path}: {num_strays:,} of its {num_read:,} points are left out as strays."
+    outliers = find_outliers(geometry.points[order], alone) if spec.drop_strays else np.zeros(len(order), bool)
+    if num_outliers := int(outliers.sum()):
+        message = f"{path}: {num_outliers:,} of its {num_read:,} points are left out as outliers."
         log.info(message, extra={"every_process": True})
-    geometry = geometry[random.permutation(order[~strays])]
-    return Scan(**vars(_merged(geometry, random)), num_read=num_read, num_strays=num_strays)
+    geometry = geometry[random.permutation(order[~outliers])]
+    return Scan(**vars(_merged(geometry, random)), num_read=num_read, num_outliers=num_outliers)
 
 
 def _merged(cloud: Cloud, random: np.random.Generator) -> Cloud:

@@ -4,11 +4,8 @@ Axes: B shapes, P context points, N queries. Rows are x, y, z and signed distanc
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,12 +13,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from common import draws
-from common.checkpoints import Checkpoint
-from common.console import log
 from common.errors import UserError
 from common.spec import Location, Settings
 from recipes.data.shapes import ifnet
-from recipes.data.shapes.collection import ShapeSet, ShapeSpec, shape_splitter, validation_split
+from recipes.data.shapes.collection import ShapeSpec
 from recipes.data.shapes.prepared import Shape
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.models.geometry import RADIUS, Frame
@@ -73,63 +68,7 @@ class TaskSpec(ShapeSpec):
         return 1.0 if self.encoder.kind == "none" else 0.5
 
 
-@dataclass
-class Parts:
-    train: list[Shape]
-    val: list[Shape]
-    test: list[Shape]
-    is_held_out: bool
-    unusable: dict[str, str]
-    """For `Run.failed`."""
-    splits: dict[str, Any] = field(default_factory=dict)
-    """For a checkpoint to know these shapes again."""
-
-    def note(self) -> dict[str, list[str]]:
-        """For a checkpoint to say which shapes it has seen."""
-        return {part: [shape.name for shape in getattr(self, part)] for part in ("train", "val", "test")}
-
-
-def load_parts(spec: TaskSpec, cache: Path, past: Sequence[Checkpoint], training: bool) -> Parts:
-    """The usable shapes, prepared. Unless `training`, only the test shapes. See `ShapeSet` for the arguments."""
-    if ifnet.is_ifnet(spec.data):
-        assert spec.data
-        names = ifnet.read_parts(spec.data, spec.category)
-        cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points, spec.noise)
-        if not any((spec.data / "data" / name / cloud).exists() for part in names for name in part[:1]):
-            cloud = ifnet.cloud_file(spec.encoder.voxels, spec.points)
-        train, val, test = (ifnet.shapes_of(spec.data, x, cloud) for x in (names if training else [[], [], names[2]]))
-        for shape in test:
-            shape.check()
-        splitter = shape_splitter(spec, train, test, past)
-        splitter.require_same_data(past)
-        split = splitter.for_training(drawn=False) if training else splitter.for_scoring(drawn=False, partly=True)
-        validation = validation_split(spec, split.train, val, past, apart=True) if training else None
-        unusable = {}
-    else:
-        shapes = ShapeSet(spec, cache, past=past)
-        shapes.listed(spec.val_split if training else None)  # A wrong file is refused before any work.
-        split = shapes.training_split() if training else shapes.scoring_split()
-        validation = shapes.validation_split(split.train) if training else None
-        unusable = shapes.unusable
-    parts = Parts([], [], split.held_out, split.is_held_out, unusable)
-    if validation:
-        parts.splits = {"split": split.note, "val_split": validation.note}
-        parts.train = _subset(validation.train, spec.train_subset, "train")
-        parts.val = _subset(validation.held_out, spec.val_subset, "val")
-    if not (parts.train if training else parts.test):
-        raise UserError(f"{spec.data} has no shape to {'train' if training else 'test'} on. Check the splits.")
-    return parts
-
-
-def prepare_shapes(spec: TaskSpec, cache: Path, output: Path | None) -> None:
-    """The `prepare` command."""
-    if ifnet.is_ifnet(spec.data):
-        log.info(f"{spec.data} is prepared already, as FS-SDF prepares it.")
-    else:
-        ShapeSet(spec, cache, output).prepare_everything()
-
-
-def _subset(shapes: list[Shape], subset: Subset, part: str) -> list[Shape]:
+def subset_of(shapes: list[Shape], subset: Subset, part: str) -> list[Shape]:
     if not isinstance(subset, tuple):
         return shapes[:subset]
     if subset and max(subset) >= len(shapes):

@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from common import draws
-from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
 from common.spec import Location, RunSpec
@@ -54,7 +53,7 @@ class PairSpec(RunSpec):
     metres_per_unit: PositiveFloat = 1.0
     """The unit of your own files: 0.001 if they are in millimetres."""
     has_ground: bool = True
-    """Whether your own clouds show the ground. If it was taken out, the lowest parts of things would pass for it."""
+    """Whether your own clouds show the ground. If it was taken out, the lowest parts of objects would pass for it."""
     period: PositiveFloat = 0.1
     """Seconds from one sweep to the next, where neither their names, a times.txt nor a bag tells."""
     deskew: bool = True
@@ -73,9 +72,6 @@ class PairSpec(RunSpec):
     """Where rows correspond, keep those with z below this in both clouds."""
     augment: AugmentSpec = AugmentSpec()
     """Random changes to the training pairs."""
-
-    def prepare_to_share(self, checkpoint: Checkpoint) -> None:
-        checkpoint.state.pop("pairs", None)
 
 
 @dataclass(frozen=True)

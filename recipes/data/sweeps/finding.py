@@ -1,25 +1,18 @@
 """From a spec's `data` to the pairs to train on and those to score."""
 
 import math
-import zlib
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from accelerate import PartialState
 
-from common import draws
-from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import UserError, some
 from common.files import visible_files
 from common.ownership import is_own
-from recipes.data.held_out import UNKNOWN, Record, Split, Splitter, moments_of
+from recipes.data.held_out import moments_of
 from recipes.data.splits import seeded_share
 from recipes.data.sweeps.argoverse import name_of
 from recipes.data.sweeps.collection import Entry, Pairs, PairSpec
@@ -28,7 +21,6 @@ from recipes.data.sweeps.pairs import guess_up, is_archive_of_a_pair, read_pair
 from recipes.data.sweeps.recordings import in_time_order, successive, sweeps_among, with_key_frames
 from recipes.io.bags import BAG_SUFFIXES, is_bag
 from recipes.io.clouds import ROW_SUFFIXES
-from recipes.io.paths import any_case, natural_order
 from recipes.synthetic.simulated import write_simulated
 from recipes.synthetic.toy_streets import write_toy_streets
 
@@ -38,24 +30,26 @@ NOT_SWEEPS = ("annotations", "city_se3", "egovehicle", "intrinsics", "flow_label
 VALIDATION_FOLDERS = ("val", "valid", "validation")
 
 
-def training_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
-    """Training and held-out pairs. Data without a split gives up `val_share`. Call it on all processes.
+def split_pairs(spec: PairSpec, cache: Path) -> tuple[list[Entry], list[Entry], bool]:
+    """Training and held-out pairs, and whether the split is drawn: data without one gives up `val_share`.
 
     Args:
         cache: the folder that keeps generated pairs.
-        past: the checkpoint in use, or those that a new run takes weights from.
     """
-    train, val = _listed(_data(spec, cache), spec.dataset, spec)
-    if drawn := not (val := _given_apart(spec, cache) or val):
-        count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
-        # Consecutive sweeps share a cloud and a scene, so of those the last ones are held out, not scattered ones.
-        consecutive = any(first.files[-1] == second.files[0] for first, second in pairwise(train))
-        names = [entry.name for entry in train]
-        chosen = set(names[len(names) - count :] if consecutive else seeded_share(names, count, 0))
-        train, val = [x for x in train if x.name not in chosen], [x for x in train if x.name in chosen]
-    splitter = _splitter(spec, train, val, past, apart=bool(spec.val_data or spec.val_dataset))
-    splitter.require_same_data(past)
-    return splitter.for_training(drawn)
+    train, val = own_parts(spec, cache)
+    if val := given_apart(spec, cache) or val:
+        return train, val, False
+    count = min(len(train) - 1, math.ceil(spec.val_share * len(train)))
+    # Consecutive sweeps share a cloud and a scene, so of those the last ones are held out, not scattered ones.
+    consecutive = any(first.files[-1] == second.files[0] for first, second in pairwise(train))
+    names = [entry.name for entry in train]
+    chosen = set(names[len(names) - count :] if consecutive else seeded_share(names, count, 0))
+    return [x for x in train if x.name not in chosen], [x for x in train if x.name in chosen], True
+
+
+def own_parts(spec: PairSpec, cache: Path) -> tuple[list[Entry], list[Entry]]:
+    """The pairs of the data's own `train` and `val` parts. Without parts, all are the first."""
+    return _listed(_data(spec, cache), spec.dataset, spec)
 
 
 def is_test_split(spec: PairSpec, held_out: list[Entry]) -> bool:
@@ -63,50 +57,7 @@ def is_test_split(spec: PairSpec, held_out: list[Entry]) -> bool:
     return not (spec.val_data or spec.val_dataset) and any(x.name.lower().startswith("test/") for x in held_out)
 
 
-def scoring_split(spec: PairSpec, cache: Path, past: Sequence[Checkpoint] = ()) -> Split[Entry]:
-    """The data's own held-out part; else the pairs that were held out of it; else all that were not trained on."""
-    if val := _given_apart(spec, cache):
-        log.info(f"Scoring {spec.val_data or spec.val_dataset}. To score `data`, set val_data and val_dataset to null.")
-        return _splitter(spec, [], val, past, apart=True).for_scoring(drawn=False, partly=True)
-    train, val = _listed(data := _data(spec, cache), spec.dataset, spec)
-    splitter = _splitter(spec, train if val else [], val or train, past, apart=False)
-    if not (val or splitter.own):
-        log.info(f"Scoring every pair of {data}.")
-        if train[0].dataset and past and not splitter.past:  # An original may well have learnt from this training set.
-            splitter.past = [UNKNOWN]
-    return splitter.for_scoring(drawn=not val and bool(splitter.own and splitter.own.held_out))
-
-
-def _splitter(
-    spec: PairSpec, train: list[Entry], val: list[Entry], past: Sequence[Checkpoint], apart: bool
-) -> Splitter[Entry]:
-    """Pairs that are `apart` come from other data, whose names mean nothing here."""
-    others = set(val if apart else [])
-
-    def describe(entry: Entry) -> tuple[str, Sequence[Path]]:
-        files = [any_case(x, "pc1.npy") if x.is_dir() else x for x in entry.files]
-        return f"val_data:{entry.name}" if entry in others else entry.name, files
-
-    def record_of(settings: dict[str, Any], trained: Sequence[str] = (), kept: Sequence[str] = ()) -> Record:
-        rule = [settings.get(key) for key in ("dataset", "val_data", "val_dataset", "val_share", "datasets")]
-        return Record(settings.get("data"), rule, dict.fromkeys(trained, ""), dict.fromkeys(kept, ""))
-
-    today, records = record_of(spec.model_dump(mode="json")), []
-    for state in (checkpoint.state for checkpoint in past):
-        note = None if apart else state.get("pairs")  # Release 0.1 named only the held-out pairs.
-        if "split" in state:
-            records.append(Record(**state["split"]))
-        elif note and (state["spec"]["data"] == today.data or note["fingerprint"] == listing_fingerprint(train + val)):
-            held_out = set(note["held_out"])
-            listed = sorted(train + val, key=lambda x: (x.files[0].parent, natural_order(x.files[0])))
-            trained = [x.name for x in listed if x.name not in held_out]
-            records.append(record_of(state["spec"], trained, note["held_out"]))
-        elif "shared" in state:
-            records.append(UNKNOWN)
-    return Splitter(train, val, describe, _signature, today, records, "pairs")
-
-
-def _signature(entry: Entry) -> list[float]:
+def signature_of_pair(entry: Entry) -> list[float]:
     """The originals' data sets have none: they are large, and are read as they lie."""
     with suppress(UserError):  # A bad pair is refused when it is needed.
         if not entry.dataset and not (pair := (raw := read_pair(entry.files)).rows(*raw.finite)).is_empty:
@@ -116,13 +67,8 @@ def _signature(entry: Entry) -> list[float]:
     return []
 
 
-def listing_fingerprint(entries: list[Entry]) -> int:
-    sample = min(entries, key=lambda entry: entry.name).files[0]
-    content = (any_case(sample, "pc1.npy") if sample.is_dir() else sample).read_bytes()
-    return draws.key(zlib.crc32(content), *sorted(entry.name for entry in entries))
-
-
-def _given_apart(spec: PairSpec, cache: Path) -> list[Entry]:
+def given_apart(spec: PairSpec, cache: Path) -> list[Entry]:
+    """The held-out pairs of `val_data` or `val_dataset`, if either is set."""
     if not (spec.val_data or spec.val_dataset):
         return []
     others, val = _listed(spec.val_data or _data(spec, cache), spec.val_dataset, spec)
@@ -133,29 +79,22 @@ def _data(spec: PairSpec, cache: Path) -> Path:
     if spec.data:
         return spec.data
     if spec.simulated.streets:
-        return _made(cache / spec.simulated.folder_name, partial(write_simulated, spec=spec.simulated))
-    if not spec.generated_pairs:
+        if not (folder := cache / spec.simulated.folder_name).exists():
+            write_simulated(folder, spec.simulated)
+    elif not spec.generated_pairs:
         raise UserError("`data` is not set. Name your folder of pairs with --set data=DIR.")
-    return _made(
-        cache / f"generated-{spec.generated_pairs}", partial(write_toy_streets, num_pairs=spec.generated_pairs)
-    )
-
-
-def _made(folder: Path, write: Callable[[Path], None]) -> Path:
-    if (processes := PartialState()).is_main_process and not folder.exists():
-        write(folder)
-    processes.wait_for_everyone()
+    elif not (folder := cache / f"generated-{spec.generated_pairs}").exists():
+        write_toy_streets(folder, spec.generated_pairs)
     return folder
 
 
 def simulated_pairs(spec: PairSpec, cache: Path) -> Pairs:
-    """The simulated pairs to train on, whatever `data` is and says of its own files. Call it on all processes."""
+    """The simulated pairs to train on, whatever `data` is and says of its own files."""
     own = PairSpec(simulated=spec.simulated, points=spec.points, augment=spec.augment)
-    return Pairs(_listed(_data(own, cache), None, own)[0] if spec.simulated.streets else [], own)
+    return Pairs(own_parts(own, cache)[0] if spec.simulated.streets else [], own)
 
 
 def _listed(data: Path, dataset: Dataset | None, spec: PairSpec) -> tuple[list[Entry], list[Entry]]:
-    """The pairs of the data's own `train` and `val` parts. Without parts, all are the first."""
     if not data.exists():
         raise UserError(f"data: there is no {data}. Check the path.")
     roots = {name: root for name in ([dataset] if dataset else FOLDERS) if (root := _root(data, name))}

@@ -38,11 +38,11 @@ def sweeps_among(files: list[Path]) -> list[Path]:
     kept: dict[object, Path] = {}
     for file in clouds:
         name, suffix = (file.parent, _bare(file)), file.suffix.lower()
-        is_stray = numbered[file.parent] > 1 and not _has_number(file)
+        is_outlier = numbered[file.parent] > 1 and not _has_number(file)
         if suffix in BINARY_SUFFIXES:
-            if suffix == binary[name] and (not is_stray or (file.parent, suffix) in kinds):
+            if suffix == binary[name] and (not is_outlier or (file.parent, suffix) in kinds):
                 kept[file] = file
-        elif not is_stray and name not in binary:
+        elif not is_outlier and name not in binary:
             kept.setdefault(name, file)
     if left := sorted(file for file in {*files} - {*kept.values()} if _bare(file) != "flow"):
         log.info(f"Not taken for sweeps: {some(left, 3)}.")

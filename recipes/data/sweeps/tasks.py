@@ -19,7 +19,7 @@ class TaskSpec(Protocol):
     network: NetworkSpec
 
     @property
-    def loss(self) -> str: ...
+    def needs_ground(self) -> bool: ...
 
 
 def register(pair: Pair, refine: bool = True) -> Registration:
@@ -36,7 +36,7 @@ class Task:
     target: Tensor
     rigid: Tensor
     """[N, 3] the part of the flow that is known beforehand."""
-    standing: tuple[Tensor, Tensor]
+    non_ground: tuple[Tensor, Tensor]
     """Rows of the source and of the target that are not ground, if that was asked; else all."""
     shown: tuple[Tensor, Tensor]
     """Rows that the network sees."""
@@ -45,18 +45,20 @@ class Task:
     def of(cls, spec: TaskSpec, pair: Pair, device: torch.device, aligned: Aligned | None = None) -> "Task":
         """Unless it is `aligned` already, that is done by the pair's poses, or else by ICP."""
         everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
-        rigid, standing = np.zeros_like(pair.source), everything
-        if spec.rigid_first or spec.loss == "label_free":
+        rigid, non_ground = np.zeros_like(pair.source), everything
+        if spec.needs_ground:
             if aligned is None and (pair.ego_motion is not None or spec.network.kind == "pillars"):
                 aligned = register(pair, refine=False)
             aligned = aligned or Aligned.of(pair.source, pair.target, pair.has_ground)
             rigid = aligned.rigid if spec.rigid_first else rigid
-            standing = list(map(np.flatnonzero, aligned.standing)) if all(map(np.any, aligned.standing)) else everything
-        arrays = pair.source + rigid, pair.target, rigid, *standing, *(standing if spec.rigid_first else everything)
+            non_ground = (
+                list(map(np.flatnonzero, aligned.non_ground)) if all(map(np.any, aligned.non_ground)) else everything
+            )
+        arrays = pair.source + rigid, pair.target, rigid, *non_ground, *(non_ground if spec.rigid_first else everything)
         source, target, known, *rows = (torch.from_numpy(x).to(device) for x in arrays)
         return cls(source, target, known, (rows[0], rows[1]), (rows[2], rows[3]))
 
-
-def shown_clouds(tasks: list[Task]) -> tuple[list[Tensor], list[Tensor]]:
-    """The sources and the targets, as a network takes them."""
-    return [task.source[task.shown[0]] for task in tasks], [task.target[task.shown[1]] for task in tasks]
+    @staticmethod
+    def shown_clouds(tasks: list["Task"]) -> tuple[list[Tensor], list[Tensor]]:
+        """The sources and the targets, as a network takes them."""
+        return [task.source[task.shown[0]] for task in tasks], [task.target[task.shown[1]] for task in tasks]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, reading
-from recipes.data.shapes.scanned import with_scan_method
+from recipes.legacy import releases
 from recipes.legacy.metasdf.saved import SUFFIXES, Saved
 
 RUN_NAME = re.compile(r"iPC(?P<points>\d+)_dist.*_v(?P<voxels>\d+)_m.*?(_batched_maml_(?P<epochs>\d+))?")
@@ -44,7 +44,7 @@ def read_spec(path: Path) -> dict[str, Any] | None:
         return METASDF | METASDF_SIZES[settings["decoder"]["kind"]] | settings
 
     if saved.known:
-        return FS_SDF | with_scan_method(settings, settings["true_frame"])
+        return FS_SDF | releases.metasdf_settings(settings)
     settings = FS_SDF | settings
     if name := run_name_of(path):
         settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])

@@ -18,7 +18,6 @@ from recipes.legacy import pickles
 from recipes.legacy.nerf.options import FOVNERF_KEYS, NERF_PYTORCH_KEYS, FovNerf
 from recipes.legacy.nerf.specs import PATHS, checked, entries_of
 from recipes.models.radiance.rendering import Scene
-from recipes.outputs.splats import read_splats
 
 Tensors = dict[str, Tensor]
 
@@ -59,8 +58,6 @@ def checkpoint_file(path: Path) -> Path:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     path = checkpoint_file(path)
-    if path.suffix.lower() == ".ply":
-        return read_splats(path)
     with reading(path, "a checkpoint of FoV-NeRF or nerf-pytorch"):
         content = pickles.load(path, PATHS)
         if "args" not in content and "network_fn_state_dict" not in content:
@@ -133,8 +130,6 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     """Write a checkpoint that fits `settings`, our spec as JSON, to a `.tar` or into a folder. Returns the file."""
     if settings["model"] == "grid":
         raise UserError("Neither original has the grid, so it cannot be exported. `predict` gives its mesh.")
-    if settings["model"] == "splats":
-        raise UserError("Neither original has splats. `predict --output scene.splat.ply` writes their usual file.")
     if settings["pixel_center"]:
         log.info(f"pixel_center is {settings['pixel_center']}: the originals' renders will be shifted by that much.")
     to_fovnerf, step = settings["model"] == "spheres" or settings["nerf"]["variant"] == "fovnerf", checkpoint.step

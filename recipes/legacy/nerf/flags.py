@@ -9,6 +9,7 @@ from common.checkpoints import CheckpointFolder
 from common.console import log
 from common.errors import UserError, some
 from common.locations import run_folder
+from common.redirect import command
 from common.spec import flatten
 from recipes.legacy.nerf.checkpoints import checkpoint_file, checkpoints_in
 from recipes.legacy.nerf.options import FovNerf, NerfPytorch, locate
@@ -47,8 +48,8 @@ def translate_flags(args: argparse.Namespace) -> None:
     if args.resume and not has_a_spec and (resumed.suffix.lower() == ".tar" or checkpoints_in(resumed)):
         args.spec = str(checkpoint_file(resumed))
         args.run = args.run or Path("runs", args.recipe, _name_after(Path(args.spec).resolve().parent))
-    if not has_a_spec and resumed.suffix.lower() == ".ply":
-        args.spec, args.run = "splats", args.run or Path("runs", args.recipe, resumed.name.split(".")[0] or "resumed")
+    if resumed.suffix.lower() == ".ply" and args.spec != "splats":
+        raise UserError(f"{resumed} is for the recipe splats. Run: {command('splats', args.words)}")
     if not (given or args.config):
         return
 

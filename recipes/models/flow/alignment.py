@@ -28,7 +28,7 @@ class Aligned:
         return Aligned(rigid, *_heights(source + rigid, target, has_ground))
 
     @property
-    def standing(self) -> tuple[np.ndarray, np.ndarray]:
+    def non_ground(self) -> tuple[np.ndarray, np.ndarray]:
         """[N] and [M] flags of the points that are not ground."""
         return self.source_heights > GROUND_THICKNESS, self.target_heights > GROUND_THICKNESS
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.spec import Settings
 from recipes.models.flow.blocks import is_large
-from recipes.models.flow.lattice import CLOUD, Level, build_levels, link
+from recipes.models.flow.lattice import CLOUD, MAX_CLOUDS, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
 from recipes.models.flow.pillars import PillarSpec
 
@@ -118,6 +118,9 @@ class Stage(nn.Module):
 
 
 class HPLFlowNet(nn.Module):
+    MAX_PAIRS = MAX_CLOUDS // 2
+    """In one call."""
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec

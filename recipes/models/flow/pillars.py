@@ -1,4 +1,4 @@
-"""A small network for LiDAR in streets: pillars, local correlation, and a vote on each thing's motion.
+"""A small network for LiDAR in streets: pillars, local correlation, and a vote on each object's motion.
 
 Like DeFlow (Zhang et al. 2024) it looks from above at what stands on the ground, after the sensor's motion is taken
 out. Only pillars that have points are worked on, and no layer sees where a pillar is, so all that it can learn is to
@@ -27,7 +27,7 @@ class PillarSpec(Settings):
     cell: float = Field(default=0.3, ge=0.05, le=2)
     """The side of a pillar, in metres."""
     radius: int = Field(default=11, ge=1, le=32)
-    """A pillar is compared with those up to this many away. Times `cell`, it is the most that a thing may move."""
+    """A pillar is compared with those up to this many away. Times `cell`, it is the most that an object may move."""
     width: int = Field(default=32, ge=4, le=512)
     """Channels of a pillar's features."""
 
@@ -60,7 +60,7 @@ class Votes:
         truth, weights = sums[:, [0, 2]] / sums[:, 3:], sums[:, 3].sqrt()
         speeds = truth.norm(dim=1)
         moving = speeds > MOVING
-        # Things that move are few, and they are what there is to learn from.
+        # Objects that move are few, and they are what there is to learn from.
         of_moving, weights = weights * moving, weights * (1 + moving)
         of_moving, weights = of_moving / (of_moving.sum() + 20), weights / weights.sum().clamp(min=1)
         steps = torch.arange(-radius, radius + 1, device=truth.device)
@@ -139,7 +139,7 @@ class PillarFlow(nn.Module):
         likeness = (gather(embedded, grid.voters) * gather(embedded, grid.matches)).sum(dim=1).sigmoid()
         votes = sum_by(likeness, grid.ballots, count * side**2).view(count, -1)  # [Q, D]
 
-        # The patches of one thing share their votes, since one side of a car does not tell how far it has gone.
+        # The patches of one object share their votes, since one side of a car does not tell how far it has gone.
         described = self.describe(torch.cat([features, grid.is_target[:, None]], dim=1)).float()
         described = sum_by(described, grid.patch_of_pillar, count + 1)[:-1] / grid.sizes[:, None].sqrt() / 3
         pairs = [described[:, None].expand(-1, NUM_NEIGHBOURS, -1), gather(described, grid.neighbours), grid.relations]

@@ -49,8 +49,8 @@ class Window:
         is_far = np.bincount(clusters, cells[:, 0] ** 2 + cells[:, 2] ** 2 > OWN_VEHICLE**2) > 0
         for rows in groups_of(clusters, np.flatnonzero(~is_far[clusters])):
             places = cells[rows], transform(cells[rows], self.to_target)
-            riding, standing = (self.target.match(x)[0].clip(max=self.target.reach).mean() for x in places)
-            flags[rows] = riding < min(MOVING, standing / 2)
+            riding, non_ground = (self.target.match(x)[0].clip(max=self.target.reach).mean() for x in places)
+            flags[rows] = riding < min(MOVING, non_ground / 2)
         return flags
 
     def may_move(self, rows: np.ndarray) -> np.ndarray:

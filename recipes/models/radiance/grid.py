@@ -95,7 +95,7 @@ class GridField(nn.Module):
         return round(first + (spec.resolution - first) * growths / GROWTHS)
 
     @torch.no_grad()
-    def keep_up(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+    def upsample(self, step: int, optimizer: torch.optim.Optimizer) -> None:
         """Grow the grid and update the maps, if either is due after `step` steps."""
         side = self.side_at(step)
         grows = side > self.side

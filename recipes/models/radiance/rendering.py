@@ -107,6 +107,11 @@ class Rendering:
         """[R, 3] colours in front of a background."""
         return self.color + (1 - self.opacity[:, None]) * background
 
+    def distortion(self) -> Tensor:
+        """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over pairs of samples: small if a ray meets one surface (Barron et al. 2022)."""
+        moments = self.weights * self.spacing
+        return 2 * (moments * self.weights.cumsum(dim=1) - self.weights * moments.cumsum(dim=1)).sum(dim=1)
+
     def exposed(self, gains: Tensor, offsets: Tensor) -> "Rendering":
         """As photos with these [R, 3] gains and offsets would show it."""
         coarse = self.coarse and self.coarse.exposed(gains, offsets)
@@ -123,12 +128,6 @@ def compositing_weights(thickness: Tensor) -> Tensor:
     """[R, S] shares of a ray's light, from each sample's optical thickness: its density times its length."""
     before = torch.nn.functional.pad(thickness[:, :-1].cumsum(dim=1), (1, 0))
     return -torch.expm1(-thickness) * torch.exp(-before)
-
-
-def distortion(weights: Tensor, spacing: Tensor) -> Tensor:
-    """[R] sums of wᵢ·wⱼ·|sᵢ − sⱼ| over pairs of samples: small when a ray meets one surface (Barron et al. 2022)."""
-    moments = weights * spacing
-    return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)
 
 
 def blend(rgba: Tensor, background: Tensor | float) -> Tensor:

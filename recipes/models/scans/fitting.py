@@ -80,7 +80,7 @@ def follow(
         feet, normals = points - offsets[:, None] * normals, normals.astype(np.float32)
         values, *slopes = octree.matrices(feet)
         base_values, base_slopes = base.with_gradients(feet) if base else (0, np.zeros((1, 3), np.float32))
-        trust = (1 + (distances / np.maximum(3 * noise, widths / 2)) ** 2) ** -0.5  # Cauchy's loss, for strays.
+        trust = (1 + (distances / np.maximum(3 * noise, widths / 2)) ** 2) ** -0.5  # Cauchy's loss, for outliers.
         trust[is_check] *= (is_last := index == num_rounds - 1)
         errors = np.maximum(noise * (1 + np.minimum(noise / (NOISY * widths), CAUTION)), least * widths)
         equations = [Equations(values, bias - offsets - base_values, trust / errors)]

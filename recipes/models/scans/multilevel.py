@@ -62,7 +62,7 @@ class Grids:
             details[free] = unknowns * spreads
             return details
 
-        def pull(errors: list[np.ndarray]) -> np.ndarray:
+        def transposed(errors: list[np.ndarray]) -> np.ndarray:
             total = of_values.columns @ (of_values.weights * errors[0])
             for part, own in zip(of_slopes, errors[1:], strict=True):
                 total += part.columns @ (part.weights * own)
@@ -70,7 +70,7 @@ class Grids:
 
         def product(unknowns: np.ndarray) -> np.ndarray:
             field = self.summed(details_of(unknowns))
-            return pull([part.rows @ field for part in equations]) + unknowns
+            return transposed([part.rows @ field for part in equations]) + unknowns
 
         # About the diagonal. Without it the coarse grids would take all the steps.
         weights = np.column_stack([of_values.weights, of_slopes[0].weights])
@@ -78,5 +78,5 @@ class Grids:
         diagonal = 1 + 0.3 * spreads**2 * (stiffness[:, 0] + stiffness[:, 1] / self.widths[free] ** 2)
         system = LinearOperator((len(free),) * 2, product, dtype=np.float32)
         scaling = LinearOperator(system.shape, lambda x: x / diagonal, dtype=np.float32)
-        wanted = pull([part.targets for part in equations])
+        wanted = transposed([part.targets for part in equations])
         return details_of(cg(system, wanted, start[free] / spreads, rtol=1e-7, maxiter=steps, M=scaling)[0])

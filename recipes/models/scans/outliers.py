@@ -19,13 +19,13 @@ LARGE = 0.15
 """A piece with this share of the largest one's area belongs to it anywhere."""
 
 
-def find_strays(points: np.ndarray, scene: bool = False) -> np.ndarray:
+def find_outliers(points: np.ndarray, scene: bool = False) -> np.ndarray:
     """[N] flags for [N, 3] points. Parts that are merely scanned more sparsely than the rest are kept.
 
     A `scene` also keeps surfaces that lie far from the rest, and the lines that a LiDAR draws on them.
     """
     centred = points - np.median(points, axis=0)
-    return _strays(centred, _size(centred) / CELLS, scene)
+    return _outliers(centred, _size(centred) / CELLS, scene)
 
 
 def _size(points: np.ndarray) -> float:
@@ -34,7 +34,7 @@ def _size(points: np.ndarray) -> float:
     return 2 * float(min(most, 2 * median))
 
 
-def _strays(centred: np.ndarray, cell: float, scene: bool) -> np.ndarray:
+def _outliers(centred: np.ndarray, cell: float, scene: bool) -> np.ndarray:
     from scipy.spatial import cKDTree
 
     first, cell_of = cells_of(centred, cell) if cell else (np.arange(0), np.arange(0))
@@ -52,10 +52,10 @@ def _strays(centred: np.ndarray, cell: float, scene: bool) -> np.ndarray:
     kept = np.flatnonzero(~(lone | hazy))
     flat = points[kept[thickness[kept] < FLAT]]
     if len(flat) > 20 * NEIGHBOURS and (size := _size(flat)) > 5 * CELLS * cell:  # Most points were in one clump.
-        return _strays(centred, size / CELLS, scene)
-    strays = np.ones(len(points), bool)
-    strays[kept] = _in_clumps(points[kept], spacing[kept], thickness[kept], CELLS * cell, scene)
-    return strays[cell_of]
+        return _outliers(centred, size / CELLS, scene)
+    outliers = np.ones(len(points), bool)
+    outliers[kept] = _in_clumps(points[kept], spacing[kept], thickness[kept], CELLS * cell, scene)
+    return outliers[cell_of]
 
 
 def _in_clumps(points: np.ndarray, spacing: np.ndarray, thickness: np.ndarray, size: float, scene: bool) -> np.ndarray:

@@ -47,7 +47,7 @@ class Candidates:
     """[K, L] codes, as standard deviations from the mean."""
     noise: Tensor
     """[K] standard deviations of the scan's errors."""
-    pulls: Tensor
+    coefficients: Tensor
     """[K, N, 3]: the deformation is a sum of kernels at the rows, with these weights."""
     anchoring: Poses
     """Where the scan lay when those kernels were set up."""
@@ -152,8 +152,8 @@ class ShapePrior:
             raise UserError("No surface was found for the training shapes themselves. Train longer.")
         points = rows[rows[:, 3:].eq(0).all(dim=1), :3]
         poses, which = search(self._templates, random_starts(num_starts, free, 0.3, random), points, free, STAGES[0][0])
-        noise, pulls = torch.full((len(poses),), FIRST_NOISE), torch.zeros(len(poses), 0, 3)
-        found = Candidates(poses, which, self._deviations_of(self.typical[0])[which], noise, pulls, poses)
+        noise, coefficients = torch.full((len(poses),), FIRST_NOISE), torch.zeros(len(poses), 0, 3)
+        found = Candidates(poses, which, self._deviations_of(self.typical[0])[which], noise, coefficients, poses)
         for stage, (count, num_rows, num_steps) in enumerate(STAGES):
             found = found[distinct(found.poses, points, count, 0.05)] if stage else found
             found, costs = self._descend(found, rows[:num_rows], free, num_steps, deform, fit_noise=stage > 0)
@@ -165,7 +165,7 @@ class ShapePrior:
 
     def code_alone(self, found: Candidates, rows: Tensor) -> Tensor:
         """The [L] code that comes nearest to the rows at the same pose, with no deformation to help it."""
-        start = replace(found, pulls=found.pulls[:, :0], noise=torch.full((1,), FIRST_NOISE))
+        start = replace(found, coefficients=found.coefficients[:, :0], noise=torch.full((1,), FIRST_NOISE))
         return self.code_of(self._descend(start, rows[:600], torch.zeros(7), 8, False, False)[0])[0]
 
     def _linearized(self, codes: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -189,11 +189,18 @@ class ShapePrior:
         """The candidates after Gauss-Newton steps, and the [K] negative logarithms of their evidence."""
         (mirror, symmetry), points, lowest, highest = self._mirror, rows[:, :3], rows[:, 3], rows[:, 4]
         poses, deviations, noise = found.poses, found.deviations, found.noise[:, None]
-        pulls, anchors = F.pad(found.pulls, (0, 0, 0, len(rows) - found.pulls.shape[1])), poses.place(points)
+        coefficients, anchors = (
+            F.pad(found.coefficients, (0, 0, 0, len(rows) - found.coefficients.shape[1])),
+            poses.place(points),
+        )
         # What one side of a symmetric shape shows is likely to hold for the other.
         direct, mirrored = deform * kernel(anchors, anchors), deform * symmetry * kernel(anchors, anchors * mirror)
         for step in range(num_steps + 1):
-            moves, placed, scale = direct @ pulls + mirrored @ pulls * mirror, poses.place(points), poses.scale[:, None]
+            moves, placed, scale = (
+                direct @ coefficients + mirrored @ coefficients * mirror,
+                poses.place(points),
+                poses.scale[:, None],
+            )
             values, slopes, by_code = self._linearized(self.mean + deviations @ self._root.T, placed + moves)
             errors = values / scale - (values / scale).clamp(lowest, highest)  # [K, N], at the scan's scale.
             binding = (errors != 0) | (lowest == highest)
@@ -211,21 +218,27 @@ class ShapePrior:
             weights = torch.cholesky_solve((explained - errors).double()[..., None], root).float()  # [K, N, 1]
             unknowns, share = (jacobian.mT @ weights)[..., 0], 0.8 if step < num_steps - 3 else 0.5
             poses = poses.moved(share * POSE_STEP * free * unknowns[:, :7])
-            deviations, pulls = deviations.lerp(unknowns[:, 7:], share), pulls.lerp(deform * weights * by_move, share)
+            deviations, coefficients = (
+                deviations.lerp(unknowns[:, 7:], share),
+                coefficients.lerp(deform * weights * by_move, share),
+            )
             if fit_noise and step % 3 == 2:  # MacKay's update: the errors' squares over the degrees of freedom left.
                 left = variances * torch.cholesky_inverse(root).diagonal(dim1=1, dim2=2).float() * binding
                 ratio = (variances * weights[..., 0] ** 2).sum(dim=1, keepdim=True) / left.sum(dim=1, keepdim=True)
                 noise = (noise * ratio.sqrt()).clamp(*NOISES)
         misfit = (TAILS + 1) / 2 * (errors**2 / (TAILS * noise**2)).log1p() + noise.log() - variances.log() / 2
         costs = misfit.sum(dim=1) + root.diagonal(dim1=1, dim2=2).log().sum(dim=1).float()
-        costs += (deviations.square().sum(dim=1) + (pulls * moves).sum(dim=(1, 2))) / 2
-        return Candidates(poses, found.templates, deviations, noise[:, 0], pulls, found.poses), costs
+        costs += (deviations.square().sum(dim=1) + (coefficients * moves).sum(dim=(1, 2))) / 2
+        return Candidates(poses, found.templates, deviations, noise[:, 0], coefficients, found.poses), costs
 
     def field_of(self, found: Candidates, rows: Tensor, bound: float) -> SplineField:
         """The deformed shape's field, in the decoder's frame."""
-        (mirror, symmetry), code, pulls = self._mirror, self.code_of(found)[0], found.pulls[0]
-        anchors = found.anchoring.place(rows[: len(pulls), :3])[0]
-        anchors, pulls = torch.cat([anchors, anchors * mirror]), torch.cat([pulls, symmetry * pulls * mirror])
+        (mirror, symmetry), code, coefficients = self._mirror, self.code_of(found)[0], found.coefficients[0]
+        anchors = found.anchoring.place(rows[: len(coefficients), :3])[0]
+        anchors, coefficients = (
+            torch.cat([anchors, anchors * mirror]),
+            torch.cat([coefficients, symmetry * coefficients * mirror]),
+        )
 
         def plain(points: np.ndarray) -> np.ndarray:
             values = self.distances(code, torch.from_numpy(points).float())
@@ -234,7 +247,8 @@ class ShapePrior:
         def deformed(points: np.ndarray) -> np.ndarray:
             places = found.anchoring.place(found.poses.taken_back(torch.from_numpy(points).float()))[0]
             return plain(
-                points + torch.cat([kernel(part, anchors, exact=False) @ pulls for part in places.split(64)]).numpy()
+                points
+                + torch.cat([kernel(part, anchors, exact=False) @ coefficients for part in places.split(64)]).numpy()
             )
 
         field = SplineField.through(plain, 16, bound).finer(deformed, lambda _, x: np.abs(x) < 1.4 * self.band)

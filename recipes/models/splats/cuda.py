@@ -11,14 +11,14 @@ from recipes.models.splats.formulas import Gaussians, Viewpoint
 from recipes.models.splats.plain import TILE
 
 
-def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
     """As `plain.rasterise`, but a depth is the mean over the splats that a pixel shows, as gsplat has no median."""
-    ellipses = plain.project(splats, view, fade, pull)
+    ellipses = plain.project(splats, view, fade, probe)
     if not len(ellipses.depths):
-        return plain.rasterise(splats, view, fade, pull)
-    centers, conics, opacities, colors, depths, half_sides, pull = (x[None].contiguous() for x in ellipses)
+        return plain.rasterise(splats, view, fade, probe)
+    centers, conics, opacities, colors, depths, half_sides, probe = (x[None].contiguous() for x in ellipses)
     held: list[Tensor] = []
-    held.append(centers := _Pulled.apply(centers, pull, held))
+    held.append(centers := _Probed.apply(centers, probe, held))
     tiles = -(-view.width // TILE), -(-view.height // TILE)
     _, keys, listed = gsplat.isect_tiles(centers, half_sides.clamp(max=1e6).ceil().int(), depths, TILE, *tiles)
     starts, values = gsplat.isect_offset_encode(keys, 1, *tiles), torch.cat([colors, depths[..., None]], dim=2)
@@ -29,11 +29,11 @@ def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) ->
     return torch.cat([image[..., :3], 1 - alpha, image[..., 3:4]], dim=3)[0].permute(2, 0, 1), depth.detach()
 
 
-class _Pulled(torch.autograd.Function):
+class _Probed(torch.autograd.Function):
     """gsplat leaves the sizes of the gradients on the centres that it was given, which `held` has by then."""
 
     @staticmethod
-    def forward(context: Any, centers: Tensor, pull: Tensor, held: list[Any]) -> Tensor:
+    def forward(context: Any, centers: Tensor, probe: Tensor, held: list[Any]) -> Tensor:
         context.held = held
         return centers.clone()
 

@@ -1,4 +1,4 @@
-"""The first splats: COLMAP's points, a sheet over what each view sees between and beside them, and a far sky."""
+"""The first splats: COLMAP's points, one for each pixel of known depth, low-opacity ones for the rest, and a sky."""
 
 # Axes: P points, H rows and W columns of a small image.
 
@@ -8,19 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate import PartialState
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from common import draws
-from recipes.data.photos.depths import SWEPT_VIEWS, DepthMaps, on_one_thread, small_picture
-from recipes.data.photos.pixels import Pixels
-from recipes.data.photos.views import Points
-from recipes.models.cameras import Camera, spread
+from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
-from recipes.models.radiance.sketch import depths_of_field, sketch_grid
 from recipes.models.splats.formulas import Gaussians
-from recipes.models.splats.model import SplatSpec, balls
+from recipes.models.splats.model import balls
+from recipes.models.stereo import Picture
 
 SAME_SURFACE = 0.1
 """Depths that differ by less than this share."""
@@ -52,51 +47,48 @@ class Sketch(NamedTuple):
 
 
 def first_splats(
-    spec: SplatSpec, scene: Scene, pixels: Pixels, points: Points | None, depths: DepthMaps | None, seed: int
+    pictures: list[Picture],
+    depth_maps: list[Tensor],
+    points: tuple[np.ndarray, np.ndarray] | None,
+    scene: Scene,
+    budget: int,
+    degree: int,
+    seed: int,
 ) -> Gaussians:
-    """On all processes. Half of the budget is left for growing, unless COLMAP's points need it."""
-    made = []
-    if PartialState().is_main_process:
-        made.append(on_one_thread(lambda: _sow(spec, scene, pixels.on_cpu(), points, depths, seed)))
-    return gather_object(made)[0]
+    """Half of the `budget` is left for densification, unless COLMAP's points need it.
 
-
-def _sow(
-    spec: SplatSpec, scene: Scene, pixels: Pixels, points: Points | None, depths: DepthMaps | None, seed: int
-) -> Gaussians:
-    field, sketches = depths or sketch_grid(pixels, scene, spec.sketch_steps, seed), []
-    for index in spread(len(pixels.views), SWEPT_VIEWS):
-        camera, rgba = small_picture(pixels, index, scene.origin)
-        if isinstance(field, DepthMaps):
-            known = field.maps[index]
-        else:
-            known = depths_of_field(field, camera.relative_to([-x for x in scene.origin]))
+    Args:
+        depth_maps: [H, W] for each picture, and 0 where nothing is known.
+        points: [P, 3] positions in the cameras' frame, and their [P, 3] colours as bytes.
+    """
+    sketches = []
+    for (camera, rgba), depths in zip(pictures, depth_maps, strict=True):
         solid = rgba[3].flatten() > 0.5
-        sketches.append(Sketch(camera, rgba[:3].flatten(1).T, known.flatten() * solid, solid))
+        sketches.append(Sketch(camera, rgba[:3].flatten(1).T, depths.flatten() * solid, solid))
 
-    budget, random = spec.most_splats(len(pixels), len(pixels.views)), draws.generator(seed, "seeds")
+    random = draws.generator(seed, "seeds")
     parts = [(_thinned(_guesses(sketches, scene), budget // 8, random), GUESSED_OPACITY)]
     if not scene.is_object:
         parts.append((_sky(sketches, scene, min(SKY_SPLATS, budget // 16)), SKY_OPACITY))
-    if points and depths:
-        parts.append((_thinned(_of_points(points, scene, sketches), budget * 5 // 8, random), OPACITY))
+    if points:
+        parts.append((_thinned(_of_points(*points, scene, sketches), budget * 5 // 8, random), OPACITY))
     room = max(budget // 8, budget // 2 - sum(len(seeds.sizes) for seeds, _ in parts))
     parts.append((_thinned(_sheets(sketches), room, random), OPACITY))
     positions, sizes, colors = map(torch.cat, zip(*(seeds for seeds, _ in parts), strict=True))
     opacities = torch.cat([torch.full_like(seeds.sizes, opacity) for seeds, opacity in parts])
-    return balls(positions, sizes, colors, opacities, spec.degree)
+    return balls(positions, sizes, colors, opacities, degree)
 
 
-def _of_points(points: Points, scene: Scene, sketches: list[Sketch]) -> Seeds:
-    """Each is as large as the gaps to its neighbours. A stray one is no larger than a sheet's would be there."""
+def _of_points(points: np.ndarray, colors: np.ndarray, scene: Scene, sketches: list[Sketch]) -> Seeds:
+    """Each is as large as the gaps to its neighbours. An outlier is no larger than a sheet's would be there."""
     from scipy.spatial import KDTree
 
-    positions = points.positions - scene.origin
+    positions = points - scene.origin
     gaps = KDTree(positions).query(positions, 4)[0][:, 1:].mean(axis=1)
     distances, nearest = KDTree([x.camera.position for x in sketches]).query(positions)
     pixel = np.maximum(distances, scene.near) / np.abs([x.camera.fx for x in sketches])[nearest]
     sizes = (gaps / 2).clip(pixel / 20, pixel)
-    return Seeds(*(torch.from_numpy(x).float() for x in (positions, sizes, points.colors / 255)))
+    return Seeds(*(torch.from_numpy(x).float() for x in (positions, sizes, colors / 255)))
 
 
 def _sheets(sketches: list[Sketch]) -> Seeds:

@@ -30,20 +30,20 @@ class Ellipses(NamedTuple):
     depths: Tensor
     half_sides: Tensor
     """[M, 2] of the box outside which a splat is too faint."""
-    pull: Tensor
+    probe: Tensor
 
 
-def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
     """A [5, H, W] image, and the [H, W] depths at which half of the light is stopped.
 
     The image has the colour as if on black, the light that gets through, and the blend of 1 / distance.
 
     Args:
         fade: [N] factors of the opacities.
-        pull: [1, N], and not read. As its gradient it gets the sum over pixels of the size of the gradient of each
+        probe: [1, N], and not read. As its gradient it gets the sum over pixels of the size of the gradient of each
             splat's place on the screen (Ye et al. 2024), which is large where one splat cannot show all the detail.
     """
-    ellipses = project(splats, view, fade, pull)
+    ellipses = project(splats, view, fade, probe)
     rows = [checkpoint(_row, ellipses, top, view.width, use_reentrant=False) for top in range(0, view.height, TILE)]
     image = torch.cat(rows, dim=1)[:, : view.height, : view.width]
     return image[:5], image[5].detach()
@@ -55,7 +55,7 @@ def arms(splats: Gaussians) -> Tensor:
     return torch.stack([torch.stack(x, dim=1) for x in columns], dim=2) * splats.scales.T.exp()[:, None]
 
 
-def project(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> Ellipses:
+def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Ellipses:
     new = splats.positions.new_tensor
     turn, offsets = new(view.world_to_camera), splats.positions.T - new(view.position)
     points = offsets @ turn.T
@@ -76,7 +76,7 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> E
         seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
         order = (seen & (opacities > FAINTEST)).nonzero()[:, 0]
         order = order[depths[order].argsort(stable=True)]
-    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, pull[0])))
+    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, probe[0])))
 
 
 def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,7 +123,7 @@ def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
     chosen = touches.byte().argsort(dim=1, descending=True, stable=True)[:, : int(touches.sum(1).max())]  # [T, K]
     pixels = corners + new([[k % TILE + 0.5, k // TILE + 0.5] for k in range(TILE**2)])  # [T, P, 2]
 
-    offsets = _Pulled.apply(pixels[:, :, None] - ellipses.centers[chosen][:, None], ellipses.pull[chosen])
+    offsets = _Probed.apply(pixels[:, :, None] - ellipses.centers[chosen][:, None], ellipses.probe[chosen])
     (dx, dy), (xx, xy, yy) = offsets.unbind(3), ellipses.conics[chosen][:, None].unbind(3)  # [T, P, K]
     opacities = (ellipses.opacities[chosen] * touches.gather(1, chosen))[:, None]
     alphas = opacities * torch.exp(-0.5 * (xx * dx * dx + yy * dy * dy) - xy * dx * dy)
@@ -131,16 +131,16 @@ def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
     light = F.pad(1 - alphas, (1, 0), value=1).cumprod(dim=2)
     weights = alphas * light[..., :-1] * (light[..., :-1] > HIDDEN)
     depths = F.pad(ellipses.depths[chosen], (0, 1)).gather(1, (light[..., 1:] > 0.5).sum(2))
-    color, nearness = (weights @ ellipses.colors[chosen]).split([3, 1], dim=2)
-    planes = torch.cat([color, 1 - weights.sum(2, keepdim=True), nearness, depths[..., None]], dim=2)
+    color, inverse_distance = (weights @ ellipses.colors[chosen]).split([3, 1], dim=2)
+    planes = torch.cat([color, 1 - weights.sum(2, keepdim=True), inverse_distance, depths[..., None]], dim=2)
     return planes.unflatten(1, (TILE, TILE)).permute(3, 1, 0, 2).flatten(2)
 
 
-class _Pulled(torch.autograd.Function):
-    """Passes [T, P, K, 2] offsets on, and gives the sizes of their gradients to the [T, K] pull."""
+class _Probed(torch.autograd.Function):
+    """Passes [T, P, K, 2] offsets on, and gives the sizes of their gradients to the [T, K] probe."""
 
     @staticmethod
-    def forward(context: Any, offsets: Tensor, pull: Tensor) -> Tensor:
+    def forward(context: Any, offsets: Tensor, probe: Tensor) -> Tensor:
         return offsets.view_as(offsets)
 
     @staticmethod

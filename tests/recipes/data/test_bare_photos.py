@@ -8,7 +8,7 @@ import pytest
 
 from common.errors import UserError
 from recipes import nerf
-from recipes.data.photos.bounds import choose_scene
+from recipes.commands.places import choose_scene
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.inherited import inherit_poses
 from tests.recipes.data.test_captures import write_capture

@@ -14,7 +14,7 @@ from recipes.models.cameras import Camera, Cameras
 from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 from recipes.outputs.tours import fly_through, read_tour, tour_note
 from tests.colmap import with_pycolmap
 
@@ -117,13 +117,13 @@ def test_the_path_through_an_orbit_in_any_order_is_an_even_orbit():
 def test_fusing_views_of_a_ball_gives_that_ball_closed_outward_and_coloured():
     from trimesh import Trimesh
 
-    shots = []
+    renders = []
     for position in np.random.default_rng(0).normal(size=(20, 3)):
         rays = rays_of(camera := looking_at_the_origin(3 * position / np.linalg.norm(position)))
         along, speed = (rays.origins * rays.directions).sum(dim=1), rays.directions.square().sum(dim=1)
         depth = ((-along - (along**2 - speed * (9 - 0.7**2)).sqrt()) / speed).nan_to_num(0)
-        shots.append(Shot(camera, (0.5 + rays.at(depth[:, None]) / 2).view(48, 48, 3), depth.view(48, 48)))
-    vertices, faces, colors = fuse(shots, Scene(1, 5, [0.1, 0, 0], [1, 0.9, 0.8], True, [48, 48], []), 48)
+        renders.append(Render(camera, (0.5 + rays.at(depth[:, None]) / 2).view(48, 48, 3), depth.view(48, 48)))
+    vertices, faces, colors = fuse(renders, Scene(1, 5, [0.1, 0, 0], [1, 0.9, 0.8], True, [48, 48], []), 48)
     mesh = Trimesh(vertices, faces, process=False)
     assert mesh.is_watertight and mesh.volume == pytest.approx(4 / 3 * np.pi * 0.7**3, rel=0.08)
     assert np.abs(np.linalg.norm(vertices, axis=1) - 0.7).max() < 0.05

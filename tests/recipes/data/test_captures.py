@@ -31,8 +31,8 @@ def pixels_of(data, **settings):
 
 
 def everything(pixels):
-    rays, rgba, counted = pixels[torch.arange(len(pixels))]
-    return rays.origins, rays.directions, rgba, counted
+    rays, rgba, mask = pixels[torch.arange(len(pixels))]
+    return rays.origins, rays.directions, rgba, mask
 
 
 def write_capture(frames=({},), top=None, folder="data", image=None):
@@ -138,8 +138,8 @@ def test_a_mask_of_any_size_says_what_counts_among_views_of_several_sizes(white)
     write_capture([{"w": 6, "h": 3}, {"mask_path": "mask.png"}])
     Image.fromarray(RGB[:3, :6]).save("data/images/00.png")
     Image.fromarray(np.array([[0, 1, 1], [1, 1, 0]], np.uint8) * white).save("data/mask.png")
-    _, directions, rgba, counted = everything(pixels_of("data"))
-    assert counted.tolist() == [1] * 18 + np.kron([[0, 1, 1], [1, 1, 0]], np.ones((4, 4))).ravel().tolist()
+    _, directions, rgba, mask = everything(pixels_of("data"))
+    assert mask.tolist() == [1] * 18 + np.kron([[0, 1, 1], [1, 1, 0]], np.ones((4, 4))).ravel().tolist()
     np.testing.assert_allclose(255 * rgba[18:, :3], RGB.reshape(-1, 3), atol=1e-3)
     assert directions[18].tolist() == pytest.approx([-0.55, 0.35, -1])
 

@@ -19,8 +19,9 @@ from scipy.spatial.transform import Rotation
 from benchmarks.corner import photograph_a_corner
 from common.console import progress
 from common.errors import UserError
+from recipes.commands.scenes import prepare_capture
 from recipes.data.photos import poses
-from recipes.data.photos.captures import PhotoSpec, prepare_capture, read_capture
+from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.images import Fitted
 from recipes.io.colmap import process as colmap_process
 from recipes.models.matching import first_pairs, second_pairs
@@ -28,7 +29,7 @@ from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap
 from tests.helpers import ROOT, contents
 from tests.recipes.data.test_captures import capture_of, write_capture
-from tests.recipes.data.test_photo_files import HIDDEN, UPRIGHT, counted_of, save
+from tests.recipes.data.test_photo_files import HIDDEN, UPRIGHT, mask_of, save
 
 POSES = np.stack([toy_scene._pose(angle, 0.3 + angle / 10)[:3] for angle in range(6)])
 
@@ -85,7 +86,7 @@ def test_a_model_that_is_named_finds_its_photos_above_it(two_models, data, place
 def test_a_damaged_spare_model_is_left_out_and_colmaps_masks_are_used(two_models, caplog):
     Path("data/sparse/1/points3D.txt").unlink()
     save("data/masks/00.png", 255 * HIDDEN)
-    np.testing.assert_array_equal(counted_of("data"), HIDDEN > 0)
+    np.testing.assert_array_equal(mask_of("data"), HIDDEN > 0)
     assert "sparse/1/cameras.txt: cannot be read" in caplog.text
 
 

@@ -11,7 +11,7 @@ import torch
 import trimesh
 
 from recipes import nerf
-from recipes.data.photos.bounds import choose_scene
+from recipes.commands.places import choose_scene
 from recipes.data.photos.captures import read_capture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import origin_of
@@ -19,7 +19,7 @@ from recipes.data.photos.views import View
 from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 from recipes.synthetic import toy_scene
 from tests.helpers import TINY, call, losses, results
 
@@ -64,18 +64,18 @@ def test_the_origin_is_where_the_published_data_sets_have_it(kind):
 
 @pytest.mark.parametrize("model", ["grid", "nerf", "spheres"])
 def test_every_model_renders_a_capture_on_a_map_as_it_does_at_zero(photos, model):
-    scenes, shots = [], []
+    scenes, renders = [], []
     for data in (photos, moved(photos)):
         small = {"depth": 2, "width": 8, "samples": 6, "frequencies": 4}
         spec = nerf.Spec(data=data, steps=1, model=model, nerf=small | {"fine_samples": 0}, spheres=small)
         capture = read_capture(spec, Path("run"))
         scenes.append(choose_scene(spec, {}, lambda capture=capture: capture))
-        shots.append(nerf.render(spec, nerf.new_model(spec, scenes[-1]), capture.test[0].camera))
+        renders.append(nerf.render(spec, nerf.new_model(spec, scenes[-1]), capture.test[0].camera))
     near, far = scenes
     assert near.origin == [0, 0, 0] and (far.near, far.far, far.is_object) == (2, 6, True)
     np.testing.assert_allclose([far.center - OFFSET, far.half_sides], [near.center, near.half_sides], atol=1e-6)
-    assert shots[0].color.std() > 1e-3
-    torch.testing.assert_close(shots[1].color, shots[0].color, atol=1e-4, rtol=0)
+    assert renders[0].color.std() > 1e-3
+    torch.testing.assert_close(renders[1].color, renders[0].color, atol=1e-4, rtol=0)
 
 
 def test_a_checkpoint_without_an_origin_keeps_the_frame_that_it_learnt_in(photos, caplog):
@@ -88,9 +88,9 @@ def test_a_checkpoint_without_an_origin_keeps_the_frame_that_it_learnt_in(photos
 
 def test_a_floor_is_meshed_at_its_place_on_the_map():
     above = camera(np.column_stack([np.eye(3), OFFSET + np.array([0, 0, 3])]), side=32)
-    shots = [Shot(above, torch.ones(32, 32, 3), torch.full((32, 32), 2.9))] * 2
+    renders = [Render(above, torch.ones(32, 32, 3), torch.full((32, 32), 2.9))] * 2
     scene = Scene(1, 5, OFFSET.tolist(), [0.5] * 3, False, [32, 32], [48, 48])
-    vertices, _, _ = fuse(shots, replace(scene, origin=(OFFSET + 0.3).tolist()), 16)
+    vertices, _, _ = fuse(renders, replace(scene, origin=(OFFSET + 0.3).tolist()), 16)
     np.testing.assert_allclose(vertices[:, 2] - OFFSET[2], 0.1, atol=1e-5)
     np.testing.assert_allclose(vertices[:, :2].mean(axis=0), OFFSET[:2], atol=1e-5, rtol=0)
 

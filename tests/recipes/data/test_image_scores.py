@@ -21,9 +21,9 @@ def test_psnr_and_ssim_follow_their_definitions():
     scores = image_scores(image, truth, np.ones((14, 16), bool))
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
-    counted = np.pad(np.ones((14, 16), bool), ((0, 0), (0, 4)))
+    mask = np.pad(np.ones((14, 16), bool), ((0, 0), (0, 4)))
     wider = [np.concatenate([x, random.random((14, 4, 3))], axis=1) for x in (image, truth)]
-    scores = image_scores(*wider, counted)
+    scores = image_scores(*wider, mask)
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
     assert image_scores(image[:9], truth[:9], np.ones((9, 16), bool)).keys() == {"psnr", "psnr_matched"}
 

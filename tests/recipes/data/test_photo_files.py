@@ -59,7 +59,7 @@ def save(name, pixels):
     Image.fromarray(pixels).save(name)
 
 
-def counted_of(data, **settings):
+def mask_of(data, **settings):
     return pixels_of(data, **settings).image(0)[1].numpy()
 
 
@@ -118,7 +118,7 @@ def test_masks_and_the_originals_of_converted_photos_are_not_listed():
 def test_anything_but_black_in_a_dynamic_mask_is_ignored(mask):
     write_capture([{}, {}])
     save("data/images/dynamic_mask_00.png", mask)
-    np.testing.assert_array_equal(counted_of("data"), HIDDEN == 0)
+    np.testing.assert_array_equal(mask_of("data"), HIDDEN == 0)
     assert pixels_of("data").image(1)[1].all()
 
 
@@ -129,7 +129,7 @@ def test_a_dynamic_mask_adds_to_a_listed_one_and_serves_reduced_and_prepared_cop
     save("data/images_4/00.png", RGB[:2, :3])
     write_transforms(Path("out/transforms.json"), capture_of("data", downscale=4), Path("out").resolve())
     for data in ("data", "out"):
-        assert counted_of(data, downscale=4).tolist() == [[False, False, True], [True, True, False]]
+        assert mask_of(data, downscale=4).tolist() == [[False, False, True], [True, True, False]]
 
 
 def test_dynamic_masks_are_not_counted_among_llffs_photos():
@@ -137,9 +137,9 @@ def test_dynamic_masks_are_not_counted_among_llffs_photos():
     before = everything(pixels_of("data"))
     width, height = Image.open("data/images/000.png").size
     save("data/images/dynamic_mask_000.png", np.full((height, width), 255, np.uint8))
-    *after, counted = everything(pixels_of("data"))
+    *after, mask = everything(pixels_of("data"))
     torch.testing.assert_close(after, list(before[:3]))
-    assert counted.sum() == 9 * width * height and not counted[: width * height].any()
+    assert mask.sum() == 9 * width * height and not mask[: width * height].any()
 
 
 @pytest.mark.parametrize(
@@ -155,11 +155,11 @@ def test_a_mask_is_used_if_its_name_tells_what_black_means_and_else_needs_the_ke
     write_capture()
     save(f"data/{name}", 255 * HIDDEN)
     if used:
-        return np.testing.assert_array_equal(counted_of("data"), HIDDEN > 0)
+        return np.testing.assert_array_equal(mask_of("data"), HIDDEN > 0)
     with pytest.raises(UserError, match=f"{name}.*masks_hide"):
-        counted_of("data")
-    for hidden, counted in (("black", HIDDEN > 0), ("white", HIDDEN == 0), ("nothing", True)):
-        np.testing.assert_array_equal(counted_of("data", masks_hide=hidden), counted)
+        mask_of("data")
+    for hidden, mask in (("black", HIDDEN > 0), ("white", HIDDEN == 0), ("nothing", True)):
+        np.testing.assert_array_equal(mask_of("data", masks_hide=hidden), mask)
 
 
 @pytest.mark.parametrize("lies", ["as stored", "upright", "with the same tag"])
@@ -169,4 +169,4 @@ def test_a_mask_follows_its_turned_photo(lies):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6 if lies == "with the same tag" else 1
     hidden = (BLOCKS == 20).astype(np.uint8)
     Image.fromarray(UPRIGHT[6 if lies == "upright" else 1](hidden)).save("data/images/dynamic_mask_00.png", exif=exif)
-    np.testing.assert_array_equal(counted_of("data"), UPRIGHT[6](hidden) == 0)
+    np.testing.assert_array_equal(mask_of("data"), UPRIGHT[6](hidden) == 0)

@@ -8,9 +8,9 @@ COLORS = 0.1 + 0.5 * torch.rand(6000, 3, generator=torch.Generator().manual_seed
 VIEWS = torch.arange(6000) % 3
 
 
-def fitted(photos, counted=None):
+def fitted(photos, mask=None):
     exposures, rgba = Exposures("abc", "cpu"), torch.nn.functional.pad(photos.clamp(0, 1), (0, 1), value=1)
-    exposures.update(exposures.measure(VIEWS, COLORS, rgba, torch.ones(6000) if counted is None else counted))
+    exposures.update(exposures.measure(VIEWS, COLORS, rgba, torch.ones(6000) if mask is None else mask))
     return exposures
 
 
@@ -23,9 +23,9 @@ def test_gains_are_found_though_bright_pixels_clip(values):
 
 
 def test_slight_differences_and_masked_pixels_leave_photos_as_they_are():
-    counted = (torch.arange(6000) >= 3000).float()
+    mask = (torch.arange(6000) >= 3000).float()
     exposures = fitted(
-        COLORS * torch.tensor([[0.99], [1], [1.01]])[VIEWS] + (1 - counted[:, None]) * VIEWS[:, None] / 9, counted
+        COLORS * torch.tensor([[0.99], [1], [1.01]])[VIEWS] + (1 - mask[:, None]) * VIEWS[:, None] / 9, mask
     )
     assert (exposures.gains == 1).all() and (exposures.offsets == 0).all()
 

@@ -58,7 +58,7 @@ def test_a_car_is_followed_whichever_way_it_goes_and_turns(heading, distance, de
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_both_images_of_a_fast_thing_go_its_whole_way(seed):
+def test_both_images_of_a_fast_object_go_its_whole_way(seed):
     random, step = np.random.default_rng(seed), np.array([0, 0, 2.0])
     images = [PLACE + box(random, np.array([1.2, 0.7, 0.02]), 400) + k * step / 2 for k in range(4)]
     flow = among_houses(np.vstack(images[:2]), np.vstack(images[2:]))[0]
@@ -79,13 +79,13 @@ def test_a_guess_is_made_rigid_and_fitted_and_is_dropped_where_nothing_moved():
 
 def test_the_scene_numbers_what_moves_by_size_and_gives_the_rest_the_motion_of_the_poses():
     random, poses = np.random.default_rng(0), homogeneous(Rotation.from_euler("y", 0.03).as_matrix(), [0, 0, -1])
-    things = [
+    objects = [
         (WALKER, 300, [-8, 0, 0], [0.15, 0, 0]),
         (CAR, 1500, [0, 0, 0], [0, 0, 1]),
         (CAR, 900, [0, 0, -18], [0] * 3),
     ]
-    source = np.vstack([PLACE + at + box(random, size, count) for size, count, at, _ in things])
-    target = np.vstack([PLACE + at + step + box(random, size, count) for size, count, at, step in things])
+    source = np.vstack([PLACE + at + box(random, size, count) for size, count, at, _ in objects])
+    target = np.vstack([PLACE + at + step + box(random, size, count) for size, count, at, step in objects])
     flow, scene = among_houses(source, target, poses)
     assert scene.object_id[:2700].tolist() == [1] * 300 + [0] * 1500 + [-1] * 900
     assert np.array_equal(scene.moving, scene.object_id >= 0) and not scene.residual_flow[1800:].any()

@@ -154,7 +154,7 @@ def test_thinning_faint_samples_keeps_the_opacity_of_fog():
 def test_growing_keeps_the_picture_and_rays_that_miss_are_empty():
     model, rays = lumpy(True, faint=0.004, samples_per_cell=3), inward_rays(60)
     before, model.spec = model(rays).on(1.0), model.spec.model_copy(update={"resolution": 95, "samples_per_cell": 1.5})
-    model.keep_up(1, torch.optim.Adam(model.parameters()))
+    model.upsample(1, torch.optim.Adam(model.parameters()))
     assert model.side == 95
     assert (model(rays).on(1.0) - before).abs().mean() < 0.005
     away = model(Rays(rays.origins, -rays.directions), lots(60))

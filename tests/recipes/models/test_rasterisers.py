@@ -37,10 +37,10 @@ LENSES = {
 BOTH = pytest.mark.parametrize("rasterise", [plain.rasterise, cpu.rasterise], ids=["plain", "cpu"])
 
 
-def draw(rasterise, splats, camera, fade=None, pull=None):
+def draw(rasterise, splats, camera, fade=None, probe=None):
     count = splats.positions.shape[1]
-    fade, pull = torch.ones(count) if fade is None else fade, torch.zeros(1, count) if pull is None else pull
-    return rasterise(splats, camera.viewpoint([0, 0, 0], 0.2), fade, pull)
+    fade, probe = torch.ones(count) if fade is None else fade, torch.zeros(1, count) if probe is None else probe
+    return rasterise(splats, camera.viewpoint([0, 0, 0], 0.2), fade, probe)
 
 
 def balls(positions, size, opacities, colors):

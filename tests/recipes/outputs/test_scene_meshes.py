@@ -12,7 +12,7 @@ from recipes.data.photos.placement import up_direction
 from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.fusion import fuse
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 from recipes.outputs.meshes import write_mesh
 from recipes.outputs.sky import without_sky
 from recipes.synthetic import toy_scene
@@ -51,14 +51,14 @@ def test_a_glb_faces_the_side_that_it_was_seen_from():
 def test_a_crumb_in_front_of_a_wall_is_dropped_and_a_large_board_stays():
     depth = torch.full((96, 96), 5.0)
     depth[20:60, 10:45], depth[40:54, 64:78] = 4.4, 3.6
-    shot = Shot(Camera(np.eye(3, 4), 96, 96, 240, 240, 48, 48), torch.zeros(96, 96, 3), depth)
-    vertices, _, _ = fuse([shot], Scene(1, 9, [0, 0, -4.3], [1, 1, 1], False, [96, 96], [1, 1]), 64)
+    rendered = Render(Camera(np.eye(3, 4), 96, 96, 240, 240, 48, 48), torch.zeros(96, 96, 3), depth)
+    vertices, _, _ = fuse([rendered], Scene(1, 9, [0, 0, -4.3], [1, 1, 1], False, [96, 96], [1, 1]), 64)
     assert (vertices[:, 2].min(), vertices[:, 2].max()) == pytest.approx((-5.0, -4.4), abs=0.02)
 
 
 def test_only_the_sky_loses_its_depths():
     color = torch.rand(40, 40, 3, generator=torch.Generator().manual_seed(0)) / 2
     color[:10] = color[30:] = color[14:19, 5:35] = torch.tensor([0.5, 0.7, 0.95])  # The sky, a lake and a window.
-    shot = Shot(Camera(np.eye(3, 4), 40, 40, 40, 40, 20, 20), color, torch.ones(40, 40))
-    depths = without_sky(shot, np.array([0, 1, 0])).depth
+    rendered = Render(Camera(np.eye(3, 4), 40, 40, 40, 40, 20, 20), color, torch.ones(40, 40))
+    depths = without_sky(rendered, np.array([0, 1, 0])).depth
     assert not depths[:10].any() and depths[10:].all()

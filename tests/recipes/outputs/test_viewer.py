@@ -27,7 +27,7 @@ from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs import refining
 from recipes.outputs.camera_paths import path_through, write_path
-from recipes.outputs.images import Shot
+from recipes.outputs.images import Render
 from recipes.outputs.viewer import Shown, Viewer
 from recipes.synthetic import toy_scene
 from tests.common.test_report_in_a_browser import HOSTILE
@@ -53,7 +53,7 @@ def trace(camera):
     along = torch.nn.functional.normalize(directions) @ offsets.T
     hits = (along > 0) & (offsets.square().sum(dim=1) - along**2 < RADIUS**2)
     colors = torch.where(hits.any(dim=1, keepdim=True), hits.float(), 1.0).view(camera.height, camera.width, 3)
-    return Shot(camera, colors, colors[..., 0])
+    return Render(camera, colors, colors[..., 0])
 
 
 def shown(step=1, splats=None):

@@ -120,7 +120,7 @@ def blend(ellipses: np.ndarray, keys: np.ndarray, band: int, image: np.ndarray) 
         n = _next(ellipses, keys, k)
         x, y, conic = ellipses[n, 0], ellipses[n, 1] - np.float32(top), (ellipses[n, 2], ellipses[n, 3], ellipses[n, 4])
         opacity, color = ellipses[n, 5], (ellipses[n, 6], ellipses[n, 7], ellipses[n, 8])
-        depth, nearness = ellipses[n, 9], ellipses[n, 14]
+        depth, inverse_distance = ellipses[n, 9], ellipses[n, 14]
         for row in _blocks(y - ellipses[n, 11], y + ellipses[n, 11], blocks.shape[0]):
             dy = down + (np.float32(row * SIDE) - y)
             for column in _columns(ellipses, n, y, row, blocks.shape[1]):
@@ -134,7 +134,7 @@ def blend(ellipses: np.ndarray, keys: np.ndarray, band: int, image: np.ndarray) 
                         blocks, (row, column, channel), load(blocks, (row, column, channel)) + weight * color[channel]
                     )
                 store(blocks, (row, column, 3), light - weight)
-                store(blocks, (row, column, 4), load(blocks, (row, column, 4)) + weight * nearness)
+                store(blocks, (row, column, 4), load(blocks, (row, column, 4)) + weight * inverse_distance)
                 store(blocks, (row, column, 5), where(light > 0.5, depth, load(blocks, (row, column, 5))))
     for plane in range(6):
         for i in range(rows):
@@ -156,7 +156,8 @@ def blend_backward(
     """From the [5, H, W] gradient, fill the band's [S, 16] slots.
 
     A slot has the gradients of the centre (2), twice those of the covariance (3), those of the exponent and the colour
-    (3); the pull, which is the sum over pixels of the size of the centre's gradient; and that of the nearness.
+    (3); the screen-space gradient, which is the sum over pixels of the size of the centre's gradient; and
+    that of the inverse distance.
     """
     top, width = band * BAND, image.shape[2]
     rows = min(BAND, image.shape[1] - top)
@@ -172,8 +173,8 @@ def blend_backward(
         n = _next(ellipses, keys, k)
         x, y, conic = ellipses[n, 0], ellipses[n, 1] - np.float32(top), (ellipses[n, 2], ellipses[n, 3], ellipses[n, 4])
         opacity, color = ellipses[n, 5], (ellipses[n, 6], ellipses[n, 7], ellipses[n, 8])
-        nearness, slot = ellipses[n, 14], first_slots[n] + band - _bands(spans, n)[0]
-        of_x = of_y = of_xx = of_xy = of_yy = of_power = of_red = of_green = of_blue = pull = of_near = lanes(0)
+        inverse_distance, slot = ellipses[n, 14], first_slots[n] + band - _bands(spans, n)[0]
+        of_x = of_y = of_xx = of_xy = of_yy = of_power = of_red = of_green = of_blue = probe = of_near = lanes(0)
         for row in _blocks(y - ellipses[n, 11], y + ellipses[n, 11], blocks.shape[0]):
             dy = down + (np.float32(row * SIDE) - y)
             for column in _columns(ellipses, n, y, row, blocks.shape[1]):
@@ -184,7 +185,7 @@ def blend_backward(
                 weight = at_most(alpha, STRONGEST) * light
                 red, green = load(blocks, (row, column, 0)), load(blocks, (row, column, 1))
                 blue, near = load(blocks, (row, column, 2)), load(blocks, (row, column, 4))
-                own = weight * (red * color[0] + green * color[1] + blue * color[2] + near * nearness)
+                own = weight * (red * color[0] + green * color[1] + blue * color[2] + near * inverse_distance)
                 behind = load(blocks, (row, column, 5)) - own
                 store(blocks, (row, column, 3), light - weight)
                 store(blocks, (row, column, 5), behind)
@@ -193,6 +194,6 @@ def blend_backward(
                 of_x, of_y, of_power = of_x + along_x, of_y + along_y, of_power + power
                 of_xx, of_xy, of_yy = of_xx + along_x * kx, of_xy + along_x * ky, of_yy + along_y * ky
                 of_red, of_green, of_blue = of_red + weight * red, of_green + weight * green, of_blue + weight * blue
-                pull, of_near = pull + absolute(along_x) + absolute(along_y), of_near + weight * near
-        totals = of_x, of_y, of_xx, of_xy, of_yy, of_power, of_red, of_green, of_blue, pull, of_near
+                probe, of_near = probe + absolute(along_x) + absolute(along_y), of_near + weight * near
+        totals = of_x, of_y, of_xx, of_xy, of_yy, of_power, of_red, of_green, of_blue, probe, of_near
         store(slots, (slot,), sums(totals))

@@ -112,15 +112,15 @@ def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
     turn = _vector(view, 0), _vector(view, 3), _vector(view, 6)
     offset = _plus(_rows(splats[0], n, 0), _times(lanes(-1), _vector(view, POSITION)))
     point = _dots(offset, turn)
-    nearness = 1 / at_least(point[2], view[NEAR])
-    u, v = point[0] * nearness, point[1] * nearness
+    inverse_distance = 1 / at_least(point[2], view[NEAR])
+    u, v = point[0] * inverse_distance, point[1] * inverse_distance
     x, y, slopes = _through_usual_lens(view, u, v)
     held_u = at_most(at_least(u, view[LIMITS]), view[LIMITS + 1])
     held_v = at_most(at_least(v, view[LIMITS + 2]), view[LIMITS + 3])
     xu, xv, yu, yv = slopes
     # How x and y on the screen change with a step in the world.
-    to_x = _mix(_times(nearness, (xu, xv, 0 - xu * held_u - xv * held_v)), turn)
-    to_y = _mix(_times(nearness, (yu, yv, 0 - yu * held_u - yv * held_v)), turn)
+    to_x = _mix(_times(inverse_distance, (xu, xv, 0 - xu * held_u - xv * held_v)), turn)
+    to_y = _mix(_times(inverse_distance, (yu, yv, 0 - yu * held_u - yv * held_v)), turn)
     if len(splats[6]):
         x, y = load(splats[6], (0, n)), load(splats[6], (1, n))
         to_x, to_y = _rows(splats[6], n, 2), _rows(splats[6], n, 5)
@@ -134,7 +134,7 @@ def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
     basis = _harmonics(*_times(1 / distance, offset))
     opacity = 1 / (1 + exp(0 - load(splats[3], (0, n))))
     place = x, y, point[2], distance
-    return place, (to_x, to_y, arms), basis, opacity, (turn, nearness, u, v, slopes), (real, imaginary, shrink)
+    return place, (to_x, to_y, arms), basis, opacity, (turn, inverse_distance, u, v, slopes), (real, imaginary, shrink)
 
 
 @inlined
@@ -193,13 +193,13 @@ def _four(rows: np.ndarray, k: int) -> Any:
 def project_backward(
     splats: Arrays, view: np.ndarray, sums: np.ndarray, first_slots: np.ndarray, out: Arrays, start: int, stop: int
 ) -> None:
-    """From the `sums` of `blend_backward` to the gradients of the six arrays, and the pull as a seventh."""
+    """From the `sums` of `blend_backward` to the gradients of the six arrays, and the probe's as a seventh."""
     scratch, count = np.empty((WIDTH, WIDTH), np.float32), len(splats[5]) // 3
     for n in range(start, stop, WIDTH):
         of = _gathered(sums, first_slots, scratch, n, stop)
         of_x, of_y, of_xx, of_xy, of_yy, of_power = of[:6]
         place, (to_x, to_y, arms), basis, opacity, lens, (real, imaginary, shrink) = _geometry(splats, view, n)
-        turn, nearness, u, v, (xu, xv, yu, yv) = lens
+        turn, inverse_distance, u, v, (xu, xv, yu, yv) = lens
         store(out[3], (0, n), of_power * (1 - opacity))
         store(out[6], (0, n), of[9])
         for channel in range(3):
@@ -220,13 +220,13 @@ def project_backward(
         store(out[2], (0, n), 0 - _dot(torque, imaginary))
 
         # The shape on the screen depends on the position too, though the lens's own slopes count as fixed.
-        lean_x, lean_y = nearness * _dot(of_to_x, turn[2]), nearness * _dot(of_to_y, turn[2])
+        lean_x, lean_y = inverse_distance * _dot(of_to_x, turn[2]), inverse_distance * _dot(of_to_y, turn[2])
         lean_u = where(u > view[LIMITS], where(u < view[LIMITS + 1], xu * lean_x + yu * lean_y, 0), 0)
         lean_v = where(v > view[LIMITS + 2], where(v < view[LIMITS + 3], xv * lean_x + yv * lean_y, 0), 0)
         of_u, of_v = xu * of_x + yu * of_y - lean_u, xv * of_x + yv * of_y - lean_v
         of_size = _dot(of_in_x, in_x) + _dot(of_in_y, in_y)
         of_z = 0 - of_u * u - of_v * v - of_size
-        of_position = _mix(_times(nearness, (of_u, of_v, of_z)), turn)
+        of_position = _mix(_times(inverse_distance, (of_u, of_v, of_z)), turn)
         back = _plus(_vector(view, POSITION), _times(lanes(-1), _rows(splats[0], n, 0)))
         if len(splats[6]):
             of_position = _mix((of_x, of_y, of_size / at_least(place[3] * place[3], 1e-24)), (to_x, to_y, back))

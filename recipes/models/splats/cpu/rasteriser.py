@@ -14,9 +14,9 @@ TASK = 16384
 """Splats that a thread projects at a time."""
 
 
-def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
     """As `plain.rasterise`."""
-    return _Rasterise.apply(view, fade, *splats, pull)
+    return _Rasterise.apply(view, fade, *splats, probe)
 
 
 class _Rasterise(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Stray points are left out, and a scan's own sparse or separate parts are not."""
+"""Outliers are left out, and a scan's own sparse or separate parts are not."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from recipes.data.shapes import scanned
 from recipes.data.shapes.scanned import ScanSpec, read_scan
 from recipes.models.geometry import Frame
-from recipes.models.scans.outliers import find_strays
+from recipes.models.scans.outliers import find_outliers
 
 RING = trimesh.creation.torus(0.35, 0.15)
 
@@ -31,17 +31,17 @@ def ring(count, seed=0):
 )
 def test_a_clump_of_any_size_and_distance_is_left_out(count, clump, width, distance, seed):
     random = np.random.default_rng(seed)
-    strays = random.normal(
+    outliers = random.normal(
         Rotation.random(random_state=seed).apply([distance, 0, 0]), width, (min(clump, count // 7), 3)
     )
-    found = find_strays(np.vstack([ring(count, seed), strays]) * 40 + 5e5)
+    found = find_outliers(np.vstack([ring(count, seed), outliers]) * 40 + 5e5)
     assert found[count:].all()
     assert found[:count].mean() <= 0.01
 
 
 @pytest.mark.parametrize(("clump", "width"), [(200, 0.02), (3000, 0.02), (20000, 0.005)])
 def test_a_clump_close_by_is_left_out_even_if_it_has_most_of_the_points(clump, width):
-    found = find_strays(np.vstack([ring(5000), np.random.default_rng(0).normal([0, 0, 0.3], width, (clump, 3))]))
+    found = find_outliers(np.vstack([ring(5000), np.random.default_rng(0).normal([0, 0, 0.3], width, (clump, 3))]))
     assert found[5000:].all()
     assert found[:5000].mean() < 0.01
 
@@ -50,8 +50,10 @@ def test_a_clump_close_by_is_left_out_even_if_it_has_most_of_the_points(clump, w
     ("count", "clump", "width"), [(5000, 4000, 0.05), (5000, 4000, 9), (300, 80, 0.15), (300, 20, 0.15)]
 )
 @pytest.mark.parametrize("distance", [40, 300])
-def test_far_strays_may_be_nearly_half_of_the_points(count, clump, width, distance):
-    found = find_strays(np.vstack([ring(count), np.random.default_rng(0).normal([distance, 9, 9], width, (clump, 3))]))
+def test_far_outliers_may_be_nearly_half_of_the_points(count, clump, width, distance):
+    found = find_outliers(
+        np.vstack([ring(count), np.random.default_rng(0).normal([distance, 9, 9], width, (clump, 3))])
+    )
     assert found[count:].all()
     assert found[:count].mean() <= 0.01
 
@@ -60,7 +62,7 @@ def test_far_strays_may_be_nearly_half_of_the_points(count, clump, width, distan
 def test_haze_is_left_out(share):
     random = np.random.default_rng(0)
     haze = random.uniform(-1.5, 1.5, (int(5000 * share), 3))
-    found = find_strays(np.vstack([random.normal(ring(5000), 0.004), haze]))
+    found = find_outliers(np.vstack([random.normal(ring(5000), 0.004), haze]))
     heights = np.hypot(np.hypot(*haze[:, :2].T) - 0.35, haze[:, 2]) - 0.15
     assert found[5000:][np.abs(heights) > 0.1].all()
     assert found[:5000].mean() < 0.01
@@ -70,16 +72,16 @@ def test_a_sparse_side_a_second_part_and_scan_lines_are_kept():
     dense, sparse = ring(20000), ring(1000, seed=1)
     lines = dense[(dense[:, 0] % 0.08) < 0.004]
     for cloud in (np.vstack([dense[dense[:, 0] > 0], sparse]), np.vstack([sparse, 0.7 * sparse + 2]), lines):
-        assert find_strays(cloud).mean() < 0.02
+        assert find_outliers(cloud).mean() < 0.02
 
 
-def test_a_scan_is_the_same_with_strays_repeats_and_in_another_order():
+def test_a_scan_is_the_same_with_outliers_repeats_and_in_another_order():
     points = ring(2000)
     np.save("clean.npy", points)
     np.save("spoilt.npy", np.random.default_rng(0).permutation(np.vstack([points, points[:50], [[9, 9, 9]]])))
     clean, spoilt = (read_scan(Path(f"{name}.npy"), ScanSpec(), None) for name in ("clean", "spoilt"))
     np.testing.assert_array_equal(clean.points, spoilt.points)
-    assert (spoilt.num_read, spoilt.num_strays) == (2051, 1)
+    assert (spoilt.num_read, spoilt.num_outliers) == (2051, 1)
     assert read_scan(Path("spoilt.npy"), ScanSpec(drop_strays=False), None).frame.scale < clean.frame.scale / 5
 
 

@@ -1,5 +1,4 @@
 description: Gaussian splats, for a laptop
-model: splats
 steps: 5000
 batch_size: 1
 max_image_side: 480

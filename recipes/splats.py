@@ -1,0 +1,315 @@
+"""Gaussian splats from photos or a video (Kerbl et al. 2023).
+
+    accelerate launch recipes/splats.py --spec demo
+    accelerate launch recipes/splats.py --spec fast --set data=PHOTOS
+    python recipes/splats.py view --run runs/splats/fast
+    python recipes/splats.py predict --run runs/splats/fast --output scene.splat.ply
+
+A scene is a set of Gaussians, each with a position, a shape, an opacity and a colour. A step draws them for one photo's
+camera and moves them towards that photo. Now and then the faint ones are pruned, and those with the largest
+screen-space gradients are split.
+"""
+
+# Axes: N splats, M of them that are split, H rows and W columns of an image. In a parameter, a splat is a column.
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
+
+# isort: split
+import numpy as np
+import torch
+from accelerate import Accelerator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from common import cli, draws
+from common.batches import MicroBatches, retry_on_out_of_memory
+from common.checkpointer import Checkpointer
+from common.checkpoints import Checkpoint
+from common.devices import accelerator_options
+from common.errors import UserError
+from common.run import Run
+from common.schedules import Schedule
+from common.spec import Settings
+from common.state import TrainState
+from recipes import SPECS
+from recipes.commands.scenes import SceneSpec, TrainingViews, render_file, scene_command
+from recipes.legacy import splats as legacy
+from recipes.models.cameras import Camera
+from recipes.models.exposure import Exposures
+from recipes.models.radiance.rendering import Scene
+from recipes.models.splats.model import MAX_SPLATS, Raster, Splats
+from recipes.models.splats.similarity import ssim
+from recipes.outputs.images import Render
+
+COARSEST_SIDE = 180
+FEW_VIEWS = 20
+MIN_OPACITY = 0.02
+MAX_SPLIT_SHARE = 0.3
+"""At most this share of the splats is split in one round."""
+GRADIENT_DECAY = 0.5
+"""The share of the screen-space gradients that outlasts a round, for captures with more photos than it has steps."""
+
+
+class Rates(Settings):
+    positions: NonNegativeFloat = 0.05
+    """In shares of the subject's size."""
+    scales: NonNegativeFloat = 2.0
+    """Of the logarithms."""
+    rotations: NonNegativeFloat = 1.0
+    """Of the quaternions."""
+    opacities: NonNegativeFloat = 5.0
+    """Of the logits."""
+    colors: NonNegativeFloat = 2.0
+    """Of the part that is the same from all sides."""
+    harmonics: NonNegativeFloat = 0.2
+    """Of the rest."""
+
+
+class SplatSpec(Settings):
+    budget: int = Field(default=150_000, ge=16, le=MAX_SPLATS)
+    """There are never more splats than this. Time and memory follow it."""
+    pixels_per_splat: PositiveFloat = 6.0
+    """Nor more than a photo's pixels × √photos divided by this, so that a few small photos are not learnt by heart."""
+    degree: int = Field(default=2, ge=0, le=3)
+    """Of the spherical harmonics by which a colour depends on the view."""
+    grow_every: PositiveInt = 100
+    """Steps between rounds of densification."""
+    grow_until: float = Field(default=0.7, ge=0, le=1)
+    """The share of the run after which densification ends."""
+    coarse_until: tuple[float, ...] = (0.15, 0.45)
+    """Shares of the run. The photos' sides are halved once for each that is still ahead, down to 180 pixels."""
+    dropout: float = Field(default=0.25, ge=0, lt=1)
+    """The share of splats that each training view goes without, so that none can lean on another's error.
+    With more than 20 views it falls as the square of their number."""
+    dropout_until: float = Field(default=0.75, ge=0, le=1)
+    """The share of the run after which all take part, and so sharpen."""
+    ssim_weight: float = Field(default=0.2, ge=0, le=1)
+    """The share of 1 − SSIM in the loss. The rest is the absolute error."""
+    squared_weight: NonNegativeFloat = 5.0
+    """The squared error is added to the absolute one with this weight."""
+    sketch_steps: PositiveInt = 400
+    """Without COLMAP's points, the first splats are put on the surfaces that a small grid finds in this many steps."""
+    rates: Rates = Rates()
+    """Each part of a splat learns at so many times `lr`."""
+
+
+class Spec(SceneSpec):
+    model_keys = (*SceneSpec.model_keys, "splats.degree")
+
+    splats: SplatSpec = SplatSpec()
+    """The splats, their densification and their loss."""
+    batch_size: PositiveInt = 1
+    """Views in the whole batch, however many processes share it."""
+    random_background: bool = False
+    """Train against a random colour for each view, so that nothing solid can be left to the background."""
+    fit_exposure: bool = True
+    """Fit each photo's exposure and white balance."""
+    depth_weight: NonNegativeFloat = 0.3
+    """Weight of the error against the depths that COLMAP's points and stereo give."""
+    lr: Schedule = Schedule(initial=5e-4)
+    """Adam's learning rate: a number or a schedule."""
+
+
+def most_splats(spec: Spec, views: TrainingViews) -> int:
+    by_pixels = len(views.pixels) / len(views.names) ** 0.5 / spec.splats.pixels_per_splat
+    return max(16, int(min(spec.splats.budget, by_pixels)))
+
+
+def new_model(spec: Spec, views: TrainingViews) -> Splats:
+    """As many splats as the checkpoint that training starts from has, or else the first ones for these photos."""
+    if views.source is None:
+        first = views.first_splats(most_splats(spec, views), spec.splats.degree, spec.splats.sketch_steps)
+        return Splats(views.scene, first)
+    splats = Splats.like(views.scene, views.source.model)
+    if len(splats) > spec.splats.budget:
+        raise UserError(f"{views.source.path} has {len(splats):,} splats. Raise splats.budget to that or more.")
+    return splats
+
+
+def new_optimizer(spec: Spec, splats: Splats) -> torch.optim.Optimizer:
+    """Adam, with a group for each part of a splat. It learns at `scale` times the spec's learning rate."""
+    scales = spec.splats.rates.model_dump()
+    scales["positions"] *= max(splats.scene.half_sides)
+    groups = [{"params": [parameter], "scale": scales[name]} for name, parameter in splats.named_parameters()]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+
+
+def color_losses(spec: Spec, image: Tensor, photo: Tensor) -> dict[str, Tensor]:
+    """For a render and its photo, both [3, H, W]."""
+    error = (image - photo).abs()
+    return {
+        "color": (1 - spec.splats.ssim_weight) * (error + spec.splats.squared_weight * error.square()).mean(),
+        "SSIM": spec.splats.ssim_weight * (1 - ssim(image, photo)),
+    }
+
+
+def depth_loss(raster: Raster, views: TrainingViews, view: int) -> Tensor:
+    """The mean error of 1 / distance where that is known, in shares of the view's usual value."""
+    assert views.depth_maps
+    known, usual = views.depth_maps.inverse_distance(view, raster.color.shape[1:])  # [1, H, W], 0 where unknown
+    return ((raster.inverse_distance - known) * known.sign()).abs().mean() / usual
+
+
+def dropout(spec: Spec, splats: Splats, random: np.random.Generator, num_views: int, progress: float) -> Tensor:
+    """[N] factors of the opacities for one training view (Park et al. 2025)."""
+    share = spec.splats.dropout * min(1, FEW_VIEWS / num_views) ** 2 * (progress < spec.splats.dropout_until)
+    kept = random.random(len(splats), np.float32) >= share
+    return torch.from_numpy(kept / np.float32(1 - share)).to(splats.positions.device)
+
+
+@retry_on_out_of_memory
+def forward_backward(
+    spec: Spec,
+    model: nn.Module,
+    splats: Splats,
+    views: TrainingViews,
+    exposures: Exposures | None,
+    state: TrainState,
+    micro_batches: MicroBatches,
+) -> dict[str, float]:
+    """Leave the next batch's gradient on the `splats`, of which `model` is the prepared form. Returns the losses."""
+    accelerator = micro_batches.accelerator
+    progress = state.step / state.last_step
+    halvings = sum(progress < share for share in spec.splats.coarse_until)
+    factor = max(1, min(2**halvings, max(splats.scene.image_size) // COARSEST_SIDE))
+    pixel_center = 0.5 + (spec.pixel_center - 0.5) / factor
+    probe = torch.zeros(1, len(splats), device=accelerator.device, requires_grad=True)  # Gets screen-space gradients.
+    measured = []
+
+    for batch in micro_batches(state.next_batch(), leaves=[probe]):  # One view each, under no_sync.
+        view = int(batch.indices)
+        random = draws.generator(spec.seed, "splats", state.step, int(batch.positions))
+        camera, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]
+        raster = model(camera, pixel_center, dropout(spec, splats, random, len(views.names), progress), probe)
+        if exposures:
+            measured.append(exposures.measure_image(view, raster.color, rgba, mask))
+            raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
+        background = rgba.new_tensor(random.random((3, 1, 1)) if spec.random_background else spec.background_level)
+        photo = torch.lerp(background, rgba[:3], rgba[3:])
+        image = torch.lerp(photo, Exposures.clipped_like(raster.on(background), photo), mask)
+        terms = color_losses(spec, image, photo)
+        if views.depth_maps:  # They are coarser than what the splats learn in the end, so the weight falls.
+            terms["depth"] = spec.depth_weight * 0.1**progress * depth_loss(raster, views, view)
+        loss = sum(terms.values())
+        accelerator.backward(loss * batch.weight)
+        batch.record(loss=loss, **terms)
+
+    if probe.grad is not None and (gradients := probe.grad[0] / factor).sum().isfinite():  # fp16 may overflow it.
+        splats.screen_gradients.add_(gradients / (accelerator.scaler.get_scale() if accelerator.scaler else 1))
+    if exposures:
+        exposures.update(accelerator.reduce(sum(measured, torch.zeros_like(exposures.sums)), "sum"))
+    return micro_batches.means | {"splats": len(splats)}
+
+
+def planned_count(spec: Spec, count: int, most: int, state: TrainState) -> int:
+    """How many splats this round is to end with. All rounds multiply them alike, and the last fifth only refill."""
+    rounds = 1 + int(0.8 * spec.splats.grow_until * state.last_step - state.step) // spec.splats.grow_every
+    return min(spec.splats.budget, round(count * max(1, most / count) ** (1 / max(1, rounds))))
+
+
+@torch.no_grad()
+def densify(splats: Splats, optimizer: torch.optim.Optimizer, target: int) -> None:
+    """One round, which ends with `target` splats if it can: prune, then split by the screen-space gradient."""
+    opacities = splats.opacities[0]
+    kept = largest(opacities, min(target, max(1, int((opacities.sigmoid() > MIN_OPACITY).sum()))))
+    scores = splats.screen_gradients[kept]
+    num_split = min(target - len(kept), 1 + int(MAX_SPLIT_SHARE * len(kept)), int((scores > 0).sum()))
+    chosen = largest(scores, num_split)  # [M] among those that are kept
+
+    splats.select(torch.cat([kept, kept[chosen]]), optimizer)
+    halves = torch.cat([chosen, torch.arange(len(kept), len(splats), device=chosen.device)])  # [2·M]
+    split(splats, halves)
+    splats.screen_gradients.mul_(GRADIENT_DECAY).index_fill_(0, halves, 0)
+
+
+def largest(values: Tensor, count: int) -> Tensor:
+    """Their indices in rising order, so that rounding, which may swap two near-equal values, moves no splat."""
+    return values.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def split(splats: Splats, halves: Tensor) -> None:
+    """Move the [2·M] copies of M splats apart along their longest axes, so that each pair looks much as one did."""
+    longest = splats.scales[:, halves].argmax(dim=0)
+    axis = splats.axes(halves)[torch.arange(len(halves), device=halves.device), :, longest].T  # [3, 2·M]
+    axis[:, : len(halves) // 2] *= -1
+    splats.positions[:, halves] += 0.7 * axis
+    splats.scales[:, halves] += torch.full_like(axis, 0.9).scatter(0, longest[None], 0.62).log()
+    splats.opacities[:, halves] = (0.8 * splats.opacities[:, halves].sigmoid()).logit(1e-6)
+
+
+def train(run: Run[Spec]) -> None:
+    spec = run.spec
+    accelerator = run.accelerator
+    start = run.starting_point()
+    views = TrainingViews(run, start)
+    views.find_depths()
+    exposures = None
+    if spec.fit_exposure:
+        exposures = Exposures(views.names, accelerator.device)
+        accelerator.register_for_checkpointing(exposures)
+
+    splats = new_model(spec, views).to(accelerator.device)
+    model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats))
+    state = TrainState(spec, len(views.names))
+    micro_batches = MicroBatches(accelerator, model, state, 1, "splats.budget or max_image_side")
+
+    with Checkpointer(run, model, optimizer, state, start, views.evaluations, views.notes) as checkpointer:
+        while True:
+            if checkpointer.should_evaluate:
+                views.validate(checkpointer, splats, render)
+            if state.finished:
+                break
+            optimizer.zero_grad()
+            losses = forward_backward(spec, model, splats, views, exposures, state, micro_batches)
+            lr = spec.lr.rate(state)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["scale"]
+            optimizer.step()
+            state.advance(losses["loss"])
+            if state.every(spec.splats.grow_every) and state.step <= spec.splats.grow_until * state.last_step:
+                densify(splats, optimizer, planned_count(spec, len(splats), most_splats(spec, views), state))
+            accelerator.log(losses | {"lr": lr}, step=state.step)
+            checkpointer.save_if_due()
+    views.finish(state.step, splats, render)
+
+
+@torch.no_grad()
+def render(spec: Spec, splats: Splats, camera: Camera, pixel_center: float | None = None) -> Render:
+    """What a camera sees: colours in front of the background, and depths. Both are on the CPU."""
+    raster = splats(camera, spec.pixel_center if pixel_center is None else pixel_center)
+    color = raster.on(spec.background_level).clamp(0, 1).permute(1, 2, 0)  # [H, W, 3]
+    return Render(camera, color.cpu(), raster.depth.cpu())
+
+
+def restore(spec: Spec, checkpoint: Checkpoint, scene: Scene) -> Splats:
+    splats = Splats.like(scene, checkpoint.model)
+    checkpoint.load_weights(splats)
+    return splats.eval()
+
+
+def load_run(path: str | Path) -> tuple[Spec, Splats]:
+    """For a notebook: the spec and the trained splats, on the CPU, of a run or of one of its checkpoints."""
+    spec, checkpoint = cli.open_run(Spec, path)
+    return spec, restore(spec, checkpoint, Scene(**checkpoint.state["scene"]))
+
+
+def render_cameras(spec: Spec, splats: Splats, path: str | Path) -> dict[str, Render]:
+    """For a notebook: by name, the render for each camera of a file in `transforms.json` form."""
+    return render_file(spec, splats, path, render)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with cli.command_line():
+        args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "splats", legacy, argv, (*cli.COMMANDS, "view"))
+        with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
+            if args.command == "train":
+                train(run)
+            else:
+                scene_command(run, restore, render)
+
+
+if __name__ == "__main__":
+    main()
