@@ -25,7 +25,7 @@ from benchmarks.corner import photograph_a_corner
 from benchmarks.runs import linked_shapes, repeated_views
 from benchmarks.shapes import toy_shapes
 from benchmarks.timing import Row, Turns, race
-from recipes.outputs.video import write_video
+from recipes.io.video import write_video
 from recipes.outputs.viewer import Viewer
 from recipes.synthetic.toy_scene import write_toy_scene
 from recipes.synthetic.toy_shapes import write_toy_shapes

@@ -107,3 +107,8 @@ def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 def plain_name(name: str) -> str:
     """Equal for names that macOS takes to be the same: in any letter case, with accents composed or not."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def natural_order(path: Path) -> list[str]:
+    """A sort key that puts sweep9 before sweep10."""
+    return [part.zfill(32) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name.lower())]

@@ -11,7 +11,7 @@ from common.arguments import Legacy, bundled_names
 from common.changes import OPERATIONAL_KEYS
 from common.errors import UserError, some
 from common.locations import own_checkpoint
-from common.spec import Spec, make_spec, read_settings
+from common.spec import MAX_SPEC_BYTES, Spec, make_spec, read_settings
 
 
 def find_source(args: argparse.Namespace, bundled: Path) -> Path:
@@ -76,6 +76,7 @@ def recipe_of(source: Path) -> str | None:
 
 def provenance(spec_file: Path, key: str) -> Any:
     """What a run's `spec.json` notes of its origin; None for any other file."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return json.loads(spec_file.read_bytes())["provenance"][key] if spec_file.suffix == ".json" else None
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if spec_file.suffix == ".json" and spec_file.stat().st_size <= MAX_SPEC_BYTES:
+            return json.loads(spec_file.read_bytes())["provenance"][key]
     return None

@@ -19,7 +19,7 @@ from scipy.spatial import cKDTree
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 
-DATA = {"deepsdf": "prepared", "metasdf": "prepared", "nerf": "photos", "sceneflow": "streets"}
+DATA = {"deepsdf": "prepared", "metasdf": "prepared", "nerf": "photos", "splats": "photos", "sceneflow": "streets"}
 """The fixture that has each recipe's data."""
 TINY = {}
 """Each recipe's spec for a run of a second or two, with every source of randomness on."""
@@ -38,7 +38,6 @@ decoder_lr: {kind: step, initial: 2e-3, interval: 3}
 checkpoint_every: 4
 fit: {steps: 4, samples: 64}
 resolution: 16
-scan: {method: original}
 """
 TINY["metasdf"] = """
 steps: 12
@@ -56,7 +55,6 @@ inner: {steps: 2, lr: 1e-3, divisor: 40}
 lr: 1e-4
 checkpoint_every: 4
 resolution: 12
-scan: {method: original}
 """
 TINY["nerf"] = """
 steps: 12
@@ -68,6 +66,14 @@ spheres: {depth: 2, width: 8, frequencies: 2, samples: 6, shells: 2, jitter: tru
 random_background: true
 distortion_weight: 0.01
 precrop_steps: 3
+lr: 2e-3
+checkpoint_every: 4
+"""
+TINY["splats"] = """
+steps: 12
+batch_size: 5
+splats: {sketch_steps: 4, grow_every: 3, budget: 200}
+random_background: true
 lr: 2e-3
 checkpoint_every: 4
 """
@@ -189,6 +195,12 @@ def with_validation_views(photos):
     for part, frames in (("train", content["frames"][3:]), ("val", content["frames"][:3])):
         (folder / f"transforms_{part}.json").write_text(json.dumps(content | {"frames": frames}))
     return folder
+
+
+def give_every_field_a_surface(monkeypatch):
+    """A ball, since a model that has hardly learnt may have none."""
+    for module in ("recipes.models.deepsdf", "recipes.metasdf"):
+        monkeypatch.setattr(f"{module}.extract_mesh", lambda *_, **__: trimesh.creation.icosphere(2))
 
 
 def gap(first, second):

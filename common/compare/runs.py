@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, some
+from common.files import natural_order
 from common.scoring import (
     OWN_RESULTS,
     UNIMPORTANT_KEYS,
@@ -20,7 +21,6 @@ from common.scoring import (
 from common.source import sources_in
 from common.spec import flatten, is_among, read_settings
 from common.sweep.plan import order_of
-from recipes.io.paths import natural_order
 
 MAX_RUNS = 2000
 RUN_FILES = ("results.json", OWN_RESULTS, "spec.json")

@@ -24,6 +24,7 @@ from recipes.data.photos.placement import up_direction, view_depths
 from recipes.data.photos.transforms import photos_named_in, read_cameras
 from recipes.io.inputs import list_inputs
 from recipes.io.naming import short_names
+from recipes.io.video import write_video
 from recipes.models.cameras import Camera, spread
 from recipes.models.splats.model import Splats
 from recipes.outputs.fusion import fuse
@@ -32,7 +33,6 @@ from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
 from recipes.outputs.splats import for_browser, write_splats
 from recipes.outputs.tours import MESH_VIEWS, fly_through, read_tour, tour_of
-from recipes.outputs.video import write_video
 from recipes.outputs.viewer import Shown, serve
 
 FARTHEST = 1000

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from common.errors import UserError
-from common.files import visible_files
+from common.files import natural_order, visible_files
 from common.ownership import is_own, protect
-from recipes.io.paths import natural_order
 
 FITS_TABLE = "fits.csv"
 """What the shape recipes leave beside their meshes. It is no cloud, whichever run wrote it."""

@@ -1,14 +1,8 @@
-"""File names as other systems spell and sort them."""
+"""File names as other systems spell them."""
 
-import re
 from pathlib import Path
 
 from common.files import plain_name
-
-
-def natural_order(path: Path) -> list[str]:
-    """A sort key that puts sweep9 before sweep10."""
-    return [part.zfill(32) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name.lower())]
 
 
 def any_case(folder: Path, relative: str) -> Path:

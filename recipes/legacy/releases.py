@@ -11,11 +11,11 @@ from typing import Any
 
 from common import draws
 from common.checkpoints import Checkpoint
-from common.files import write_bytes
+from common.files import natural_order, write_bytes
 from common.ownership import RECORDS
 from recipes.data.photos.views import Capture
 from recipes.data.sweeps.collection import Entry
-from recipes.io.paths import any_case, natural_order
+from recipes.io.paths import any_case
 
 Stored = dict[str, Any]
 Names = tuple[list[str], list[str]]

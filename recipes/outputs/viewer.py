@@ -24,13 +24,13 @@ from common.errors import UserError, needing
 from common.files import names_a_file
 from common.ownership import require_writable
 from recipes.data.photos.placement import up_direction
+from recipes.io.video import FRAMES_PER_SECOND
 from recipes.models.cameras import OPENCV_AXES, Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.camera_paths import path_through, write_path
 from recipes.outputs.capture_map import HELD_OUT, OUTLINE, TRAINING, pyramid
 from recipes.outputs.images import Render
 from recipes.outputs.refining import Refiner
-from recipes.outputs.video import FRAMES_PER_SECOND
 
 HOST = "127.0.0.1"
 DEPTH = 5.0

@@ -114,9 +114,8 @@ def test_bundled_specs_are_valid(path):
 
 def test_another_recipes_run_is_not_taken_for_a_misspelt_spec():
     call(starter, "--spec", "demo", "--run", "run", steps=1)
-    assert "of the recipe 'starter'" in refusal(deepsdf, "predict", "--run", "run")
     for flag in ("--run", "--resume"):
-        assert "Use the script that made it" in refusal(deepsdf, "predict", flag, "run")
+        assert f"recipes/starter.py predict {flag} run" in refusal(deepsdf, "predict", flag, "run")
     assert "Did you mean 'steps'?" in refusal(starter, "--resume", "run", stpes=2)
 
 

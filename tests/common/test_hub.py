@@ -174,7 +174,7 @@ def test_what_cannot_be_fetched_or_read_is_refused(shared, hub):
         "me/a b": "cannot be fetched",
     }.items():
         assert message in refusal(starter, "evaluate", "--resume", f"hf://{address}")
-    with pytest.raises(UserError, match="a model of the recipe 'starter'"):
+    with pytest.raises(UserError, match=r"Open it with recipes\.starter\.load_run"):
         import_module("recipes.nerf").load_run("hf://me/torus")
     assert "format=hub" in refusal(starter, "export", "--run", "run", "--output", "x")
 

@@ -24,13 +24,6 @@ MODELS = {
     },
     "nerf-classic": {"model": "nerf", "loss": "[Color_L2, CoarseColor_L2, Density_Reg]", "rays_from": "one_view"},
     "nerf-spheres": {"model": "spheres", "near": 5, "far": 9},
-    "nerf-splats": {
-        "model": "splats",
-        "batch_size": 5,
-        "distortion_weight": 0,
-        "precrop_steps": 0,
-        "splats": "{sketch_steps: 4, grow_every: 3, budget: 200}",
-    },
     "sceneflow-full": {"network__size": "full", "loss": "label_free", "rigid_first": True, "batch_size": 3},
     "sceneflow-pillars": {"network": "{kind: pillars, pillars: {width: 8, radius: 4}}", "rigid_first": True},
 }
@@ -39,6 +32,7 @@ SCORED = {
     "deepsdf": {"test_share": 0.17, "eval_every": 15, "eval_test_shapes": 1, "val_share": 0.1},
     "metasdf": {"val_share": 0.17, "eval_every": 15},
     "nerf": {"eval_every": 15},
+    "splats": {"eval_every": 15},
     "sceneflow": {"val_share": 0.17, "eval_every": 15},
 }
 """Changes that hold two items out, and score during training."""
@@ -46,6 +40,7 @@ GENERATED = {
     "deepsdf": {"generated_shapes": 3, "prepared_samples": 2000},
     "metasdf": {"generated_shapes": 3, "prepared_samples": 2000},
     "nerf": {"generated_views": 3, "max_image_side": 16},
+    "splats": {"generated_views": 3, "max_image_side": 16},
     "sceneflow": {"generated_pairs": 4},
 }
 """Changes that make a run prepare data of its own."""

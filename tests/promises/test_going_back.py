@@ -92,7 +92,7 @@ def test_a_copy_of_the_recipe_runs_under_any_name(case):
 def test_a_stored_run_opens_whole_and_goes_on_as_it_did_then(case, request):
     if request.config.getoption("recipe"):
         pytest.skip("the stored runs are those of the bundled recipes")
-    stored = ROOT / "tests" / "stored" / case.name
+    stored = ROOT / "tests" / "stored" / ("0.2/splats" if case.name == "splats" else case.name)
     shutil.copytree(stored / "run", "run")
     data = case.spec.read_text().splitlines()[0].removeprefix("data: ")
     case.spec = Path("run/spec.json")

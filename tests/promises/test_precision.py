@@ -19,7 +19,7 @@ def test_bf16_trains_much_as_float32_does(model):
     model.call(run="exact", steps=8, **settings)
     said = model.finish(steps=8, before=faults.bf16, **settings)
     assert ("no bf16 instructions" in said) == emulates_bf16(torch.device("cpu"))
-    assert (losses("run") == losses("exact")) == (model.changes.get("model") == "splats")  # They stay in float32.
+    assert (losses("run") == losses("exact")) == (model.name == "splats")  # They stay in float32.
     np.testing.assert_allclose(losses("run"), losses("exact"), rtol=0.05)
     assert {x.dtype for x in weights("run").values()} == {x.dtype for x in weights("exact").values()}
 
@@ -34,7 +34,7 @@ def test_emulated_bf16_is_told_from_the_instructions_of_the_processor(monkeypatc
 
 @pytest.mark.slow
 def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scaler_is_saved(model):
-    if model.changes.get("model") == "splats":  # Their stages are planned by `steps`, which changes here.
+    if model.name == "splats":  # Their stages are planned by `steps`, which changes here.
         model.changes = model.changes | {"splats__grow_until": 0, "splats__dropout_until": 1}
     model.call(run="exact", batch_size=1)
     for steps, processes in ((7, 2), (12, 1)):  # Of the two processes, one never has an item.

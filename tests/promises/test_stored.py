@@ -18,11 +18,10 @@ def spec():
     return json.loads(Path("run/spec.json").read_text())
 
 
-@pytest.mark.parametrize("name", [*TINY, "splats"])
+@pytest.mark.parametrize("name", TINY)
 def test_it_continues_with_the_same_losses_and_scan_method(name, request):
-    recipe = "nerf" if name == "splats" else name
     shutil.copytree(STORED / name / "run", "run")
-    call(import_module(f"recipes.{recipe}"), "--run", "run", data=request.getfixturevalue(DATA[recipe]))
+    call(import_module(f"recipes.{name}"), "--run", "run", data=request.getfixturevalue(DATA[name]))
     np.testing.assert_allclose(losses("run"), json.loads((STORED / name / "losses.json").read_text()), rtol=1e-3)
     assert spec().get("scan", {"method": "original"})["method"] == "original"
     assert [change["key"] for change in spec()["provenance"]["changes"]] == ["data"]

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from recipes import nerf
+from recipes import nerf, splats
 from recipes.data.photos.axes import with_axes
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.transforms import read_cameras
@@ -80,7 +80,7 @@ def test_they_score_as_the_same_views_do_without_the_trait(name, psnr):
 
 @pytest.mark.slow
 def test_splats_learn_a_fisheyes_rim_beyond_ninety_degrees():
-    call(nerf, "--spec", "splats", "--run", "run", data=CAPTURES / "wide-fisheye", steps=500)
+    call(splats, "--spec", "fast", "--run", "run", data=CAPTURES / "wide-fisheye", steps=500)
     view = capture_of(CAPTURES / "wide-fisheye").test[0]
     errors = np.asarray(Image.open(view.image).convert("RGB"), float) - Image.open("run/renders/000.png")
     behind = (view.camera.rays().directions.numpy() @ view.camera.forward < 0).reshape(errors.shape[:2])

@@ -19,7 +19,6 @@ from recipes.data.shapes.sdf_samples import SampleStore, _places
 from recipes.data.splits import read_split
 from recipes.models import linear
 from recipes.models.deepsdf import Decoder
-from recipes.models.metasdf import MetaSDF
 from recipes.models.radiance.rendering import Rays, Scene
 
 empty = partial(torch.empty, device="meta")
@@ -41,8 +40,8 @@ def test_deepsdfs_loss_never_waits_for_the_host(monkeypatch):
 
 def test_nor_does_metasdfs():
     spec = metasdf.Spec(inner={"steps": 2})
-    model = MetaSDF(spec.encoder, spec.decoder, spec.inner).to("meta")
-    assert_all_learn(model, metasdf.task_losses(spec, model, empty(2, 300, 4), empty(2, 5000, 4), 2)[0].sum())
+    model = metasdf.MetaLearner(spec).to("meta")
+    assert_all_learn(model, model(empty(2, 300, 4), empty(2, 5000, 4), 2)[0].sum())
 
 
 @pytest.mark.parametrize(("kind", "loss"), [("nerf", "CoarseColor_L2"), ("spheres", "Density_Reg")])

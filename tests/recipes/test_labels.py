@@ -12,7 +12,7 @@ import pytest
 import trimesh
 from PIL import Image
 
-from recipes import deepsdf, metasdf, nerf, sceneflow, starter
+from recipes import deepsdf, metasdf, nerf, sceneflow, splats, starter
 from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.drives import open_drives
 from recipes.synthetic.toy_shapes import write_toy_shapes
@@ -70,7 +70,7 @@ def test_a_mesh_is_replaced_only_by_one_of_the_same_scan(tiny):
         Path(folder).mkdir()
         np.savetxt(f"{folder}/scan.xyz", trimesh.creation.icosphere(2, radius).vertices)
     meshes = []
-    for folder, resolution in (("a", 12), ("a", 16), ("b", 16), ("copy", 12)):
+    for folder, resolution in (("a", 12), ("a", 40), ("b", 40), ("copy", 12)):
         attempt(deepsdf, "predict", "--run", "run", "--input", f"{folder}/scan.xyz", resolution=resolution)
         meshes.append(Path("run/predictions/scan.ply").read_bytes())
     assert len(set(meshes)) == 4 and [x.read_bytes() for x in Path("run").rglob("*.old-*")] == [meshes[1]]
@@ -192,19 +192,18 @@ def test_so_is_a_pair_saved_as_text_in_other_axes(tiny_spec, streets):
 
 
 def test_and_a_photo_saved_as_jpeg_and_the_views_of_an_exported_file_of_splats(tiny_spec, photos):
-    splats = {"model": "splats", "batch_size": 1, "distortion_weight": 0, "precrop_steps": 0, "splats__sketch_steps": 2}
-    call(nerf, *tiny_spec(nerf), "--run", "run", steps=1, **splats)
+    call(splats, *tiny_spec(splats), "--run", "run", steps=1)
     shutil.copytree(photos, "other")
     Image.open("other/train/r_3.png").convert("RGB").save("other/test/new.jpg")
     train, test = (json.loads(Path(f"other/transforms_{part}.json").read_text()) for part in ("train", "test"))
     test["frames"].append(train["frames"][3] | {"file_path": "test/new.jpg"})
     Path("other/transforms_test.json").write_text(json.dumps(test))
-    call(nerf, "evaluate", "--run", "run", data="other")
+    call(splats, "evaluate", "--run", "run", data="other")
     assert len(results("run")["items"]) == 2 and "held_out" not in results("run")
-    call(nerf, "predict", "--run", "run", "--output", "s.splat.ply")
+    call(splats, "predict", "--run", "run", "--output", "s.splat.ply")
     assert re.fullmatch(rb"element vertex \d+", Path("s.splat.ply").read_bytes().split(b"\n")[2])
     for command, settings in (("evaluate", {}), ("train", {"steps": 1})):
-        call(nerf, command, *tiny_spec(nerf), "--resume", "s.splat.ply", "--run", command, **splats, **settings)
+        call(splats, command, *tiny_spec(splats), "--resume", "s.splat.ply", "--run", command, **settings)
         assert results(command)["held_out"] is False
 
 
@@ -294,9 +293,8 @@ def test_a_shared_metasdf_turns_its_input_as_the_run_does(tiny_spec):
 def test_a_mesh_far_from_its_points_fails_and_is_named_in_the_report(tiny):
     call(deepsdf, *tiny, "--run", "run", steps=1)
     np.savetxt("ring.xyz", trimesh.creation.torus(1, 0.05).vertices)
-    assert re.match(
-        "ring: its points lie .* from the mesh", failure(deepsdf, "predict", "--run", "run", "--input", "ring.xyz")
-    )
+    message = failure(deepsdf, "predict", "--run", "run", "--input", "ring.xyz", scan__detail=False)
+    assert re.match("ring: its points lie .* from the mesh", message)
     assert "<b>ring</b>: its points lie" in Path("run/predictions/report.html").read_text()
 
 

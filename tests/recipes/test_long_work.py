@@ -2,10 +2,12 @@
 
 import json
 import os
+import resource
 import stat
 from functools import partial
 from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
@@ -15,24 +17,31 @@ from hypothesis import strategies as st
 
 from benchmarks.processes import Job
 from common import tracking
-from common.errors import UserError
 from common.memory import Chunks
 from common.serialization import pack, unpack
 from common.stopping import Interrupted
-from recipes import deepsdf, metasdf, nerf, sceneflow, starter
+from recipes import deepsdf, metasdf, nerf, sceneflow, splats, starter
+from recipes.commands import codes
 from recipes.data.shapes.observations import observe
+from recipes.io.video import write_video
 from recipes.models.deepsdf import Decoder
 from recipes.models.radiance.grid import GridField
-from recipes.outputs.video import write_video
-from tests.helpers import arguments, attempt, call, contents, refusal, results, rows, steps
+from tests.helpers import arguments, attempt, call, contents, give_every_field_a_surface, refusal, results, rows, steps
 from tests.promises import faults
 
 BALL = trimesh.creation.icosphere(2)
-WORK = {deepsdf: "fit", metasdf: "reconstruct", nerf: "render", sceneflow: "estimate"}
+WORK = {
+    deepsdf: (codes, "reconstruct"),
+    metasdf: (metasdf, "reconstruct"),
+    nerf: (nerf, "render_field"),
+    splats: (splats, "render"),
+    sceneflow: (sceneflow, "estimate"),
+}
+"""What `predict` calls once for each input."""
 
 
-def counted(monkeypatch, recipe, fails_at):
-    calls, work = [], getattr(recipe, WORK[recipe])
+def counted(monkeypatch, function, fails_at):
+    calls, work = [], getattr(*function)
 
     def count(*args, **keywords):
         calls.append(None)
@@ -40,7 +49,7 @@ def counted(monkeypatch, recipe, fails_at):
             raise Interrupted(0)
         return work(*args, **keywords)
 
-    monkeypatch.setattr(recipe, WORK[recipe], count)
+    monkeypatch.setattr(*function, count)
     return calls
 
 
@@ -51,19 +60,19 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
     for size in (1, 2, 3):
         np.savetxt(f"{size}.xyz", size * BALL.vertices)
         np.savez(f"{size}.npz", pc1=size * BALL.vertices, pc2=size * BALL.vertices + 0.1)
-    monkeypatch.setattr(sceneflow, "NUM_PICTURES", 1)
+    monkeypatch.setattr("recipes.commands.flows.NUM_PICTURES", 1)
     clouds = ["--input", "1.xyz", "2.xyz", "3.xyz"]
-    if recipe in (deepsdf, metasdf):
-        monkeypatch.setattr(recipe, "extract_mesh", lambda *_, **__: BALL.copy())
+    give_every_field_a_surface(monkeypatch)
     inputs = {
         nerf: ["--set=video_frames=3", "--set=resolution=0"],
+        splats: ["--set=video_frames=3", "--set=resolution=0"],
         sceneflow: ["--input", "1.npz", "2.npz", "3.npz"],
     }
     command = "predict", "--run", "run", *inputs.get(recipe, clouds), "--output"
     attempt(recipe, *command, "unbroken")
-    calls = counted(monkeypatch, recipe, fails_at=3)
+    calls = counted(monkeypatch, WORK[recipe], fails_at=3)
     attempt(recipe, *command, "out")
-    assert len(contents("out")) == (4 if recipe is sceneflow else 2) or recipe is nerf
+    assert len(contents("out")) == (4 if recipe is sceneflow else 2) or recipe in (nerf, splats)
     assert "2 of 3 were done" in attempt(recipe, *command, "out")
     assert len(calls) == 4 and contents("out") == contents("unbroken")
     attempt(recipe, *command, "out")  # A finished command is done anew, since code outside the recipe may have changed.
@@ -73,10 +82,13 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
 @pytest.mark.parametrize("change", ["input", "output", "key", "weights"])
 def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1)
-    monkeypatch.setattr(deepsdf, "extract_mesh", lambda *_, **__: BALL.copy())
+    give_every_field_a_surface(monkeypatch)
     for size in (1, 2):
         np.savetxt(f"{size}.xyz", size * BALL.vertices)
-    calls, command = counted(monkeypatch, deepsdf, fails_at=2), ("predict", "--run", "run", "--input", "1.xyz", "2.xyz")
+    calls, command = (
+        counted(monkeypatch, WORK[deepsdf], fails_at=2),
+        ("predict", "--run", "run", "--input", "1.xyz", "2.xyz"),
+    )
     attempt(deepsdf, *command, steps=9)
     {
         "input": partial(np.savetxt, "1.xyz", 5 * BALL.vertices),
@@ -89,7 +101,7 @@ def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatc
 
 def test_a_stopped_film_takes_over_no_frame_of_a_camera_that_was_turned_since(tiny_spec, monkeypatch):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=1)
-    calls, command = counted(monkeypatch, nerf, fails_at=2), ("predict", "--run", "run", "--input", "path.json")
+    calls, command = counted(monkeypatch, WORK[nerf], fails_at=2), ("predict", "--run", "run", "--input", "path.json")
     for axes in ([1, 1, 1, 1], [-1, -1, 1, 1]):
         frames = [{"file_path": name, "transform_matrix": np.diag(axes).tolist()} for name in "ab"]
         Path("path.json").write_text(json.dumps({"camera_angle_x": 1, "w": 8, "h": 8, "frames": frames}))
@@ -99,23 +111,23 @@ def test_a_stopped_film_takes_over_no_frame_of_a_camera_that_was_turned_since(ti
 
 def test_a_stopped_evaluation_continues_to_the_same_scores(tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1, test_share=0.17)
-    expected, calls = results("run"), counted(monkeypatch, deepsdf, fails_at=2)
+    expected, calls = results("run"), counted(monkeypatch, (deepsdf, "fit"), fails_at=2)
     for _ in range(2):
         call(deepsdf, "evaluate", "--run", "run")
     assert len(calls) == 3 and results("run") == expected
 
 
-def test_a_video_that_ffmpeg_cannot_finish_is_an_error(monkeypatch):
-    import imageio_ffmpeg
-
+def test_a_video_that_does_not_fit_is_an_error_that_names_it():
     frames = np.random.default_rng(0).integers(256, size=(30, 64, 64, 3), dtype=np.uint8)
     write_video(Path("whole.mp4"), frames, 64, 64)
     assert imageio_ffmpeg.count_frames_and_secs("whole.mp4")[0] == 30
-    Path("ffmpeg").write_text(f'#!/bin/sh\ntrap "" XFSZ\nulimit -f 8\nexec "{imageio_ffmpeg.get_ffmpeg_exe()}" "$@"')
-    Path("ffmpeg").chmod(0o755)
-    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(Path("ffmpeg").resolve()))
-    with pytest.raises(UserError, match=r"cut\.mp4: ffmpeg failed"):
-        write_video(Path("cut.mp4"), frames, 64, 64)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"cut\.mp4"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
+            write_video(Path("cut.mp4"), frames, 64, 64)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not Path("cut.mp4").exists()
 
 
@@ -155,8 +167,8 @@ def test_a_long_log_is_resumed_and_drawn_without_parsing_each_row(monkeypatch):
     (last / "state.json").write_text(json.dumps(state))
     lines = (json.dumps({"step": k, "epoch": 1, "loss": 1 / k, "seconds": k / 7}) for k in range(1, 100_050))
     Path("run/metrics.jsonl").write_text("\n".join(lines))
-    parse, parsed = tracking._parse, []
-    monkeypatch.setattr(tracking, "_parse", lambda line: parsed.append(None) or parse(line))
+    parse, parsed = tracking.parse_row, []
+    monkeypatch.setattr(tracking, "parse_row", lambda line: parsed.append(None) or parse(line))
     call(starter, "--run", "run", steps=100_001)
     assert len(parsed) < 50_000 and [row["step"] for row in rows("run")] == list(range(1, 100_002))
 
@@ -192,8 +204,8 @@ def test_fitting_and_meshing_shrink_their_chunks_when_memory_runs_out(tiny, monk
     np.savetxt("cloud.xyz", BALL.vertices)
 
     def work():
-        code, frame, losses = deepsdf.fit(spec, model, observe(Path("cloud.xyz"), False, None, False), 5)
-        return code, frame.offset, losses, np.array(deepsdf.mesh_of(spec, model, model.latents[0], 16).vertices)
+        code, pose, losses = deepsdf.fit(spec, model, observe(Path("cloud.xyz"), False, None, False), 5)
+        return code, pose, losses, np.array(deepsdf.mesh_of(spec, model, model.latents[0], 16).vertices)
 
     expected = work()
     limit(monkeypatch, Decoder, lambda codes, points, *_: points.shape[1], 20)

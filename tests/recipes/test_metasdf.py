@@ -142,12 +142,13 @@ def test_encoder_and_decoder_come_from_different_runs(tiny):
 
 
 def test_subsets_and_the_cap_on_validation_choose_shapes(tiny, monkeypatch):
-    seen, validate = [], metasdf.validate
-    monkeypatch.setattr(metasdf, "validate", lambda *args: seen.append(len(args[2].shapes)) or validate(*args))
+    seen, score = [], metasdf.task_scores
+    monkeypatch.setattr(metasdf, "task_scores", lambda *args: seen.append(None) or score(*args))
     settings = {"batch_size": 2, "val_share": 0.5, "eval_every": "1 epochs", "epochs": 2, "train_subset": "0,2,5"}
     call(metasdf, *tiny, "--run", "a", val_batches=2, **settings)
+    assert (len(seen), len(losses("a"))) == (2 * 4, 4)
     call(metasdf, *tiny, "--run", "b", val_subset=3, **settings)
-    assert (seen, len(losses("a"))) == ([4, 4, 3, 3], 4)
+    assert len(seen) == 2 * 4 + 2 * 3
     assert "train_subset has the index 99" in refusal(metasdf, *tiny, "--run", "c", train_subset="0,99")
 
 

@@ -19,7 +19,7 @@ from recipes import deepsdf, metasdf, nerf, sceneflow
 from recipes.io.meshes import read_mesh
 from recipes.outputs.meshes import write_mesh
 from recipes.synthetic.toy_shapes import write_toy_shapes
-from tests.helpers import ROOT, TINY, arguments, attempt, call, contents, refusal
+from tests.helpers import ROOT, TINY, arguments, attempt, call, contents, give_every_field_a_surface, refusal
 
 BALL = trimesh.creation.icosphere(2)
 RECIPES = [deepsdf, metasdf, nerf, sceneflow]
@@ -27,8 +27,7 @@ RECIPES = [deepsdf, metasdf, nerf, sceneflow]
 
 @pytest.fixture(autouse=True)
 def _every_field_has_a_surface(monkeypatch):
-    for recipe in (deepsdf, metasdf):
-        monkeypatch.setattr(recipe, "extract_mesh", lambda *_, **__: BALL.copy())
+    give_every_field_a_surface(monkeypatch)
 
 
 @pytest.fixture(params=[deepsdf, metasdf])
@@ -74,7 +73,7 @@ def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     assert "moved aside" not in attempt(shapes, *command, "--overwrite")
     kept = {x.name: x.read_text() for x in Path("scans").glob("*.old-*")}
     assert kept == {"part.ply.old-1": "mine", "part.ply.old-2": "my edit of the result"}
-    assert len(read_mesh(Path("scans/part.ply")).faces) == len(BALL.faces)
+    assert read_mesh(Path("scans/part.ply")).is_watertight
 
 
 def test_a_folder_of_inputs_comes_in_natural_order_and_without_earlier_results(tiny):

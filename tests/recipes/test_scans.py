@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.scans import error
 from recipes import SPECS, deepsdf, metasdf
+from recipes.commands import codes
 from recipes.data.shapes.codes import read_codes
 from recipes.data.shapes.observations import Observations
 from recipes.data.shapes.prepared import Shape
@@ -69,7 +70,8 @@ def test_a_table_of_fits_is_no_input_and_a_few_points_are_no_evidence():
 def test_a_fit_keeps_the_turn_of_an_aligned_sample_file(small):
     spec, model = deepsdf.load_run(small)
     frame = Frame(np.ones(3), 2.0, Rotation.from_rotvec([1, 2, 3]).as_matrix())
-    found = deepsdf.fit(spec, model, Observations.of_samples((np.full((9, 4), 0.01),), frame), 1)[1]
+    seen = Observations.of_samples((np.full((9, 4), 0.01),), frame)
+    found = codes.reconstruct(spec, model, deepsdf.fit, codes.prior_of(model), seen)[1].frame
     np.testing.assert_allclose(found.restore(np.eye(3)), frame.restore(np.eye(3)))
 
 
@@ -117,7 +119,7 @@ def test_the_mean_modes_and_samples_are_meshed(small):
     call(deepsdf, "predict", "--run", small, "--output", "out", **settings)
     codes = {name: code for name, (code, _) in read_codes(Path("out/fits.csv"), 6).items()}
     assert list(codes) == ["mean", "mode-1-minus", "mode-1-plus", "sample-001", "sample-002"]
-    mean = deepsdf.bounded(deepsdf.load_run(small)[1].latents.detach(), 0.9).mean(dim=0)
+    mean = deepsdf.load_run(small)[1].latents.detach().renorm(2, 0, 0.9).mean(dim=0)
     np.testing.assert_allclose(
         [codes["mean"], (codes["mode-1-minus"] + codes["mode-1-plus"]) / 2], [mean] * 2, atol=1e-6
     )

@@ -1,4 +1,4 @@
-"""`model: splats` through the command line, on a wall whose looks and depths are known."""
+"""The splats recipe through the command line, on a wall whose looks and depths are known."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ import safetensors.numpy
 import trimesh
 from PIL import Image
 
-from recipes import nerf
+from recipes import nerf, splats
 from recipes.synthetic import toy_scene
 from tests import wall
 from tests.helpers import assert_identical, call, losses, refusal, results, rows, weights
@@ -18,7 +18,7 @@ SHORT = {"steps": 150, "splats__grow_every": 20, "splats__budget": 2000, "checkp
 
 
 def train(run, data, *args, **settings):
-    return call(nerf, "--spec=splats", "--run", run, *args, data=data, **SHORT | settings)
+    return call(splats, "--spec=fast", "--run", run, *args, data=data, **SHORT | settings)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,9 @@ def test_stereo_finds_the_walls_depths_between_the_points(trained):
 
 
 def test_the_rendered_depths_are_the_walls(trained):
-    call(nerf, "predict", "--run", trained / "run", "--input", trained / "wall" / "transforms.json", "--output", "out")
+    call(
+        splats, "predict", "--run", trained / "run", "--input", trained / "wall" / "transforms.json", "--output", "out"
+    )
     assert np.median(np.abs(np.load("out/depth/8.npy") / wall.seen(wall.pose(8))[0] - 1)) < 0.03
 
 
@@ -82,7 +84,7 @@ def test_without_points_they_start_from_a_grid():
     toy_scene.write_toy_scene(Path("scene"), 24, side=40)
     train("run", "scene", steps=600, splats__sketch_steps=200)
     assert results("run")["metrics"]["psnr"] > 27
-    call(nerf, "predict", "--run=run", "--output=mesh.ply", resolution=48)
+    call(splats, "predict", "--run=run", "--output=mesh.ply", resolution=48)
     vertices = trimesh.load("mesh.ply").vertices
     above = vertices[vertices[:, 2] > toy_scene.BOARD_HEIGHT + 0.15]
     gaps = np.linalg.norm(above[:, None] - toy_scene.BALLS[:, :3], axis=2) - toy_scene.BALLS[:, 3]
@@ -90,31 +92,32 @@ def test_without_points_they_start_from_a_grid():
 
 
 def test_the_ply_has_the_usual_columns_and_opens_as_the_same_scene(trained):
-    call(nerf, "predict", "--run", trained / "run", "--output", "scene.splat.ply")
+    call(splats, "predict", "--run", trained / "run", "--output", "scene.splat.ply")
     table, own = trimesh.load("scene.splat.ply").metadata["_ply_raw"]["vertex"]["data"], weights(trained / "run")
     names = ["x y z nx ny nz f_dc_0 f_dc_1 f_dc_2", *(f"f_rest_{k}" for k in range(45)), "opacity"]
     assert " ".join(table.dtype.names) == " ".join([*names, "scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"])
     first_of_green = own["harmonics"][len(own["harmonics"]) // 3]
     np.testing.assert_array_equal([table["f_rest_15"], table["scale_2"]], [first_of_green, own["scales"][2]])
 
-    call(nerf, "evaluate", "--spec=splats", "--resume=scene.splat.ply", "--run=scored", data=trained / "wall")
+    call(splats, "evaluate", "--spec=fast", "--resume=scene.splat.ply", "--run=scored", data=trained / "wall")
     assert results("scored")["metrics"] == pytest.approx(results(trained / "run")["metrics"], abs=1e-3)
     train("more", trained / "wall", "--resume=scene.splat.ply", steps=5, lr=1e-4)
     assert max(losses("more")) < 0.3 * losses(trained / "run")[0]
 
 
 def test_files_and_settings_that_cannot_work_are_refused(trained, tiny_spec):
-    common = "--spec=splats", "--run=run", f"--set=data={trained / 'wall'}"
-    assert "mesh or a cloud" in refusal(nerf, "evaluate", *common, "--resume", trained / "wall" / "points.ply")
-    assert "Raise splats.budget" in refusal(nerf, *common, "--run=small", init_from=trained / "run", splats__budget=100)
-    assert "--spec splats" in refusal(nerf, "--spec=fast", "--run=run", data=trained / "wall", model="splats")
+    common = "--spec=fast", "--run=run", f"--set=data={trained / 'wall'}"
+    assert "mesh or a cloud" in refusal(splats, "evaluate", *common, "--resume", trained / "wall" / "points.ply")
+    assert "Raise splats.budget" in refusal(
+        splats, *common, "--run=small", init_from=trained / "run", splats__budget=100
+    )
     call(nerf, *tiny_spec(nerf), "--run=grid", steps=1)
-    assert "only model: splats" in refusal(nerf, "predict", "--run=grid", "--output=a.splat.ply")
+    assert "the recipe splats" in refusal(nerf, "predict", "--run=grid", "--output=a.splat.ply")
 
 
 def test_another_methods_renders_are_scored_by_the_same_rules(trained):
     def scores(*args):
-        call(nerf, "evaluate", "--spec=splats", "--run=run", "--input", *args, data=trained / "wall")
+        call(splats, "evaluate", "--spec=fast", "--run=run", "--input", *args, data=trained / "wall")
         return results("run")["metrics"]
 
     assert scores(trained / "run" / "renders") == pytest.approx(results(trained / "run")["metrics"], abs=0.1)
@@ -124,14 +127,14 @@ def test_another_methods_renders_are_scored_by_the_same_rules(trained):
     assert scores("theirs")["psnr"] == pytest.approx(20 * np.log10(255 / 5), abs=0.01)
     Path("theirs/8.BMP").unlink()
     assert "no render for 1 of the 2" in refusal(
-        nerf, "evaluate", "--spec=splats", "--run=run", "--input=theirs", data=trained / "wall"
+        splats, "evaluate", "--spec=fast", "--run=run", "--input=theirs", data=trained / "wall"
     )
 
 
 def test_a_run_on_reduced_photos_is_scored_at_their_full_size(trained):
     train("run", trained / "wall", max_image_side=32, steps=2)
     assert Image.open("run/renders/0.png").size == (32, 24)
-    call(nerf, "evaluate", "--run=run", max_image_side="null")
+    call(splats, "evaluate", "--run=run", max_image_side="null")
     assert Image.open("run/renders/0.png").size == (64, 48)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError, some
+from common.files import natural_order
 from recipes.data.photos.camera_models import lens_of
 from recipes.data.photos.points import checked_points, renamed, split_by_view
 from recipes.data.photos.poses import MaskPair, best_model, copy_name
@@ -18,7 +19,6 @@ from recipes.io.colmap.process import ask_colmap, require_pycolmap
 from recipes.io.colmap.stages import MIN_PHOTOS
 from recipes.io.colmap.worker import Described, Posed
 from recipes.io.images import Orientation, read_header
-from recipes.io.paths import natural_order
 from recipes.io.photo_folders import photos_in
 from recipes.models.cameras import OPENCV_AXES, Camera
 

@@ -76,7 +76,7 @@ def keep_frames(file: Path, most: int, kept: Path, keep_poses: bool, threads: in
                     Image.fromarray(frame).save(stream, "jpeg", quality=95, subsampling=0)
                 advance()
         if missing := [number for number in left if not paths[number].exists()]:
-            raise UserError(f"{file}: ffmpeg did not give the frames {some(missing)}. Export it again as H.264.")
+            raise UserError(f"{file}: the frames {some(missing)} cannot be decoded. Export it again as H.264.")
 
 
 def _choose(video: Video, most: int) -> list[int]:
@@ -95,13 +95,13 @@ def _choose(video: Video, most: int) -> list[int]:
         stations = find_stations(frames)
     chosen = choose_frames(stations, most)
     if len(chosen) < MIN_PHOTOS:
-        damaged = f"It is damaged ({video.complaint}); restore it." if video.complaint else ""
+        damaged = "It is damaged; restore it." if video.is_damaged else ""
         raise UserError(
             f"{video.path} is too short or too still: finding poses takes {MIN_PHOTOS} or more different views, and "
             f"its {count:,} frames show {len(chosen)}. {damaged or 'Film a textured scene while you walk around it.'}"
         )
-    if video.complaint:
-        log.info(f"{video.path} is damaged ({video.complaint}). The {count:,} frames that could be read are used.")
+    if video.is_damaged:
+        log.info(f"{video.path} is damaged. The {count:,} frames that could be read are used.")
     if stations[-1].place > WIDE_SPACING * most:
         needed = round(stations[-1].place / WIDE_SPACING * 2)
         log.info(f"{most} frames of {video.path} may overlap too little. If so, set prepared_frames={needed}.")

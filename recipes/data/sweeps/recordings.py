@@ -9,7 +9,7 @@ from statistics import median_low
 
 from common.console import log
 from common.errors import some
-from recipes.io.paths import natural_order
+from common.files import natural_order
 
 BINARY_SUFFIXES = (".bin", ".feather", ".npz", ".ply", ".npy")
 """Of several files with one stem, the first of these is the sweep. An NPY may well be its flow or its labels."""

@@ -39,7 +39,7 @@ def _outliers(centred: np.ndarray, cell: float, scene: bool) -> np.ndarray:
 
     first, cell_of = cells_of(centred, cell) if cell else (np.arange(0), np.arange(0))
     if len(first) < 4 * NEIGHBOURS:  # Too few to tell a surface from haze.
-        return (np.linalg.norm(centred, axis=1) > 2 * CELLS * cell) & (cell > 0)
+        return (np.linalg.norm(centred, axis=1) > 1.5 * CELLS * cell) & (cell > 0)
     points = centred[first]
     gaps, neighbours = cKDTree(points).query(points, NEIGHBOURS + 1)
     spacing, patches = gaps[:, 1:].mean(axis=1), points[neighbours]

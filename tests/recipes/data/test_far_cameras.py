@@ -70,7 +70,7 @@ def test_every_model_renders_a_capture_on_a_map_as_it_does_at_zero(photos, model
         spec = nerf.Spec(data=data, steps=1, model=model, nerf=small | {"fine_samples": 0}, spheres=small)
         capture = read_capture(spec, Path("run"))
         scenes.append(choose_scene(spec, {}, lambda capture=capture: capture))
-        renders.append(nerf.render(spec, nerf.new_model(spec, scenes[-1]), capture.test[0].camera))
+        renders.append(nerf.render_field(spec, nerf.new_model(spec, scenes[-1]), capture.test[0].camera))
     near, far = scenes
     assert near.origin == [0, 0, 0] and (far.near, far.far, far.is_object) == (2, 6, True)
     np.testing.assert_allclose([far.center - OFFSET, far.half_sides], [near.center, near.half_sides], atol=1e-6)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.drives import open_drives
-from recipes.data.sweeps.finding import training_split
+from recipes.data.sweeps.finding import split_pairs
 from recipes.io.clouds import read_rows
 from tests.recipes.data.reader_helpers import CLOUD, INPUTS, lines, saved
 
@@ -30,7 +30,7 @@ def paired(names, content="x"):
     np.save("cloud.npy", CLOUD)
     for file in Path("data").rglob("*.npy"):
         file.write_bytes(Path("cloud.npy").read_bytes())
-    entries = training_split(PairSpec(data="data", up="z", val_share=0), Path()).train
+    entries = split_pairs(PairSpec(data="data", up="z", val_share=0), Path())[0]
     return [tuple(names.index(file.name) for file in entry.files) for entry in entries]
 
 

@@ -10,7 +10,7 @@ from common.errors import UserError
 from recipes.data.sweeps.augment import AugmentSpec
 from recipes.data.sweeps.collection import Pairs, PairSpec
 from recipes.data.sweeps.datasets import FLYINGTHINGS_CAMERA
-from recipes.data.sweeps.finding import training_split
+from recipes.data.sweeps.finding import split_pairs
 from recipes.data.sweeps.pairs import TO_MODEL_AXES
 from recipes.evaluation.flow import flow_scores, moving_points
 from recipes.io.clouds import read_rows
@@ -24,8 +24,8 @@ STEP = np.float32([0.1, 0.2, 0.3])
 
 def found(data="data", **settings):
     spec = PairSpec(data=data, **settings)
-    split = training_split(spec, Path())
-    return [Pairs(entries, spec, 1000) for entries in (split.train, split.held_out)]
+    train, held_out, _ = split_pairs(spec, Path())
+    return [Pairs(entries, spec, 1000) for entries in (train, held_out)]
 
 
 def names(pairs):

@@ -75,7 +75,7 @@ def test_frames_keep_their_numbers_at_a_variable_rate_and_under_any_name():
     frames = list(pan(range(0, 600, 2)))
     uneven = "-vf setpts=(N+N*N/40)/30/TB -fps_mode passthrough -c:v libx264 -preset ultrafast -crf 5"
     video, numbers = Video(encode("-concat:a|b %03d é'#?.MOV", frames, uneven), 1), range(1, 300, 2)
-    assert sum(1 for _ in video.previews(32)) == 300 and not video.complaint
+    assert sum(1 for _ in video.previews(32)) == 300 and not video.is_damaged
     read = np.stack(list(video.frames(numbers)))[..., 1]
     assert np.abs(read - np.stack(frames)[numbers].astype(float)).mean(axis=(1, 2)).max() < 2
 

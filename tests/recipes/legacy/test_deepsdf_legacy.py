@@ -14,7 +14,7 @@ from recipes import deepsdf
 from recipes.legacy.deepsdf import read_checkpoint, read_spec
 from recipes.legacy.deepsdf.experiments import rename_weights, without_unused
 from recipes.legacy.deepsdf.specs import decoder_settings
-from recipes.models.deepsdf import Decoder, DecoderSpec, ShapeSpace
+from recipes.models.deepsdf import Decoder, DecoderSpec
 from tests.helpers import (
     REFERENCE,
     RunsCode,
@@ -141,7 +141,7 @@ def test_every_decoder_is_exported_with_the_originals_tensors_in_its_order(name,
 def test_boxes_give_the_originals_distances_and_meshes():
     expected, specs_file = np.load(BOXES / "expected.npz"), BOXES / "experiment" / "specs.json"
     spec = make_spec(deepsdf.Spec, read_spec(specs_file), [], specs_file)
-    model = ShapeSpace(spec.decoder, spec.code_length, 12)
+    model = deepsdf.new_model(spec, 12)
     read_checkpoint(BOXES / "experiment").load_weights(model)
     sdf = model.decoder(model.latents, torch.from_numpy(expected["xyz"]).expand(12, -1, -1))
     np.testing.assert_allclose(sdf.detach(), expected["sdf"], atol=1e-5)

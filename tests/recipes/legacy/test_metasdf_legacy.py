@@ -59,7 +59,7 @@ def save(path, state, epoch=3):
 
 def opened(path, *overrides):
     spec = make_spec(metasdf.Spec, read_spec(path), list(overrides), path)
-    model = MetaSDF(spec.encoder, spec.decoder, spec.inner)
+    model = metasdf.MetaLearner(spec)
     read_checkpoint(path, spec.inner).load_weights(model)
     return spec, model.eval()
 
@@ -116,10 +116,11 @@ def test_fs_sdf_gives_the_originals_distances_whatever_else_is_in_the_batch(full
 
 
 def test_fs_sdf_gives_the_originals_training_loss_and_gradients(full):
-    expected, (spec, model) = arrays("full_32"), opened(full, "inner.divisor=2")
+    expected = arrays("full_32")
+    _, model = opened(full, "inner.divisor=2")
     context = torch.nn.functional.pad(expected["points"], (0, 1))
     queries = torch.cat([expected["query_points"], expected["query_sdf"][..., None]], dim=2)
-    loss = metasdf.task_losses(spec, model.double().train(), context.double(), queries.double(), 5)[0].mean()
+    loss = model.double().train()(context.double(), queries.double(), 5)[0].mean()
     loss.backward()
     assert loss.item() == pytest.approx(expected["train_loss"].item(), rel=1e-4)
     theirs = {ours: f"encoder.{name}" for ours, name in names.encoder_names("five_level").items()}

@@ -37,8 +37,8 @@ def saved(path):
 
 @every_scene
 def test_rays_renders_and_scores_are_the_originals(scene, monkeypatch):
-    opened, render = [], nerf.render
-    monkeypatch.setattr(nerf, "render", lambda *args: opened.append(args) or render(*args))
+    opened, render = [], nerf.render_field
+    monkeypatch.setattr(nerf, "render_field", lambda *args: opened.append(args) or render(*args))
     call(nerf, "evaluate", *theirs(scene), "--run", "run")
     expected = np.load("expected.npz")
     scores = [item["psnr"] for _, item in sorted(results("run")["items"].items())]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from common import draws
-from recipes.models.deepsdf import Decoder, DecoderSpec, KeyedDropout, bent, bounded
+from recipes.models.deepsdf import Decoder, DecoderSpec, KeyedDropout, ShapeSpace, bent
 
 
 def test_dropout_is_unbiased_and_independent_between_units_points_and_layers():
@@ -43,4 +43,4 @@ def test_a_bend_is_the_polynomial_that_stored_codes_were_trained_with():
 def test_codes_are_bounded_as_an_embedding_bounds_them():
     codes = torch.randn(20, 8, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.embedding(torch.arange(20), codes.clone(), max_norm=2.5)
-    torch.testing.assert_close(bounded(codes, 2.5), expected)
+    torch.testing.assert_close(ShapeSpace(torch.nn.Identity(), codes, 2.5, band=0.1, warp=0).codes(), expected)

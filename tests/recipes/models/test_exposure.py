@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recipes.models.exposure import Exposures, clipped_like
+from recipes.models.exposure import Exposures
 
 COLORS = 0.1 + 0.5 * torch.rand(6000, 3, generator=torch.Generator().manual_seed(0))
 VIEWS = torch.arange(6000) % 3
@@ -37,4 +37,5 @@ def test_a_stored_fit_follows_the_names_of_the_views():
 
 
 def test_only_a_clipped_pixel_forgives_more_light():
-    assert clipped_like(torch.tensor([1.5, 0.5, 0.75]), torch.tensor([1, 1, 0.25])).tolist() == [1, 0.5, 0.75]
+    clipped = Exposures.clipped_like(torch.tensor([1.5, 0.5, 0.75]), torch.tensor([1, 1, 0.25]))
+    assert clipped.tolist() == [1, 0.5, 0.75]

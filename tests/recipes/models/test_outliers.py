@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trimesh
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
@@ -29,6 +29,7 @@ def ring(count, seed=0):
     distance=st.sampled_from([2.5, 30, 1e6]),
     seed=st.integers(0, 99),
 )
+@example(count=30, clump=9, width=1e-4, distance=2.5, seed=91)
 def test_a_clump_of_any_size_and_distance_is_left_out(count, clump, width, distance, seed):
     random = np.random.default_rng(seed)
     outliers = random.normal(

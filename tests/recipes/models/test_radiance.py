@@ -11,7 +11,7 @@ from common import draws
 from recipes.models.radiance import grid, mlp
 from recipes.models.radiance.classic import ClassicField, ClassicSpec, invert_cdf, to_ndc
 from recipes.models.radiance.grid import GridField, GridSpec
-from recipes.models.radiance.rendering import Rays, Rendering, Scene, compositing_weights, distortion
+from recipes.models.radiance.rendering import Rays, Rendering, Scene, compositing_weights
 
 
 def scene(is_object=True, half_sides=(1.0, 1.0, 1.0)):
@@ -47,7 +47,9 @@ def test_distortion_is_the_sum_over_all_pairs(seed, count):
     weights, gaps = torch.rand(2, 3, count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     spacing = gaps.cumsum(dim=1)
     pairs = weights[:, :, None] * weights[:, None] * (spacing[:, :, None] - spacing[:, None]).abs()
-    torch.testing.assert_close(distortion(weights, spacing), pairs.sum(dim=(1, 2)))
+    torch.testing.assert_close(
+        Rendering(torch.zeros(3, 3), weights, spacing, spacing).distortion(), pairs.sum(dim=(1, 2))
+    )
 
 
 def test_fine_samples_are_quantiles():

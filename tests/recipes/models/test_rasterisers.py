@@ -21,7 +21,7 @@ from recipes.models.splats import plain, similarity
 from recipes.models.splats.cpu import rasteriser as cpu
 from recipes.models.splats.cpu import threads as cpu_threads
 from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
-from recipes.models.splats.model import Splats, SplatSpec
+from recipes.models.splats.model import Splats
 
 POSE = np.column_stack([Rotation.from_rotvec([0.3, -0.5, 0.2]).as_matrix(), [0.2, -0.1, 0.4]])
 PINHOLE = Camera(POSE, 53, 70, 50.0, 56.0, 25.0, 37.0)
@@ -192,10 +192,10 @@ def test_the_ssim_loss_is_the_score_and_has_its_gradient(size):
 
 def test_a_loss_on_the_depth_moves_the_splats_there():
     splats = balls([PINHOLE.position + 3 * PINHOLE.forward], 2.0, [0.95], [[1, 1, 1]])
-    model = Splats(SplatSpec(degree=0), Scene(0.4, 9, [0, 0, 0], [1, 1, 1], True, [53, 70], []), splats)
+    model = Splats(Scene(0.4, 9, [0, 0, 0], [1, 1, 1], True, [53, 70], []), splats)
     optimizer = torch.optim.SGD([model.positions], 0.2)
     for _ in range(20):
         optimizer.zero_grad()
-        ((depth := model(model.viewpoint(PINHOLE, 0.5)).depth[37, 25]) - 2).square().backward()
+        ((depth := model(PINHOLE).depth[37, 25]) - 2).square().backward()
         optimizer.step()
     assert depth.item() == pytest.approx(2, abs=0.01)
