@@ -15,7 +15,10 @@ from recipes import sceneflow
 from recipes.synthetic.lidar import Drive, SensorName
 from recipes.synthetic.simulated import HELD_OUT_SEEDS, write_pair
 
-STREETS, STEPS, UNLABELLED, SCORED = 150, 3000, 60, 24
+STREETS = 150
+STEPS = 3000
+UNLABELLED = 60
+SCORED = 24
 
 
 def scores(run: Path, *arguments: str) -> str:
@@ -32,7 +35,8 @@ def compare(folder: Path, first: SensorName, second: SensorName, changes: list[s
             pair = pair if part == "scored" else replace(pair, flow=None, moving=None, classes=None)
             write_pair(folder / second / part / f"{seed}.npz", pair)
     both = [f"--set=simulated.sensors=[{first}]", f"--set=val_data={folder / second / 'scored'}"]
-    source, adapted = folder / f"on-{first}", folder / "-".join([first, "to", second, *changes])
+    source = folder / f"on-{first}"
+    adapted = folder / "-".join([first, "to", second, *changes])
     before = scores(source, "--spec=simulated", f"--set=simulated.streets={STREETS}", f"--set=steps={STEPS}", *both)
     changes = [f"init_from={source}", f"data={folder / second / 'unlabelled'}", *changes]
     after = scores(adapted, "--spec=adapt", *both, *(f"--set={change}" for change in changes))

@@ -50,7 +50,8 @@ def step_times(recipe: str, contestants: list[tuple[dict[str, str], bool]], roun
         return next(float(line.split()[1]) for line in process.stdout or () if line.startswith("turn"))
 
     with ExitStack() as opened:
-        loops, processes = [], []
+        loops = []
+        processes = []
         for _ in range(cores_per_process()):
             loops.append(opened.enter_context(psutil.Popen([sys.executable, "-c", "while True: pass"])))
             opened.callback(loops[-1].kill)

@@ -37,10 +37,15 @@ def main() -> None:
     deep_spec, space = deepsdf.load_run(args.deepsdf_run)
     meta_spec, learner = metasdf.load_run(args.metasdf_run)
 
-    scores, seconds, pictures = defaultdict(list), defaultdict(list), []
+    scores = defaultdict(list)
+    seconds = defaultdict(list)
+    pictures = []
     for name in sorted(json.loads((args.metasdf_run / "results.json").read_bytes())["items"]):
-        shape, meshes = Shape(name, args.metasdf_run / "prepared"), {}
-        solid, own, cloud = shape.solid(), shape.frame() or Frame(), shape.cloud()[: meta_spec.points]
+        shape = Shape(name, args.metasdf_run / "prepared")
+        meshes = {}
+        solid = shape.solid()
+        own = shape.frame() or Frame()
+        cloud = shape.cloud()[: meta_spec.points]
         with tempfile.TemporaryDirectory() as folder:
             np.save(file := Path(folder, "cloud.npy"), own.restore(cloud))
             for method in ("FS-SDF", "DeepSDF"):

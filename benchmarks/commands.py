@@ -136,7 +136,8 @@ def poses(bench: Bench) -> Iterator[Row]:
 
 
 def scenes(bench: Bench) -> Iterator[Row]:
-    folder, random = bench.folder, np.random.default_rng(0)
+    folder = bench.folder
+    random = np.random.default_rng(0)
 
     def scatter(count: int) -> None:
         rows = random.normal(size=(count, 14)) * np.repeat([0.4, 1, 0.3, 1], [3, 4, 3, 4])

@@ -12,7 +12,8 @@ def photograph_a_corner(places: np.ndarray, shake: float = 0.0) -> tuple[list[np
     texture = np.asarray(blotches.resize((768, 768), Image.Resampling.BICUBIC))
     axes = Rotation.from_rotvec(np.cross(places, [0, 0, 0.25]) + random.normal(0, shake, places.shape)).as_matrix()
     y, x = (np.mgrid[:240, :320] + 0.5 - np.array([120, 160])[:, None, None]) / 384
-    normals, photos = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]]), []
+    normals = np.array([[0.7, 0.3, 1], [-0.7, 0.3, 1], [0, -0.8, 1]])
+    photos = []
     for place, rotation in zip(places, axes, strict=True):
         directions = np.dstack([x, y, np.ones_like(x)]) @ rotation.T
         points = place + ((5 - normals @ place) / (directions @ normals.T)).min(axis=2, keepdims=True) * directions

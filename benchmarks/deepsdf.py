@@ -74,9 +74,11 @@ def our_step(shapes: list[Shape]) -> Callable[[], object]:
 
 
 def their_step(shapes: list[Shape], batch_split: int) -> Callable[[], object]:
-    decoder, latents = PlainDecoder().to(DEVICE), nn.Embedding(BATCH, 256, max_norm=1.0).to(DEVICE)
+    decoder = PlainDecoder().to(DEVICE)
+    latents = nn.Embedding(BATCH, 256, max_norm=1.0).to(DEVICE)
     optimizer = torch.optim.Adam([*decoder.parameters(), *latents.parameters()], lr=5e-4)
-    shape_ids, keys = torch.arange(BATCH, device=DEVICE), torch.randint(1 << 30, (BATCH, 16384), device=DEVICE)
+    shape_ids = torch.arange(BATCH, device=DEVICE)
+    keys = torch.randint(1 << 30, (BATCH, 16384), device=DEVICE)
     samples = SampleStore(shapes, 1, DEVICE).draw(shape_ids, keys)
     return partial(plain_step, decoder, latents, optimizer, shape_ids, samples, 1e-4, batch_split)
 
@@ -93,7 +95,8 @@ def our_mesh(spec: deepsdf.Spec, model: ShapeSpace) -> Callable[[], object]:
 
 
 def their_chunk(model: ShapeSpace, pieces: int) -> Callable[[], object]:
-    decoder, code = as_plain(model), model.latents.detach()[0].to(DEVICE)
+    decoder = as_plain(model)
+    code = model.latents.detach()[0].to(DEVICE)
 
     def field(points: Tensor) -> Tensor:
         return decoder(torch.cat([code.expand(len(points), -1), points], dim=1))
@@ -106,7 +109,8 @@ def mesh(shapes: list[Shape]) -> Iterator[Row]:
     spec = deepsdf.Spec(steps=400, samples_per_shape=512, clamp_prediction=False, decoder_lr=rate)
     model = trained(spec, shapes)  # Enough for a real surface, on which the time depends.
     jobs = partial(our_mesh, spec, model), partial(their_chunk, model, 1), partial(their_chunk, model, 64)
-    (ours, *chunks), num_chunks = side_by_side(*jobs, rounds=3, multiplies=True), RESOLUTION**3 // PLAIN_CHUNK
+    ours, *chunks = side_by_side(*jobs, rounds=3, multiplies=True)
+    num_chunks = RESOLUTION**3 // PLAIN_CHUNK
     whole, split = (replace(chunk, seconds=chunk.seconds * num_chunks) for chunk in chunks)
     yield Row(f"DeepSDF {RESOLUTION}³ mesh", ours, whole, f"baseline: {num_chunks} × one chunk")
     yield Row(f"the same, beside chunks of {PLAIN_CHUNK // 64:,} points", ours, split)
@@ -114,7 +118,9 @@ def mesh(shapes: list[Shape]) -> Iterator[Row]:
 
 def fitter(spec: deepsdf.Spec, model: ShapeSpace, shapes: list[Shape], folder: Path, name: str) -> Callable[[], None]:
     """Each call fits the next shape, and saves its code."""
-    model, decoder, numbers = model.to(DEVICE), as_plain(model), count()
+    model = model.to(DEVICE)
+    decoder = as_plain(model)
+    numbers = count()
 
     def fit() -> None:
         samples = shapes[index := next(numbers)].samples()
@@ -129,11 +135,13 @@ def fitter(spec: deepsdf.Spec, model: ShapeSpace, shapes: list[Shape], folder: P
 
 def fit(shapes: list[Shape], unseen: list[Shape]) -> Row:
     """The paper's decoder cannot be trained on a CPU until it generalises, so this one is a quarter as wide."""
-    rate, decoder = Schedule(kind="cosine", initial=2e-3), DecoderSpec(dims=(128,) * 8, dropout=())
+    rate = Schedule(kind="cosine", initial=2e-3)
+    decoder = DecoderSpec(dims=(128,) * 8, dropout=())
     spec = deepsdf.Spec(
         steps=1000, batch_size=16, samples_per_shape=256, code_length=32, code_init_std=0.1, clamp_prediction=False
     ).model_copy(update={"decoder": decoder, "decoder_lr": rate, "code_lr": rate})
-    model, chamfers = trained(spec, shapes), []
+    model = trained(spec, shapes)
+    chamfers = []
     with tempfile.TemporaryDirectory() as folder:
         jobs = [partial(fitter, spec, model, unseen, Path(folder), name) for name in ("ours", "plain")]
         ours, plain = side_by_side(*jobs, rounds=len(unseen), warm_ups=0)
@@ -152,7 +160,8 @@ def our_preparing(shape: Shape) -> Callable[[], object]:
 def two_queries(shape: Shape) -> Callable[[], object]:
     import igl
 
-    solid, points = shape.solid(), np.random.default_rng(0).permutation(np.vstack(shape.samples()))[:, :3].astype(float)
+    solid = shape.solid()
+    points = np.random.default_rng(0).permutation(np.vstack(shape.samples()))[:, :3].astype(float)
     assert solid
     return lambda: (
         igl.point_mesh_squared_distance(points, solid.vertices, solid.boundary),

@@ -13,7 +13,8 @@ from recipes.synthetic.lidar import Drive
 TO_FILE_AXES = TO_MODEL_AXES["z"].T
 LIDAR_TO_CAMERA = homogeneous(np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]]), np.array([0, -0.08, -0.27]))
 CITY = homogeneous(Rotation.from_euler("z", 2.0).as_matrix(), np.array([5200.0, 2400.0, 70.0]))
-FIRST_TIME, PERIOD = 315_966_265_259_836_000, 100_196_000
+FIRST_TIME = 315_966_265_259_836_000
+PERIOD = 100_196_000
 
 
 def write_drive(folder: Path, drive: Drive, num_sweeps: int) -> list[Pair]:
@@ -21,7 +22,9 @@ def write_drive(folder: Path, drive: Drive, num_sweeps: int) -> list[Pair]:
     import pyarrow as pa
     from pyarrow import feather
 
-    kitti, log, pairs = folder / "kitti", folder / "argoverse", []
+    kitti = folder / "kitti"
+    log = folder / "argoverse"
+    pairs = []
     (kitti / "velodyne").mkdir(parents=True)
     (log / "sensors" / "lidar").mkdir(parents=True)
     times = FIRST_TIME + PERIOD * np.arange(num_sweeps)
@@ -48,5 +51,6 @@ def errors(predictions: Path, pairs: list[Pair]) -> tuple[float, float]:
     """The mean errors of all still points and of all moving ones."""
     files = sorted(predictions.glob("*.npy"))
     each = [np.linalg.norm(np.load(file) - pair.flow, axis=1) for file, pair in zip(files, pairs, strict=True)]
-    gaps, moving = np.concatenate(each), np.concatenate([np.asarray(pair.moving) for pair in pairs])
+    gaps = np.concatenate(each)
+    moving = np.concatenate([np.asarray(pair.moving) for pair in pairs])
     return float(gaps[~moving].mean()), float(gaps[moving].mean())

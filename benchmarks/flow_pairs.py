@@ -23,7 +23,8 @@ from recipes.models.flow.rigid import icp_flow
 
 def cell(method: Callable[[Pair], np.ndarray], pair: Pair) -> str:
     """The EPE of all, of still and of moving points; and the processor time of a second call."""
-    scores, began = flow_scores(pair, method(pair)), time.process_time()
+    scores = flow_scores(pair, method(pair))
+    began = time.process_time()
     method(pair)
     figures = (f"{scores[name]:.3f}" if name in scores else "–" for name in ("epe3d", "epe3d_still", "epe3d_moving"))
     return f"{' / '.join(figures)}, {time.process_time() - began:.2f} s"

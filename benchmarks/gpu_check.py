@@ -28,7 +28,8 @@ from torch import Tensor
 from common.checkpoints import CheckpointFolder
 from common.metrics import read_rows
 
-STEPS, RESUMED_FROM = 8, 4
+STEPS = 8
+RESUMED_FROM = 4
 SHORTENED = {
     "deepsdf": "batch_size=4 eikonal_weight=0.002 decoder.dropout=[1] fit.steps=4 resolution=24",
     "metasdf": "val_share=0 pretrain=null noise=0.005 lr=1e-4 resolution=16",
@@ -68,11 +69,13 @@ class Worker(ProcessPoolExecutor):
 
     def __init__(self, device: str, folder: Path) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
-        self.device, self.folder = device, folder
+        self.device = device
+        self.folder = folder
 
     def run(self, model: str, name: str, *arguments: object) -> Path:
         """A command on the run of this name. Returns its folder."""
-        recipe, run = model.split("-")[0], self.folder / model / name
+        recipe = model.split("-")[0]
+        run = self.folder / model / name
         settings = f"{SHORTENED[recipe]} {MODELS[model]} steps={STEPS} eval_every=null device={self.device}"
         words = [f"--set={x}" for x in f"{settings} snapshots=[1,{RESUMED_FROM}]".split()]
         if recipe in ("deepsdf", "metasdf"):
@@ -124,7 +127,8 @@ class Comparison:
 
 def compare(model: str, cpu: Worker, device: Worker) -> Comparison:
     recipe = model.split("-")[0]
-    expected, found = cpu.run(model, "trained"), device.run(model, "trained")
+    expected = cpu.run(model, "trained")
+    found = device.run(model, "trained")
     resumed = device.run(model, "resumed", "--resume", found / "checkpoints" / f"step-{RESUMED_FROM}")
     scored = device.run(model, "scored", "evaluate", "--resume", expected)
     _predict(model, cpu, device)
@@ -216,7 +220,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     header = ["Model", *LIMITS, "CPU step", "Its step", "Speed", "Result"]
     _print_row(*header)
     _print_row(*["---"] * len(header))
-    failed, errors = False, []
+    failed = False
+    errors = []
     with (
         tempfile.TemporaryDirectory() as folder,
         Worker("cpu", Path(folder, "cpu")) as cpu,

@@ -41,7 +41,8 @@ WRITES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree")
 
 def arm(victim: int, run: str, writes: int, seconds: float, rank: int) -> None:
     """Have a process killed `seconds` after it has made this many changes to the folder `run`."""
-    fuse, left = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)), [writes]
+    fuse = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL))
+    left = [writes]
     fuse.daemon = True
 
     def count(event: str, details: tuple[Any, ...]) -> None:
@@ -59,7 +60,8 @@ def outcome(run: Path) -> dict[str, Any]:
     """All that must not depend on interruptions."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    shelf, board = CheckpointFolder(run / "checkpoints"), EventAccumulator(str(run / "tensorboard")).Reload()
+    shelf = CheckpointFolder(run / "checkpoints")
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return {
         "tensors": [file.read_bytes() for file in sorted(shelf.path(shelf.steps()[-1]).glob("*.safetensors"))],
@@ -73,12 +75,16 @@ def kill_and_continue(
     script: Path | str, arguments: Sequence[str], folder: Path, kills: int, size: int = 1, seed: int = 0
 ) -> Counter[str]:
     """Run a command to its end, as often as it takes to kill it `kills` times. Returns what was hit, and `runs`."""
-    run, lots, tally = folder / "killed", random.Random(seed), Counter[str]()
-    arguments, began = [*arguments, "--run", str(run)], time.monotonic()
+    run = folder / "killed"
+    lots = random.Random(seed)
+    tally = Counter[str]()
+    arguments = [*arguments, "--run", str(run)]
+    began = time.monotonic()
     with Job(script, arguments, size) as job:
         if any(job.wait()):
             raise RuntimeError(job.printed)
-    duration, expected = time.monotonic() - began, outcome(run)
+    duration = time.monotonic() - began
+    expected = outcome(run)
     while tally["kills"] < kills:
         shutil.rmtree(run)
         statuses: list[int | None] = [-signal.SIGKILL]
@@ -116,7 +122,8 @@ def main() -> None:
     args = parser.parse_args()
     logging.getLogger("tensorboard").disabled = True  # It remarks on every restart.
     for recipe in args.recipes:
-        script, tally = Path(__file__).parents[1] / "recipes" / f"{recipe}.py", Counter[str]()
+        script = Path(__file__).parents[1] / "recipes" / f"{recipe}.py"
+        tally = Counter[str]()
         settings = [f"--set={setting}" for setting in f"{SMALL[recipe]} steps=30 checkpoint_every=3".split()]
         for size, kills in ((1, args.kills - args.kills // 4), (2, args.kills // 4)):
             with tempfile.TemporaryDirectory() as folder:

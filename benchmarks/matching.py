@@ -17,7 +17,10 @@ from recipes import sceneflow
 from recipes.models.flow.pair import Pair
 from recipes.synthetic.simulated import write_pair
 
-NUM_OBJECTS, POINTS_EACH, SPACING, MAX_MOTION = 6, 60, 5.0, 1.0
+NUM_OBJECTS = 6
+POINTS_EACH = 60
+SPACING = 5.0
+MAX_MOTION = 1.0
 NETWORKS: dict[str, dict[str, Any]] = {
     "pillars": {
         "network": {"kind": "pillars", "pillars": {"radius": 5}},
@@ -39,7 +42,8 @@ def matching_pair(seed: int, shuffled: bool = False) -> Pair:
     random = draws.generator("matching", seed)
     places = np.mgrid[-1:2, 0:1, -1:2].reshape(3, -1).T[random.permutation(9)[:NUM_OBJECTS]]
     middles = SPACING * places + random.uniform(-0.7, 0.7, places.shape) * [1, 0, 1]
-    halves, angles = random.uniform(0.3, 0.7, places.shape), random.uniform(0, 2 * np.pi, NUM_OBJECTS)
+    halves = random.uniform(0.3, 0.7, places.shape)
+    angles = random.uniform(0, 2 * np.pi, NUM_OBJECTS)
     lengths = random.uniform(0.3, 1, NUM_OBJECTS) * MAX_MOTION * (np.arange(NUM_OBJECTS) % 2)
     motions = lengths[:, None] * np.stack([np.sin(angles), 0 * angles, np.cos(angles)], axis=1)
 
@@ -48,7 +52,8 @@ def matching_pair(seed: int, shuffled: bool = False) -> Pair:
         points = (middles + shifts)[:, None] + halves[:, None] * rays / np.abs(rays).max(axis=2, keepdims=True)
         return points.reshape(-1, 3).astype(np.float32)
 
-    flow, shown = motions.repeat(POINTS_EACH, axis=0).astype(np.float32), np.roll(motions, 2 * shuffled, axis=0)
+    flow = motions.repeat(POINTS_EACH, axis=0).astype(np.float32)
+    shown = np.roll(motions, 2 * shuffled, axis=0)
     return Pair(cloud(0 * motions), cloud(shown), flow, flow.any(axis=1), ego_motion=np.eye(4))
 
 
@@ -65,7 +70,8 @@ def errors(folder: Path, network: str, steps: int, *changes: str, held_out: int 
     write_pairs(folder / "pairs" / "val", range(held_out))
     spec = {"data": str(folder.absolute() / "pairs"), "up": "y", "points": None, "batch_size": 2, "steps": steps}
     (folder / "matching.json").write_text(json.dumps(spec | {"eval_every": max(steps // 8, 100)} | NETWORKS[network]))
-    run, found = ["--run", str(folder / "run")], []
+    run = ["--run", str(folder / "run")]
+    found = []
     shuffled = write_pairs(folder / "shuffled", range(held_out), shuffled=True)
     for command in (
         ["--spec", str(folder / "matching.json"), *(f"--set={change}" for change in changes)],

@@ -54,11 +54,13 @@ def trainer(spec: metasdf.Spec, tasks: Tasks, accelerator: Accelerator) -> tuple
 
 
 def training_step(spec: metasdf.Spec, shapes: list[Shape], plain: bool) -> Callable[[], object]:
-    tasks, places = Tasks(spec, shapes, DEVICE), torch.arange(len(shapes), device=DEVICE)
+    tasks = Tasks(spec, shapes, DEVICE)
+    places = torch.arange(len(shapes), device=DEVICE)
     model, step = trainer(spec, tasks, Accelerator())
     if not plain:
         return step
-    copy, (context, queries) = PlainFsSdf(model).to(DEVICE), tasks.draw(places, places)
+    copy = PlainFsSdf(model).to(DEVICE)
+    context, queries = tasks.draw(places, places)
     optimizer = torch.optim.Adam(copy.parameters(), lr=1e-4)
 
     def plain_step() -> None:
@@ -74,7 +76,8 @@ def our_mesh(spec: metasdf.Spec, model: MetaSDF, context: Tensor) -> Callable[[]
 
 
 def their_chunk(model: MetaSDF, context: Tensor) -> Callable[[], object]:
-    plain, clouds = PlainFsSdf(model).to(DEVICE).eval(), context[None, :, :3].to(DEVICE)
+    plain = PlainFsSdf(model).to(DEVICE).eval()
+    clouds = context[None, :, :3].to(DEVICE)
     nodes = 128 * 256**2 + torch.arange(PLAIN_CHUNK, device=DEVICE)
     chunk = torch.stack(torch.unravel_index(nodes, (256,) * 3), dim=1) / 255 - 0.5
     weights = [tensor.detach() for tensor in plain.adapt(clouds, 8)]
@@ -82,15 +85,18 @@ def their_chunk(model: MetaSDF, context: Tensor) -> Callable[[], object]:
 
 
 def mesh(shape: Shape) -> Row:
-    rate, encoder = Schedule(kind="cosine", initial=3e-4), EncoderSpec(voxels=128)
+    rate = Schedule(kind="cosine", initial=3e-4)
+    encoder = EncoderSpec(voxels=128)
     spec = metasdf.Spec(steps=60, pretrain=58, batch_size=1, encoder=encoder, points=3000, queries=2048, lr=rate)
     spec.inner = spec.inner.model_copy(update={"lr": 1e-7})
     model, step = trainer(spec, tasks := Tasks(spec, [shape], DEVICE), Accelerator())
     for _ in range(60):  # Enough for a real surface, on which the time depends.
         step()
-    model, context = model.cpu().eval(), tasks.test_context(0)[0].cpu()
+    model = model.cpu().eval()
+    context = tasks.test_context(0)[0].cpu()
     jobs = partial(our_mesh, spec, model, context), partial(their_chunk, model, context)
-    (ours, chunk), num_chunks = side_by_side(*jobs, rounds=3), math.ceil(256**3 / PLAIN_CHUNK)
+    ours, chunk = side_by_side(*jobs, rounds=3)
+    num_chunks = math.ceil(256**3 / PLAIN_CHUNK)
     plain = replace(chunk, seconds=chunk.seconds * num_chunks)
     return Row("MetaSDF cloud to 256³ mesh, 128³ voxels", ours, plain, f"baseline: {num_chunks} × one chunk")
 

@@ -43,7 +43,8 @@ class Trainer:
     """A bundled spec's model, trained a step at a time as the recipe does it."""
 
     def __init__(self, name: str, data: Path) -> None:
-        accelerator, file = Accelerator(), SPECS / "nerf" / f"{name}.yaml"
+        accelerator = Accelerator()
+        file = SPECS / "nerf" / f"{name}.yaml"
         self.spec = spec = make_spec(nerf.Spec, read_settings(file), CHANGES[name], file)
         capture = read_blender({split: data / f"transforms_{split}.json" for split in ("train", "test")}, 1)
         self.pixels, self.held_out = (
@@ -71,8 +72,10 @@ class Trainer:
     @torch.no_grad()
     def psnr(self) -> float:
         """The mean over held-out views, on the same random pixels of each for every model."""
-        num_views, errors = len(self.held_out.views), []
-        area, random = len(self.held_out) // num_views, torch.Generator().manual_seed(0)
+        num_views = len(self.held_out.views)
+        errors = []
+        area = len(self.held_out) // num_views
+        random = torch.Generator().manual_seed(0)
         ids = torch.randint(area, (num_views, SCORED_PIXELS // num_views), generator=random)
         ids = (ids + area * torch.arange(num_views)[:, None]).flatten().to(self.batches.accelerator.device)
         for part in ids.split(self.model.rays_on_a_cpu):
@@ -82,7 +85,8 @@ class Trainer:
 
     def curve(self, goes_on: Callable[[float], bool], growth: float) -> list[tuple[float, float, int]]:
         """(seconds of training, PSNR, steps) while it `goes_on` after so many seconds, ever more widely spaced."""
-        points, spent = [], 0.0
+        points = []
+        spent = 0.0
         while goes_on(spent):
             due = self.state.step + min(growth * self.state.step + 4, 75)
             while self.state.step < due and goes_on(spent):
@@ -95,7 +99,8 @@ def classic_step(data: Path, plain: bool) -> Callable[[], object]:
     trainer = Trainer("paper", data)
     if not plain:
         return trainer.step
-    model, optimizer = trainer.model, torch.optim.Adam(trainer.model.parameters(), lr=5e-4)
+    model = trainer.model
+    optimizer = torch.optim.Adam(trainer.model.parameters(), lr=5e-4)
     rays, rgba, _ = trainer.pixels[trainer.pixels.from_one_view(trainer.spec.batch_size, 1, 0).to(DEVICE)]
 
     def plain_step() -> None:
@@ -109,7 +114,8 @@ def classic_step(data: Path, plain: bool) -> Callable[[], object]:
 
 def classic_curve(data: Path, step_seconds: float, output: Path) -> list[tuple[float, float, int]]:
     """The PSNR after so many steps does not depend on the machine. So it is kept, and only the step is timed anew."""
-    kept, num_steps = output / f"classic-{data.name}.json", 60 * MINUTES / step_seconds
+    kept = output / f"classic-{data.name}.json"
+    num_steps = 60 * MINUTES / step_seconds
     if not (kept.exists() and json.loads(kept.read_bytes())[-1][2] >= num_steps):
         classic = Trainer("paper", data)
         write_json(kept, classic.curve(lambda _: classic.state.step < num_steps, growth=1))
@@ -125,7 +131,8 @@ def grow_grid(data: Path, output: Path, turns: Turns) -> None:
 
 
 def our_view(data: Path, output: Path) -> Callable[[], object]:
-    grid, weights = Trainer("fast", data), torch.load(output / "grid.pt")
+    grid = Trainer("fast", data)
+    weights = torch.load(output / "grid.pt")
     model = GridField(grid.spec.grid, grid.model.scene, weights["lines"].shape[1]).to(DEVICE)
     model.load_state_dict(weights)
     return partial(render_field, grid.spec, model, grid.held_out.cameras[0])
@@ -133,7 +140,8 @@ def our_view(data: Path, output: Path) -> Callable[[], object]:
 
 def their_rays(data: Path, count: int) -> Callable[[], object]:
     classic = Trainer("paper", data)
-    model, (rays, _, _) = classic.model, classic.held_out[torch.arange(count, device=DEVICE)]
+    model = classic.model
+    rays, _, _ = classic.held_out[torch.arange(count, device=DEVICE)]
     assert isinstance(model, ClassicField) and model.fine
     return torch.no_grad()(partial(plain_nerf.render, model.coarse, model.fine, rays.origins, rays.directions, False))
 
@@ -151,7 +159,8 @@ def plot(curves: dict[str, list[tuple[float, float, int]]], level: float, file: 
 
 def rows(photos: Path | None, output: Path) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
-        folder, data = Path(name), photos or Path(name, "generated")
+        folder = Path(name)
+        data = photos or Path(name, "generated")
         if not photos:
             write_toy_scene(data, 100, side=200)
         ours, plain = side_by_side(*(partial(classic_step, data, x) for x in (False, True)), rounds=3, multiplies=True)
@@ -159,13 +168,15 @@ def rows(photos: Path | None, output: Path) -> Iterator[Row]:
 
         classic = classic_curve(data, ours.seconds, output)
         memory = race({"grid": partial(grow_grid, data, folder)}, rounds=1, warm_ups=0)["grid"].gib
-        grid, best = json.loads((folder / "grid.json").read_bytes()), max(psnr for _, psnr, _ in classic)
+        grid = json.loads((folder / "grid.json").read_bytes())
+        best = max(psnr for _, psnr, _ in classic)
         plot({"classic NeRF": classic, "grid": grid}, best, output / "nerf-speed.png")
         reached = Result(next((spent for spent, psnr, _ in grid if psnr >= best), torch.inf), memory)
         remark = f"{best:.1f} dB; baseline: our classic NeRF"
         yield Row("NeRF time to equal PSNR", reached, Result(60 * MINUTES, ours.gib), remark)
 
-        camera, count = Trainer("fast", data).held_out.cameras[0], 256 if DEVICE.type == "cpu" else 1 << 15
+        camera = Trainer("fast", data).held_out.cameras[0]
+        count = 256 if DEVICE.type == "cpu" else 1 << 15
         ours, part = side_by_side(partial(our_view, data, folder), partial(their_rays, data, count))
         plain = replace(part, seconds=part.seconds * camera.width * camera.height / count)
         yield Row(f"NeRF view of {camera.width}×{camera.height}, grid", ours, plain, f"baseline: from {count} rays")

@@ -36,7 +36,8 @@ def write_simulated(folder: Path, count: int = 40) -> Path:
         pair = drive.labelled(sweep := drive.sweep(index), np.zeros((0, 3)), index).turned(TO_FILE_AXES)
         assert pair.flow is not None and pair.moving is not None
         np.save(folder / "sweeps" / f"{index:06}.npy", pair.source)
-        valid, flow = np.linalg.norm(pair.source, axis=1) < 35, pair.flow[pair.moving]
+        valid = np.linalg.norm(pair.source, axis=1) < 35
+        flow = pair.flow[pair.moving]
         np.savez(
             folder / f"labels/{index:06}.npz", valid=valid, moving=pair.moving, track=sweep.objects, moving_flow=flow
         )
@@ -57,10 +58,15 @@ def end_error(found: np.ndarray, truth: np.ndarray) -> float:
 
 def motion_scores(predictions: Path, labels: Path) -> tuple[float, float, float, int]:
     """Of the valid points: precision, recall, the moving ones' mean error, and how often an object changes its id."""
-    counts, errors, ids, changes = np.zeros(3), [], dict[int, int](), 0
+    counts = np.zeros(3)
+    errors = []
+    ids = dict[int, int]()
+    changes = 0
     for file in sorted(predictions.glob("*.npy")):
-        truth, scene = dict(np.load(labels / f"{file.stem}.npz")), dict(np.load(file.with_suffix(".scene.npz")))
-        moving, found = truth["moving"] & truth["valid"], scene["moving"] & truth["valid"]
+        truth = dict(np.load(labels / f"{file.stem}.npz"))
+        scene = dict(np.load(file.with_suffix(".scene.npz")))
+        moving = truth["moving"] & truth["valid"]
+        found = scene["moving"] & truth["valid"]
         counts += (moving & found).sum(), found.sum(), moving.sum()
         gaps = np.load(file)[moving] - truth["moving_flow"][truth["valid"][truth["moving"]]]
         errors.append(np.linalg.norm(gaps, axis=1))
@@ -85,7 +91,8 @@ def kiss_icp(sweeps: list[Path], run: Path) -> np.ndarray:
 
     config = load_config(None)
     config.data.deskew = False
-    odometry, poses = KissICP(config), []
+    odometry = KissICP(config)
+    poses = []
     for file in sweeps:
         odometry.register_frame(read_rows(file).astype(float), np.array([]))
         poses.append(odometry.last_pose)
@@ -94,7 +101,8 @@ def kiss_icp(sweeps: list[Path], run: Path) -> np.ndarray:
 
 def rows(drive: Path, scratch: Path) -> Iterator[str]:
     """Both read the files. Each has first run on a few sweeps, so that start-up and compiling are left out."""
-    sweeps, truth = sorted((drive / "sweeps").iterdir()), next(drive.glob("*_poses.txt"), None)
+    sweeps = sorted((drive / "sweeps").iterdir())
+    truth = next(drive.glob("*_poses.txt"), None)
     methods: dict[str, Callable[[list[Path], Path], np.ndarray]] = {"ours": ours}
     for name, method in (methods | ({"KISS-ICP": kiss_icp} if find_spec("kiss_icp") else {})).items():
         method(sweeps[-3:], scratch / "warm-up")

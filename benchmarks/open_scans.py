@@ -29,7 +29,9 @@ from recipes.io.clouds import read_geometry
 from recipes.io.meshes import read_mesh
 from recipes.io.records import Cloud
 
-RADIUS, RIB_HEIGHT, RIB_PERIOD = 100, 0.4, 4
+RADIUS = 100
+RIB_HEIGHT = 0.4
+RIB_PERIOD = 4
 FAR = 0.02
 
 
@@ -48,15 +50,16 @@ def poisson(points: np.ndarray, sensor: np.ndarray, depth: int, trim: bool = Tru
     """PyMeshLab's. It is cut where its density is less than at all but a hundredth of the points."""
     import pymeshlab
 
-    middle, meshes, began = points.mean(axis=0), pymeshlab.MeshSet(), time.process_time()
+    middle = points.mean(axis=0)
+    meshes = pymeshlab.MeshSet()
+    began = time.process_time()
     meshes.add_mesh(pymeshlab.Mesh(points - middle))
     meshes.compute_normal_for_point_clouds(k=16, flipflag=True, viewpos=sensor - middle)
     meshes.generate_surface_reconstruction_screened_poisson(depth=depth)
-    seconds, found = time.process_time() - began, meshes.current_mesh()
-    mesh, density = (
-        Trimesh(found.vertex_matrix() + middle, found.face_matrix(), process=False),
-        found.vertex_scalar_array(),
-    )
+    seconds = time.process_time() - began
+    found = meshes.current_mesh()
+    mesh = Trimesh(found.vertex_matrix() + middle, found.face_matrix(), process=False)
+    density = found.vertex_scalar_array()
     if trim:
         least = np.quantile(density[cKDTree(mesh.vertices).query(points)[1]], 0.01)
         mesh.update_faces((density >= least)[mesh.faces].any(axis=1))
@@ -90,7 +93,8 @@ def row_of_scan(path: Path, has_poisson: bool) -> str:
     assert isinstance(cloud, Cloud), f"{path} is a mesh"
     points = np.random.default_rng(0).permutation(np.unique(cloud.points, axis=0))
     left_out, given = np.split(points, [len(points) // 10])
-    found, size = [ours(given)], np.ptp(points, axis=0).max()
+    found = [ours(given)]
+    size = np.ptp(points, axis=0).max()
     if has_poisson:
         is_near = cloud.sensors is not None and np.linalg.norm(cloud.sensors[0] - points[0]) < 100 * size
         above = points.mean(axis=0) + np.array([0, 0, 100 * size])
@@ -103,7 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scans", nargs="*", type=Path, metavar="SCAN")
     parser.add_argument("--ribs", type=int, default=2_000_000, metavar="POINTS", help="0 leaves them out")
-    args, has_poisson = parser.parse_args(argv), find_spec("pymeshlab") is not None
+    args = parser.parse_args(argv)
+    has_poisson = find_spec("pymeshlab") is not None
     print("| Scan | Points | Ours: error, invented, time | Poisson |\n|---|---|---|---|", flush=True)
     for path in args.scans:
         print(row_of_scan(path, has_poisson), "|", flush=True)

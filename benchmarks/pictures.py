@@ -18,7 +18,8 @@ def render_mesh(vertices: np.ndarray, faces: np.ndarray, colour: tuple[int, int,
         right, up, towards_eye = VIEW
         x, y = np.meshgrid(np.linspace(-1, 1, size), np.linspace(1, -1, size))
         origins = x.reshape(-1, 1) * right + y.reshape(-1, 1) * up + 3 * towards_eye
-        vertices, faces = np.asarray(vertices, np.float64), np.asarray(faces, np.int64)
+        vertices = np.asarray(vertices, np.float64)
+        faces = np.asarray(faces, np.int64)
         tree = igl.AABB()
         tree.init(vertices, faces)
         hit_faces = tree.intersect_ray_first(vertices, faces, origins, np.tile(-towards_eye, (len(origins), 1)))[0]

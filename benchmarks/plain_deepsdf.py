@@ -13,7 +13,8 @@ class PlainDecoder(nn.Module):
 
     def __init__(self, code_length: int = 256, width: int = 512, depth: int = 8, dropout_prob: float = 0.2) -> None:
         super().__init__()
-        self.skip, self.dropout_prob = depth // 2, dropout_prob
+        self.skip = depth // 2
+        self.dropout_prob = dropout_prob
         inputs = [code_length + 3] + [width] * (depth - 1)
         outputs = [width - (code_length + 3) * (layer + 1 == self.skip) for layer in range(depth)]
         self.hidden = nn.ModuleList(
@@ -52,7 +53,8 @@ def plain_step(
     batch_split: int = 1,
 ) -> float:
     """One update on [B, N, 4] samples of [B] shapes. Returns the loss."""
-    rows, row_ids = samples.flatten(0, 1), shape_ids.repeat_interleave(samples.shape[1])
+    rows = samples.flatten(0, 1)
+    row_ids = shape_ids.repeat_interleave(samples.shape[1])
     optimizer.zero_grad()
     total = 0.0
     for part, ids in zip(rows.chunk(batch_split), row_ids.chunk(batch_split), strict=True):

@@ -23,7 +23,8 @@ class PlainFsSdf(nn.Module):
     def __init__(self, model: MetaSDF) -> None:
         super().__init__()
         assert model.encoder
-        self.voxels, self.num_steps = model.encoder.spec.voxels, model.inner.steps
+        self.voxels = model.encoder.spec.voxels
+        self.num_steps = model.inner.steps
         self.convs = nn.ModuleList(nn.Conv3d(a, b, 3, padding=1) for level in CHANNELS for a, b in pairwise(level))
         self.norms = nn.ModuleList(nn.BatchNorm3d(level[-1]) for level in CHANNELS)
         for kind, copies in ((nn.Conv3d, self.convs), (nn.BatchNorm3d, self.norms)):
@@ -37,7 +38,8 @@ class PlainFsSdf(nn.Module):
         """[B, N, F] at [B, N, 3] points."""
         shifts = [[0.0] * 3] + [[sign * STEP * (k == axis) for k in range(3)] for axis in range(3) for sign in (-1, 1)]
         grid = (2 * points.flip(-1))[:, None, None] + points.new_tensor(shifts)[:, None]  # [B, 1, 7, N, 3]
-        volumes, convs = [voxelize(clouds, self.voxels)[:, None]], iter(self.convs)
+        volumes = [voxelize(clouds, self.voxels)[:, None]]
+        convs = iter(self.convs)
         for index, (level, norm) in enumerate(zip(CHANNELS, self.norms, strict=True)):
             x = F.max_pool3d(volumes[-1], 2) if index else volumes[-1]
             for _ in level[1:]:

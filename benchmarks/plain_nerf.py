@@ -15,7 +15,8 @@ def encode(values: Tensor, frequencies: int) -> Tensor:
 
 def query(network: Network, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Uses no more of `network` than its weights."""
-    spec, directions = network.spec, directions[:, None].expand_as(points)
+    spec = network.spec
+    directions = directions[:, None].expand_as(points)
     inputs = hidden = encode(points.flatten(0, 1), spec.frequencies)
     for index, layer in enumerate(network.trunk):
         assert isinstance(layer, nn.Linear)
@@ -38,19 +39,24 @@ def march(network: Network, origins: Tensor, directions: Tensor, depths: Tensor)
 
 def render(coarse: Network, fine: Network, origins: Tensor, directions: Tensor, jitter: bool) -> tuple[Tensor, Tensor]:
     """Coarse and fine colours, between depths 2 and 6."""
-    spec, device = coarse.spec, origins.device
+    spec = coarse.spec
+    device = origins.device
     depths = torch.linspace(2, 6, spec.samples, device=device).expand(len(origins), -1)
     quantiles = torch.linspace(0, 1, spec.fine_samples, device=device).repeat(len(origins), 1)
     if jitter:
         middles = (depths[:, 1:] + depths[:, :-1]) / 2
-        low, high = torch.cat([depths[:, :1], middles], -1), torch.cat([middles, depths[:, -1:]], -1)
-        depths, quantiles = low + (high - low) * torch.rand_like(low), torch.rand_like(quantiles)
+        low = torch.cat([depths[:, :1], middles], -1)
+        high = torch.cat([middles, depths[:, -1:]], -1)
+        depths = low + (high - low) * torch.rand_like(low)
+        quantiles = torch.rand_like(quantiles)
     coarse_color, weights = march(coarse, origins, directions, depths)
 
-    edges, masses = (depths[:, 1:] + depths[:, :-1]) / 2, weights[:, 1:-1].detach() + 1e-5
+    edges = (depths[:, 1:] + depths[:, :-1]) / 2
+    masses = weights[:, 1:-1].detach() + 1e-5
     cdf = torch.cat([torch.zeros_like(masses[:, :1]), (masses / masses.sum(-1, keepdim=True)).cumsum(-1)], -1)
     count = torch.searchsorted(cdf, quantiles, right=True)
-    below, above = (count - 1).clamp(min=0), count.clamp(max=spec.samples - 2)
+    below = (count - 1).clamp(min=0)
+    above = count.clamp(max=spec.samples - 2)
     mass = cdf.gather(1, above) - cdf.gather(1, below)
     share = (quantiles - cdf.gather(1, below)) / torch.where(mass < 1e-5, 1, mass)
     more = edges.gather(1, below) + share * (edges.gather(1, above) - edges.gather(1, below))

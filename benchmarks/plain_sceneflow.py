@@ -38,16 +38,21 @@ class PlainLevel:
 
 
 def plain_levels(points: np.ndarray, scales: list[float]) -> list[PlainLevel]:
-    levels, elevation, spread = [], np.array(ELEVATION, np.float32), 4 * math.sqrt(2 / 3)
+    levels = []
+    elevation = np.array(ELEVATION, np.float32)
+    spread = 4 * math.sqrt(2 / 3)
     for scale in scales:
-        level, scaled, sums = PlainLevel(), points * np.float32(scale), np.zeros((len(points), 4), np.float32)
+        level = PlainLevel()
+        scaled = points * np.float32(scale)
+        sums = np.zeros((len(points), 4), np.float32)
         for axis in range(3):
             sums = (sums + np.outer(scaled[:, axis].astype(float), elevation[:, axis].astype(float))).astype(np.float32)
         for elevated in np.float32(spread) * sums:
             nearest = 4 * np.round(elevated / 4)
             rank = np.argsort(np.argsort(nearest - elevated, kind="stable")) + int(nearest.sum()) // 4
             wrap = 4 * (rank < 0).astype(int) - 4 * (rank >= 4)
-            rank, nearest = rank + wrap, (nearest + wrap).astype(np.float32)
+            rank = rank + wrap
+            nearest = (nearest + wrap).astype(np.float32)
             residual = elevated - nearest
             ranked = residual[np.argsort(rank)] / 4
             keys = [tuple((nearest.astype(int) + k - 4 * (rank + k > 3)).tolist()) for k in range(4)]
@@ -68,7 +73,9 @@ class PlainFlow:
     """One pair's lattices, made ahead as the original's loader does. A call uses only the layers of `model`."""
 
     def __init__(self, model: HPLFlowNet, source: Tensor, target: Tensor) -> None:
-        self.model, self.clouds, device = model, (source, target), source.device
+        self.model = model
+        self.clouds = (source, target)
+        device = source.device
         self.tables: list[list[dict[str, Tensor]]] = []
         lattices = (plain_levels(cloud.cpu().numpy(), model.spec.scales) for cloud in self.clouds)
         for index, ((_, radius, displacement, patch), *levels) in enumerate(
@@ -86,7 +93,9 @@ class PlainFlow:
             self.tables.append([{name: x.to(device) for name, x in table.items()} for table in tables])
 
     def __call__(self) -> Tensor:
-        model, compared, skips = self.model, None, []
+        model = self.model
+        compared = None
+        skips = []
         features = [self._layers(model.embed, cloud) for cloud in self.clouds]
         stages: list[Any] = list(model.stages)
         onward = [[tables[0]["residuals"]] for tables in self.tables[1:]] + [[]]
@@ -99,7 +108,8 @@ class PlainFlow:
             ]
             if stage.correlation:
                 own = features[0] if compared is None else torch.cat([self._splat(compared, tables[0]), features[0]], 1)
-                here, there = _gather(own, tables[0]["patch"]), _gather(features[1], tables[1]["patch"])
+                here = _gather(own, tables[0]["patch"])
+                there = _gather(features[1], tables[1]["patch"])
                 both = torch.cat([here[:, None].expand(-1, there.shape[1], -1, -1), there], -1)  # [H, F, J, C]
                 compared = self._layers(stage.correlation.blur, self._layers(stage.correlation.match, both))
                 compared = (
@@ -114,7 +124,9 @@ class PlainFlow:
         return self._layers(model.head, coarser[0])
 
     def _splat(self, features: Tensor, table: dict[str, Tensor]) -> Tensor:
-        corners, weights, count = table["corners"].flatten(), table["weights"], len(table["around"])
+        corners = table["corners"].flatten()
+        weights = table["weights"]
+        count = len(table["around"])
         shares = (weights[..., None] * features[:, None]).flatten(0, 1)
         sums = features.new_zeros(count, features.shape[1]).index_add(0, corners, shares)
         totals = weights.new_zeros(count).index_add(0, corners, weights.flatten())

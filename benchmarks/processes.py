@@ -37,7 +37,8 @@ class Job:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(LIBRARIES)
         self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
-        command, port = [str(script), *arguments], free_port()
+        command = [str(script), *arguments]
+        port = free_port()
         self.processes = [
             context.Process(target=_run, args=(command, rank, size, port, self._output.name, before))
             for rank in range(size)

@@ -59,7 +59,8 @@ class Training:
 
         def save_and_wait(checkpointer: Checkpointer) -> None:
             save_if_due(checkpointer)
-            step, stopwatch = checkpointer.state.step, checkpointer.stopwatch
+            step = checkpointer.state.step
+            stopwatch = checkpointer.stopwatch
             if step == 1:
                 stopwatch.follow(checkpointer.accelerator, checkpointer.model, checkpointer.optimizer)
             if step == 1 or step % self.steps == 1 % self.steps:
@@ -154,7 +155,8 @@ def linked_shapes(shapes: list[Shape], folder: Path, count: int) -> Path:
 
 def repeated_views(scene: Path, count: int) -> Path:
     """A capture of many views, which are those of a Blender scene over and over."""
-    cameras, folder = json.loads((scene / "transforms_train.json").read_bytes()), scene.with_name(f"views-{count}")
+    cameras = json.loads((scene / "transforms_train.json").read_bytes())
+    folder = scene.with_name(f"views-{count}")
     frames = [cameras["frames"][index % len(cameras["frames"])] for index in range(count)]
     folder.mkdir()
     for index, frame in enumerate(frames):

@@ -40,12 +40,14 @@ CASES = ("sparse", "one_view", "dense", "outliers", "noisy", "turned", "half")
 
 def scan_of(mesh: Trimesh, case: str, random: np.random.Generator) -> tuple[np.ndarray, Trimesh]:
     """The points of a scan, and the surface that they lie on."""
-    size, turn = mesh.extents.max(), Rotation.from_quat(random.normal(size=4)).as_matrix()
+    size = mesh.extents.max()
+    turn = Rotation.from_quat(random.normal(size=4)).as_matrix()
     points = sample_surface(mesh.vertices, mesh.faces, {"sparse": 300, "turned": 1000}.get(case, 10_000), random).points
     if case == "turned":
         return points @ turn, Trimesh(mesh.vertices @ turn, mesh.faces, process=False)
     if case == "one_view":
-        triangles, tree = (np.array(mesh.vertices), np.array(mesh.faces)), igl.AABB()
+        triangles = (np.array(mesh.vertices), np.array(mesh.faces))
+        tree = igl.AABB()
         tree.init(*triangles)
         hits = tree.intersect_ray_first(*triangles, points + 1e-4 * size * turn[0], np.tile(turn[0], (len(points), 1)))
         points = points[hits[0] < 0][:3000]
@@ -62,8 +64,10 @@ def scan_of(mesh: Trimesh, case: str, random: np.random.Generator) -> tuple[np.n
 def write_scans(run: Path, folder: Path) -> None:
     random = np.random.default_rng(0)
     for name in sorted(json.loads((run / "results.json").read_bytes())["items"]):
-        shape, stem = Shape(name, run / "prepared"), name.rpartition("/")[2]
-        solid, frame = shape.solid(), shape.frame()
+        shape = Shape(name, run / "prepared")
+        stem = name.rpartition("/")[2]
+        solid = shape.solid()
+        frame = shape.frame()
         assert solid and frame, f"{run} was not trained from meshes"
         for case in CASES:
             points, truth = scan_of(Trimesh(frame.restore(solid.vertices), solid.boundary), case, random)
@@ -103,16 +107,24 @@ def method_of(run: Path) -> Callable[[Path], tuple[Trimesh, Fit]]:
 
 
 def compare(run: Path, folder: Path, cases: Sequence[str], picture: Path | None) -> None:
-    ours, has_poisson, columns = method_of(run), find_spec("pymeshlab") is not None, []
+    ours = method_of(run)
+    has_poisson = find_spec("pymeshlab") is not None
+    columns = []
     print("| Scan | Ours: mean, median, worst | Seconds | Warnings | Poisson: mean, median, worst | Seconds |")
     print("|---|---|---|---|---|---|", flush=True)
     for case in cases:
-        own, theirs, warnings, files = [], [], 0, sorted((folder / case).glob("*.npy"))
+        own = []
+        theirs = []
+        warnings = 0
+        files = sorted((folder / case).glob("*.npy"))
         for path in files:
-            truth, began = read_mesh(folder / "true" / case / f"{path.stem}.ply"), time.perf_counter()
+            truth = read_mesh(folder / "true" / case / f"{path.stem}.ply")
+            began = time.perf_counter()
             mesh, fit = ours(path)
-            seconds, meshes = time.perf_counter() - began, [mesh]
-            mesh.vertices, warnings = fit.frame.restore(mesh.vertices), warnings + bool(fit.doubts)
+            seconds = time.perf_counter() - began
+            meshes = [mesh]
+            mesh.vertices = fit.frame.restore(mesh.vertices)
+            warnings = warnings + bool(fit.doubts)
             own.append((error(mesh, truth), seconds))
             if has_poisson:
                 began = time.perf_counter()
@@ -147,7 +159,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--picture", type=Path, help="for one shape: scan, ours, Poisson and the truth")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
-        run, folder = args.run or Path(scratch, "run"), args.scans or Path(scratch, "scans")
+        run = args.run or Path(scratch, "run")
+        folder = args.scans or Path(scratch, "scans")
         if not args.run:
             deepsdf.main(["--spec", "demo", "--run", str(run)])
         if not args.scans:

@@ -40,7 +40,9 @@ MODELS = {
 }
 LATTICE = 24
 """The curves score so many rows and columns of each held-out view. Classic NeRF would need hours for all."""
-NUM_SPLATS, WIDTH, HEIGHT = 50_000, 480, 360
+NUM_SPLATS = 50_000
+WIDTH = 480
+HEIGHT = 360
 
 
 class TimeIsUp(BaseException):
@@ -50,7 +52,9 @@ class TimeIsUp(BaseException):
 @torch.no_grad()
 def sampled_psnr(spec: SceneSpec, model: torch.nn.Module, pixels: Pixels) -> float:
     """`psnr_matched` on the lattice."""
-    scores, start, background = [], 0, spec.background_level
+    scores = []
+    start = 0
+    background = spec.background_level
     for camera in pixels.cameras:
         rows, columns = (((torch.arange(LATTICE) + 0.5) * x / LATTICE).long() for x in (camera.height, camera.width))
         ids = (rows[:, None] * camera.width + columns).flatten()
@@ -69,12 +73,14 @@ def train(name: str, data: Path, run: Path, minutes: float, clock: Callable[[], 
     """Run the recipe to its end or for so long. The time counts from reading the photos, without that of the curve."""
     shutil.rmtree(run, ignore_errors=True)
     curve: list[tuple[float, float]] = []
-    began, save_if_due = clock(), Checkpointer.save_if_due
+    began = clock()
+    save_if_due = Checkpointer.save_if_due
 
     def score_if_due(checkpointer: Checkpointer) -> None:
         nonlocal began
         save_if_due(checkpointer)
-        spent, spec = clock() - began, checkpointer.run.spec
+        spent = clock() - began
+        spec = checkpointer.run.spec
         if spent > min(60 * minutes, 1.3 * curve[-1][0] if curve else 0) or checkpointer.state.finished:
             capture = read_capture(spec, checkpointer.run.folder)
             held_out = Pixels(capture.test or capture.val, spec, DEVICE)
@@ -128,7 +134,8 @@ def view_and_gradient(is_plain: bool, threads: int | None = None) -> Callable[[]
     torch.manual_seed(0)
     torch.set_num_threads(threads or torch.get_num_threads())
     places = (torch.rand(NUM_SPLATS, 3) - 0.5) * torch.tensor([4, 3, 1]) - torch.tensor([0, 0, 4])
-    sizes, opacities = 0.012 * (0.5 * torch.randn(NUM_SPLATS)).exp(), 0.05 + 0.9 * torch.rand(NUM_SPLATS)
+    sizes = 0.012 * (0.5 * torch.randn(NUM_SPLATS)).exp()
+    opacities = 0.05 + 0.9 * torch.rand(NUM_SPLATS)
     scene = Scene(1, 9, [0] * 3, [1] * 3, False, [WIDTH, HEIGHT], [WIDTH] * 2)
     model = Splats(scene, balls(places, sizes, torch.rand(NUM_SPLATS, 3), opacities, degree=2)).to(DEVICE)
     camera = Camera(np.eye(3, 4), WIDTH, HEIGHT, WIDTH, WIDTH, WIDTH / 2, HEIGHT / 2)

@@ -48,7 +48,9 @@ class Row:
     HEADER = "| Job | Ours | GiB | Baseline | GiB | Ratio | Of the multiply rate | |\n|---|---|---|---|---|---|---|---|"
 
     def __str__(self) -> str:
-        ours, plain, share = self.ours, self.plain, self.ours.notes.get("share")
+        ours = self.ours
+        plain = self.plain
+        share = self.ours.notes.get("share")
         cells = [*ours.cells, *(plain.cells if plain else ["", ""])]
         ratio = plain.seconds / ours.seconds if plain else 0
         cells += [f"{ratio:,.{2 * (ratio < 10)}f}×" if plain else "", f"{share:.0%}" if share else ""]
@@ -72,7 +74,8 @@ class Turns:
 
     def __init__(self, connection: Connection) -> None:
         self.notes: dict[str, float] = {}
-        self._connection, self._began = connection, now()
+        self._connection = connection
+        self._began = now()
 
     def next(self) -> bool:
         """End a turn and wait for the next. False once the race is over."""
@@ -88,7 +91,8 @@ class Turns:
 
 def race(contestants: dict[str, Callable[[Turns], None]], rounds: int = 5, warm_ups: int = 1) -> dict[str, Result]:
     """The median seconds of each contestant's turns. Taking turns lets a busy spell hit them alike."""
-    context, results = multiprocessing.get_context("forkserver"), {}
+    context = multiprocessing.get_context("forkserver")
+    results = {}
     connections: dict[str, Connection] = {}
 
     def turn(name: str) -> tuple[float, float]:

@@ -33,7 +33,8 @@ def bundled_names(bundled: Path) -> list[str]:
 def new_parser(
     spec_type: type[Spec], script: str, usage: str | None, bundled: Path, legacy: Legacy | None, commands: Sequence[str]
 ) -> argparse.ArgumentParser:
-    names, choices = bundled_names(bundled), list(dict.fromkeys([*commands, "export"]))
+    names = bundled_names(bundled)
+    choices = list(dict.fromkeys([*commands, "export"]))
     parser = argparse.ArgumentParser(
         description=usage,
         epilog=f"spec keys, with their defaults:\n{describe(spec_type)}",
@@ -70,7 +71,8 @@ def read_arguments(
 ) -> argparse.Namespace:
     args = parser.parse_args(words)
     args.words = list(words)
-    args.set, args.input = list(args.set), list(args.input)  # These may be the parser's own defaults.
+    args.set = list(args.set)  # Copies, as these may be the parser's own defaults.
+    args.input = list(args.input)
     takes_input = args.command == "predict" or (args.command == "evaluate" and spec_type.scores_others)
     if args.input and not takes_input and args.command in (*COMMANDS, "view"):
         raise UserError(f"--input is for predict, not for {args.command}. Training data is given by --set data=DIR.")

@@ -91,7 +91,10 @@ class MicroBatches:
         item_size_key: str = "the size of an item",
     ) -> None:
         """`model` is as `prepare` returned it. `item_size_key` is what to lower when a single item does not fit."""
-        self.accelerator, self.state, self.max_size, self.item_size_key = accelerator, state, max_size, item_size_key
+        self.accelerator = accelerator
+        self.state = state
+        self.max_size = max_size
+        self.item_size_key = item_size_key
         self.means: dict[str, float] = {}
         """What was recorded in the last batch."""
         self.model = model
@@ -108,13 +111,16 @@ class MicroBatches:
 
     def __call__(self, indices: Tensor, leaves: Sequence[Tensor] = ()) -> Iterator[MicroBatch]:
         """This process's share of a batch. `leaves` are tensors, besides parameters, whose gradients are wanted."""
-        accelerator, state, totals = self.accelerator, self.state, dict[str, Tensor]()
+        accelerator = self.accelerator
+        state = self.state
+        totals = dict[str, Tensor]()
         if self._size:
             raise UserError("The loop over micro-batches was left early. Use `continue` in it, not `break`.")
         share = self.share(len(indices))
         count = max(state.spec.gradient_accumulation_steps, math.ceil(len(share) / (self.max_size or len(indices))))
         parts = split_evenly(share, min(count, len(share)))
-        indices, self.means = indices.to(accelerator.device), {}
+        indices = indices.to(accelerator.device)
+        self.means = {}
         modules = prepared_modules(accelerator)
         self._leaves = [*prepared_parameters(accelerator, modules), *leaves]
         labels = self._labels()
@@ -124,8 +130,10 @@ class MicroBatches:
             if state.stop.is_overdue:
                 return self._conclude({}, gave_up=True)
             draws.seed_global_generators(accelerator.device, *labels, part.start)
-            self._size, fraction = len(part), len(part) / len(indices)
-            positions, span = torch.arange(part.start, part.stop, device=indices.device), slice(part.start, part.stop)
+            self._size = len(part)
+            fraction = len(part) / len(indices)
+            positions = torch.arange(part.start, part.stop, device=indices.device)
+            span = slice(part.start, part.stop)
             weight = fraction * accelerator.num_processes
             yield MicroBatch(indices[span], positions, span, fraction, weight, state, totals)
         draws.seed_global_generators(accelerator.device, *labels, "update")
@@ -142,7 +150,8 @@ class MicroBatches:
 
     def _conclude(self, totals: dict[str, Tensor], **flags: bool) -> None:
         """Exchange gradients and news. Raises, on all processes and before any update, if the step does not stand."""
-        accelerator, self._size = self.accelerator, 0
+        accelerator = self.accelerator
+        self._size = 0
         self._no_sync.close()
         values = torch.stack(list(totals.values())).tolist() if totals else []  # Waits for the device.
         report: dict[str, Any] = {
@@ -181,7 +190,8 @@ class MicroBatches:
         return weight_sums(self.accelerator._models)
 
     def _check_replicas(self, reports: list[dict[str, Any]]) -> None:
-        changed, first = {name for x in reports for name in x["buffers"]}, reports[0]["weights"]
+        changed = {name for x in reports for name in x["buffers"]}
+        first = reports[0]["weights"]
         for report in reports:
             changed |= {
                 name for (name, a), (_, b) in zip(first, report["weights"], strict=True) if abs(a - b) > 1e-3 * a
@@ -201,7 +211,8 @@ class MicroBatches:
 
     def _recover(self, error: BaseException) -> bool:
         """Whether the step may be tried again after this error in a micro-batch."""
-        size, self._size = self._size, 0
+        size = self._size
+        self._size = 0
         self._no_sync.close()
         if size and ran_out_of_memory(error):
             if size == 1:

@@ -12,7 +12,8 @@ class BufferWatch:
     """Tells which buffers the micro-batches changed, and undoes that when a step is given up or repeated."""
 
     def __init__(self) -> None:
-        self.num_steps, self.has_batch_norm = 0, False
+        self.num_steps = 0
+        self.has_batch_norm = False
         self._changing: set[tuple[nn.Module, str]] = set()
         self._before: list[tuple[nn.Module, str, Tensor, int, Tensor | None]] = []
 

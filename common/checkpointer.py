@@ -61,19 +61,30 @@ class Checkpointer:
         notes: dict[str, Any] | None = None,
     ) -> None:
         """`evaluations` are intervals by name, by default `test` at `eval_every`. `notes` go into each state.json."""
-        self.run, self.model, self.state, self.start = run, extract_model_from_parallel(model), state, start
-        self.spec, self.accelerator, self.notes = run.spec, run.accelerator, notes or {}
-        self.optimizer, self.evaluations = optimizer, evaluations or {"test": self.spec.eval_every}
+        self.run = run
+        self.model = extract_model_from_parallel(model)
+        self.state = state
+        self.start = start
+        self.spec = run.spec
+        self.accelerator = run.accelerator
+        self.notes = notes or {}
+        self.optimizer = optimizer
+        self.evaluations = evaluations or {"test": self.spec.eval_every}
         self.should_evaluate: list[str] = []
         """The evaluations that are due before the next step."""
-        self.tracker, self.stopwatch = Tracker(None), Stopwatch()
+        self.tracker = Tracker(None)
+        self.stopwatch = Stopwatch()
         self._saved_step: int | None = None
-        self._losses, self._seconds, self._steps_taken = LossWatch(), 0.0, 0
+        self._losses = LossWatch()
+        self._seconds = 0.0
+        self._steps_taken = 0
         self._scale = 0.0
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
-        run, state, accelerator = self.run, self.state, self.accelerator
+        run = self.run
+        state = self.state
+        accelerator = self.accelerator
         self._refuse_loaders()
         self._extras = ExtraState(accelerator, self.model, self.optimizer)
         self._extras.refuse_unprepared()
@@ -175,7 +186,9 @@ class Checkpointer:
             marks: dict[str, Any] = {} if self._extras.registered() else {"due": []}
             self.run.checkpoints.update_state(self.state.step, **marks, **({} if error is None else {"error": error}))
             self._prune()
-        self.should_evaluate, self._live.items, self._live.pictures = [], items or {}, pictures or {}
+        self.should_evaluate = []
+        self._live.items = items or {}
+        self._live.pictures = pictures or {}
         self._live.write()
 
     def _begin_step(self) -> None:
@@ -184,7 +197,8 @@ class Checkpointer:
         self._step_began = time.perf_counter()
 
     def _end_step(self) -> None:
-        state, spec = self.state, self.spec
+        state = self.state
+        spec = self.spec
         self._steps_taken += 1
         if spec.profile_steps:
             return self._profile(spec.profile_steps)
@@ -207,7 +221,8 @@ class Checkpointer:
 
     def _note_data(self) -> None:
         """For a recipe that keeps no record of its own items: know `data` again by some of its files."""
-        data, start = self.spec.data, self.start
+        data = self.spec.data
+        start = self.start
         if not data or "split" in self.notes:
             return
         if start and start.is_continued:
@@ -217,7 +232,8 @@ class Checkpointer:
         self.notes = self.notes | {"data_files": sample_files(data, self.spec.data_suffixes, self.run.folder)}
 
     def _restore(self) -> None:
-        start, scaler = self.start, self.accelerator.scaler
+        start = self.start
+        scaler = self.accelerator.scaler
         if start is None:
             if self.spec.init_from:
                 source = self.run.read(self.spec.init_from)
@@ -247,7 +263,9 @@ class Checkpointer:
 
     def _take_over_folder(self) -> None:
         """Make the folder's checkpoints and logs end at the step that training starts from."""
-        run, start, step = self.run, self.start, self.state.step
+        run = self.run
+        start = self.start
+        step = self.state.step
         own = start is not None and start.path.resolve() == run.checkpoints.path(step).resolve()
         history = None
         if start and own:
@@ -271,10 +289,13 @@ class Checkpointer:
         return self.state.every(self.spec.snapshot_every) or any(map(self.state.at, self.spec.snapshots))
 
     def _save(self) -> None:
-        run, step, scaler = self.run, self.state.step, self.accelerator.scaler
+        run = self.run
+        step = self.state.step
+        scaler = self.accelerator.scaler
         if step in (0, self._saved_step) or self.spec.profile_steps or step != self._losses.step:
             return
-        weights, extras = self.model.state_dict(), dict[str, Tensor]()
+        weights = self.model.state_dict()
+        extras = dict[str, Tensor]()
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise Diverged("a weight is not finite")
         if run.is_main:
@@ -326,7 +347,8 @@ class Checkpointer:
     def _log_skipped_update(self) -> None:
         """By the scale, since Accelerate's `step_was_skipped` misses the skips of a fused optimiser."""
         if scaler := self.accelerator.scaler:
-            before, self._scale = self._scale, scaler.get_scale()
+            before = self._scale
+            self._scale = scaler.get_scale()
             if skipped := self._scale < before:
                 log.info(
                     f"Step {self.state.step} overflowed in fp16 and was skipped. The scale is now {self._scale:g}."

@@ -171,7 +171,8 @@ def tensor_files(state: dict[str, Any]) -> list[str]:
 
 def read(path: Path, upgrade: Upgrade = dict) -> Checkpoint:
     """The checkpoint in the folder `path`."""
-    state, tensors = read_state(path, upgrade), {}
+    state = read_state(path, upgrade)
+    tensors = {}
     for name in tensor_files(state):
         file = path / f"{name}.safetensors"
         with reading(file, "a checkpoint's tensors"):

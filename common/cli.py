@@ -26,7 +26,8 @@ from common.workers import end_with_parent
 @contextmanager
 def command_line() -> Iterator[None]:
     """Show messages on the terminal, and end on a foreseeable failure with one message and no traceback."""
-    stop, report = Stop(), threading.excepthook
+    stop = Stop()
+    report = threading.excepthook
 
     def report_once(failure: threading.ExceptHookArgs) -> None:
         """TensorBoard's thread passes a full disk on to the main one, which then says so."""

@@ -96,7 +96,8 @@ def progress(title: str, total: int, done: int = 0, show: bool = True) -> Iterat
         nonlocal last_line
         bar.update(task, advance=1, description=note)
         if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line, state = time.monotonic(), bar.tasks[0]
+            last_line = time.monotonic()
+            state = bar.tasks[0]
             line = f"{title} {state.completed:.0f}/{total}, {(state.time_remaining or 0) / 60:.1f} min left  {note}"
             log.log(logging.DEBUG if console.is_terminal else logging.INFO, line)
 

@@ -19,7 +19,8 @@ class LossWatch:
 
     def update(self, step: int, loss: float) -> None:
         self.level = self.level or abs(loss)
-        self.step, self.excess = step, loss / (self.level or 1)
+        self.step = step
+        self.excess = loss / (self.level or 1)
         if self.excess <= BLOWN:
             self.sound_step = step
             self.level += SMOOTHING * (min(abs(loss), 2 * self.level) - self.level)

@@ -72,9 +72,11 @@ def shuffled(positions: np.ndarray, count: int, *labels: int | str) -> np.ndarra
     A Feistel network permutes a power of two; a result past `count` is put through it again (Black and Rogaway 2002).
     """
     bits = max(2, (count - 1).bit_length())
-    high, low = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+    high = np.uint64(bits // 2)
+    low = np.uint64(bits - bits // 2)
     keys = generator(*labels).integers(2**64, size=6, dtype=np.uint64)
-    items, pending = positions.astype(np.uint64), np.arange(len(positions))
+    items = positions.astype(np.uint64)
+    pending = np.arange(len(positions))
     while len(pending):
         left, right = np.divmod(items[pending], np.uint64(1) << low)
         for salt in keys:

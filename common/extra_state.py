@@ -25,7 +25,8 @@ class ExtraState:
     """Make it before anything is restored or trained: it notes what the recipe starts from."""
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> None:
-        self.accelerator, self.model = accelerator, model
+        self.accelerator = accelerator
+        self.model = model
         self._optimizers = list({id(_inner(x)): _inner(x) for x in [optimizer, *accelerator._optimizers]}.values())
         self._num_prepared = len(accelerator._optimizers)
         self._first_groups = [[_options(group) for group in x.param_groups] for x in self._optimizers]
@@ -143,7 +144,8 @@ class ExtraState:
     def refuse_what_would_be_lost(self) -> None:
         """Before a step is counted. An optimiser that lives for less than a step loses nothing."""
         prepared = {*self.optimizers, *map(_inner, self.accelerator._optimizers)}
-        stepped, self._stepped = [x for x in self._stepped if x not in prepared], []
+        stepped = [x for x in self._stepped if x not in prepared]
+        self._stepped = []
         if lost := [x for x in stepped if x in self._strangers]:
             raise _lost(f"A {type(lost[0]).__name__} optimiser")
         self._strangers.update(stepped)

@@ -16,8 +16,10 @@ from common.console import log
 
 Result = TypeVar("Result")
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-KEPT_BYTES, LARGEST_KEPT_BYTES = 256 << 20, 32 << 20
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+KEPT_BYTES = 256 << 20
+LARGEST_KEPT_BYTES = 32 << 20
 
 
 def keep_freed_memory() -> None:
@@ -42,7 +44,8 @@ class Chunks:
 
     def map(self, function: Callable[[slice], Result], count: int) -> list[Result]:
         """`function` of consecutive slices of `range(count)`. A call that fails must have changed nothing."""
-        results, start = [], 0
+        results = []
+        start = 0
 
         def next_slice() -> Result:
             return function(slice(start, min(count, start + self.size)))

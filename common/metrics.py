@@ -18,7 +18,8 @@ def read_rows(folder: Path, most: int | None = None) -> Iterator[Row]:
 
     With `most`, about so many of the steps' rows, evenly spread and with the last, and all those of evaluations.
     """
-    path, num_damaged = folder / "metrics.jsonl", 0
+    path = folder / "metrics.jsonl"
+    num_damaged = 0
     if not path.is_file():
         return
     with path.open("rb") as file:

@@ -88,12 +88,16 @@ class OutputGuard:
 
         `given` is what results are made from, unless `made_from` says otherwise.
         """
-        self.run_folder, self.records, self.rank = run_folder.resolve(), records.resolve(), rank
-        self.data, self.overwrite = data or {}, overwrite
+        self.run_folder = run_folder.resolve()
+        self.records = records.resolve()
+        self.rank = rank
+        self.data = data or {}
+        self.overwrite = overwrite
         self._inputs = set(map(_identity, inputs))
         self.written: list[tuple[str, str]] = []
         """The name and digest of each file that this process has written."""
-        self.given, self.made_from = given, dict[Path, Sequence[Path]]()
+        self.given = given
+        self.made_from = dict[Path, Sequence[Path]]()
         self._stamps: dict[Path, str] = {}
         self._num_moved = 0
         self._foreign = {name.lower() for name in foreign_entries(run_folder)}
@@ -177,7 +181,8 @@ class OutputGuard:
         """`finished` is about to become `path`. It is recorded first, so that a kill in between disowns nothing."""
         if self._is_bookkeeping(path):
             return
-        name, new = self._name(path), digest(finished)
+        name = self._name(path)
+        new = digest(finished)
         is_same = path.is_file() and digest(path) == new
         if is_same and not self.is_own(path):  # Nothing is lost, and it stays whose it was.
             return self.written.append((name, new))

@@ -9,7 +9,8 @@ from accelerate import Accelerator
 from torch import nn
 
 WARM_UP_STEPS = 10
-LOGS, UNDECIDED = "logs and checkpoints", "after backward"
+LOGS = "logs and checkpoints"
+UNDECIDED = "after backward"
 
 
 class Stopwatch:
@@ -25,7 +26,8 @@ class Stopwatch:
 
     def lap(self, name: str) -> None:
         if self._last is not None:
-            before, self._last = self._last, _now()
+            before = self._last
+            self._last = _now()
             self.seconds[name] += self._last - before
 
     def enter(self, phase: str) -> None:
@@ -39,7 +41,10 @@ class Stopwatch:
 
         The update lasts from the last backward pass until the step is logged, so it has the exchange of gradients.
         """
-        self._phase, backward, log, zero_grad = "data", accelerator.backward, accelerator.log, optimizer.zero_grad
+        self._phase = "data"
+        backward = accelerator.backward
+        log = accelerator.log
+        zero_grad = optimizer.zero_grad
 
         def timed_backward(*args: Any, **kwargs: Any) -> None:
             self.enter("backward")

@@ -49,7 +49,10 @@ class Results(Generic[Result]):
         """
         self._share = run.share(list(names)) if share is None else share
         self._held: dict[str, Result] | None = None if lasting else {}
-        self.run, self.title, self.names, self.dataclasses = run, title, list(names), dataclasses
+        self.run = run
+        self.title = title
+        self.names = list(names)
+        self.dataclasses = dataclasses
         weights = zlib.crc32(to_safetensors(model.state_dict())) if model and lasting else 0
         stamps = [(x.stat().st_size, x.stat().st_mtime_ns) for x in sources if x.exists()]
         self._folder = (

@@ -57,7 +57,10 @@ class Run(Generic[Spec]):
         read_original: Callable[[Path], Checkpoint] | None = None,
     ) -> None:
         """`read_original` reads a checkpoint that is not one of ours."""
-        self.args, self.spec, self.accelerator, self.read_original = args, spec, accelerator, read_original
+        self.args = args
+        self.spec = spec
+        self.accelerator = accelerator
+        self.read_original = read_original
         self.folder: Path = args.run
         self.checkpoints = CheckpointFolder(self.folder / "checkpoints", spec.upgraded)
         self.is_main: bool = accelerator.is_main_process
@@ -96,7 +99,8 @@ class Run(Generic[Spec]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, FailedChecks):
-            self.failed, error = self.failed | error.causes, None
+            self.failed = self.failed | error.causes
+            error = None
         if isinstance(error, Exception):
             log.debug(f"Failed: {error}", exc_info=not isinstance(error, UserError))
         with self._open:
@@ -150,7 +154,8 @@ class Run(Generic[Spec]):
         return self.is_read_only
 
     def _guard(self) -> OutputGuard:
-        args, records = self.args, self.folder / RECORDS
+        args = self.args
+        records = self.folder / RECORDS
         if self.is_read_only:
             home = args.output.parent if args.output.suffix and not args.output.is_dir() else args.output
             records = home / RECORDS_AWAY
@@ -176,7 +181,8 @@ class Run(Generic[Spec]):
 
     def save_source(self, step: int) -> None:
         """Keep the code that takes the steps after this one, unless it is that which took those before."""
-        source, folder = self.args.source, self.folder / "source" / f"from-step-{step + 1}"
+        source = self.args.source
+        folder = self.folder / "source" / f"from-step-{step + 1}"
         if not any(x.digest == source.digest for x in sources_in(self.folder, step + 1)[-1:]):
             for file in folder.rglob("*.py"):
                 clear(file)
@@ -184,7 +190,8 @@ class Run(Generic[Spec]):
 
     def _edits_since(self, checkpoint: Checkpoint) -> list[str]:
         """The files whose code is not that which trained it. The log and the report tell of any other code."""
-        sources, now = scoring.sources_of(checkpoint), self.args.source
+        sources = scoring.sources_of(checkpoint)
+        now = self.args.source
         if "shared" in checkpoint.state or not sources:
             return []
         if edited := now.edits_since(sources[-1]):
@@ -241,7 +248,8 @@ class Run(Generic[Spec]):
         """
         start = self.checkpoints.latest()
         if self.resume and not (start and self._is_from_this_command(start)):
-            start, self.went_back = self.checkpoint(), True
+            start = self.checkpoint()
+            self.went_back = True
         if start:
             start.is_continued = start.path.resolve().is_relative_to(self.checkpoints.folder.resolve())
             changes.refuse_futile(start, self.spec, changes.check_fits(start, self.spec), self._edits_since(start))
@@ -319,7 +327,8 @@ class Run(Generic[Spec]):
 
     def write_report(self, results: dict[str, Any], pictures: Pictures, last_step: int | None = None) -> None:
         if self.is_main:
-            recipe, settings = self.args.recipe, self.spec.model_dump(mode="json")
+            recipe = self.args.recipe
+            settings = self.spec.model_dump(mode="json")
             told = self.changes, self._data_pictures, self._cautions
             write_report(self.folder, recipe, settings, results | {"failed": self.failed}, pictures, last_step, *told)
 
@@ -399,7 +408,8 @@ class Run(Generic[Spec]):
         return found
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:
-        then, now = flatten(checkpoint.state["spec"]), flatten(self.spec.model_dump(mode="json"))
+        then = flatten(checkpoint.state["spec"])
+        now = flatten(self.spec.model_dump(mode="json"))
         same_spec = all(then.get(key, now[key]) == now[key] for key in now.keys() - changes.OPERATIONAL_KEYS)
         return same_spec and checkpoint.state.get("resume") == self.resume
 

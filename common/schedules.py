@@ -94,8 +94,10 @@ class Schedule(Settings):
         losses = np.asarray(epoch_losses)
         best_before = np.minimum.accumulate(losses)[: -self.patience]
         best_lately = np.lib.stride_tricks.sliding_window_view(losses[1:], self.patience).min(axis=1)
-        num_cuts, last_cut = 0, -math.inf
+        num_cuts = 0
+        last_cut = -math.inf
         for epoch in np.flatnonzero(best_before - best_lately <= self.threshold).tolist():
             if epoch - last_cut > self.cooldown:
-                num_cuts, last_cut = num_cuts + 1, epoch
+                num_cuts = num_cuts + 1
+                last_cut = epoch
         return num_cuts

@@ -78,7 +78,8 @@ def describe(
     """Of the `checkpoint`, only the state is read."""
     scoring = Scoring(scores.digest(), recipe, spec.model_dump(mode="json"), source_digest([source]))
     if checkpoint and not scores.input:
-        state, unread = checkpoint.state, (*UNIMPORTANT_KEYS, *(spec.inference_keys or ()))
+        state = checkpoint.state
+        unread = (*UNIMPORTANT_KEYS, *(spec.inference_keys or ()))
         scoring.weights = state.get("crc32", {}).get("model")
         scoring.source = source_digest([*sources_of(checkpoint), source])
         changed = changes_since(checkpoint, spec)

@@ -52,7 +52,8 @@ def unpack(packed: Any, tensors: dict[str, Tensor], dataclasses: Sequence[type] 
 
 def to_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """Tied weights are written once for each of their names."""
-    seen, own = set(), {}
+    seen = set()
+    own = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         own[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor

@@ -92,7 +92,8 @@ def _imported_files(file: Path, home: Path) -> Iterator[Path]:
 @lru_cache(maxsize=1024)
 def _imports(source: bytes) -> list[tuple[int, str]]:
     """The number of leading dots and the dotted name of each."""
-    imports, statements = [], list[Any]()
+    imports = []
+    statements = list[Any]()
     with suppress(*UNREADABLE):
         statements = ast.parse(source).body
     while statements:

@@ -178,7 +178,8 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def _require_small(root: Any) -> None:
     """Walk YAML nodes or parsed JSON. An alias counts each time it is used, as it will when the spec is checked."""
-    pending, size = [(root, 0)], 0
+    pending = [(root, 0)]
+    size = 0
     while pending:
         item, depth = pending.pop()
         value = item.value if isinstance(item, yaml.Node) else item

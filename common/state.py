@@ -43,7 +43,8 @@ class TrainState:
         """Of the last finished step."""
         self.endless = False
         """For `profile_steps`, which may be more than the run has."""
-        self._known, self._order = (-1, range(0)), torch.empty(0)  # An epoch and places in it, and their items.
+        self._known = (-1, range(0))  # An epoch, and places in it.
+        self._order = torch.empty(0)  # The items at those places.
 
     @property
     def last_step(self) -> int:
@@ -65,15 +66,19 @@ class TrainState:
 
     def next_batch(self) -> Tensor:
         """[B] indices of the next step's items, the same on every process. Each epoch has its own order."""
-        (epoch, known), first = self._known, self.items_done
-        end, labels = min(first + self.batch_size, self.num_items), (self.spec.seed, "order", self.epochs_done)
+        epoch, known = self._known
+        first = self.items_done
+        end = min(first + self.batch_size, self.num_items)
+        labels = (self.spec.seed, "order", self.epochs_done)
         if epoch != self.epochs_done or first not in known or end > known.stop:
             if self.num_items > MAX_STORED_ORDER:
                 known = range(first, min(end + ORDER_AHEAD, self.num_items))
                 order = draws.shuffled(np.arange(known.start, known.stop), self.num_items, *labels)
             else:
-                known, order = range(self.num_items), draws.generator(*labels).permutation(self.num_items)
-            self._known, self._order = (self.epochs_done, known), torch.from_numpy(order)
+                known = range(self.num_items)
+                order = draws.generator(*labels).permutation(self.num_items)
+            self._known = (self.epochs_done, known)
+            self._order = torch.from_numpy(order)
         return self._order[first - known.start : end - known.start]
 
     def advance(self, loss: float) -> None:
@@ -90,7 +95,9 @@ class TrainState:
         if self._batches_after(self.items_done) <= 0:
             self.epoch_losses.append(self.loss_sum / max(1, self.steps_in_epoch))
             self.epochs_done += 1
-            self.items_done, self.loss_sum, self.steps_in_epoch = 0, 0.0, 0
+            self.items_done = 0
+            self.loss_sum = 0.0
+            self.steps_in_epoch = 0
 
     def every(self, interval: Interval | None) -> bool:
         """Whether the last finished step ended one of these intervals."""

@@ -19,7 +19,8 @@ class Interrupted(BaseException):
 
     def __init__(self, signum: int, agreed: bool = False) -> None:
         """It is `agreed` if all processes raise it at the same place."""
-        self.signum, self.agreed = signum, agreed
+        self.signum = signum
+        self.agreed = agreed
 
 
 def lost_a_process(error: BaseException | None) -> bool:
@@ -39,7 +40,8 @@ class Stop:
         self.agreed_signum = 0
         """The same for a signal."""
         self.polled = False
-        self._deferring, self._signalled_at = True, 0.0
+        self._deferring = True
+        self._signalled_at = 0.0
 
     @property
     def is_overdue(self) -> bool:
@@ -51,7 +53,9 @@ class Stop:
     def agree(self, reports: list[tuple[int, bool]]) -> None:
         """Take in the `report` of every process."""
         signums, late = zip(*reports, strict=True)
-        self.agreed_signum, self.time_is_up, self.polled = max(signums), any(late), True
+        self.agreed_signum = max(signums)
+        self.time_is_up = any(late)
+        self.polled = True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -75,6 +79,7 @@ class Stop:
             self._deferring = True
 
     def _note(self, signum: int, frame: FrameType | None) -> None:
-        self.signum, self._signalled_at = signum, self._signalled_at or time.monotonic()
+        self.signum = signum
+        self._signalled_at = self._signalled_at or time.monotonic()
         if not self._deferring:
             raise Interrupted(signum)

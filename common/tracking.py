@@ -51,7 +51,8 @@ def start_trackers(
         *([] if started else accelerator.log_with),
         *filter_trackers(list(spec.log_with), accelerator.logging_dir),
     ]
-    accelerator.trackers, accelerator.log_with = [], list(dict.fromkeys(wanted))
+    accelerator.trackers = []
+    accelerator.log_with = list(dict.fromkeys(wanted))
     accelerator.init_trackers(project, _plain(spec.model_dump(mode="json")))
     accelerator.trackers = [own, *accelerator.trackers, *started]
     try:
@@ -67,7 +68,9 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
 class Tracker(GeneralTracker):
     """Writes a run's curves. On processes other than the main one `folder` is None and nothing is written."""
 
-    name, requires_logging_directory, tracker = "run", False, None
+    name = "run"
+    requires_logging_directory = False
+    tracker = None
 
     def __init__(
         self, folder: Path | None, step: int = 0, scored: bool = True, history: list[Row] | None = None
@@ -127,7 +130,8 @@ class Tracker(GeneralTracker):
 
     def end_row(self, step: int, epoch: int, **known: float) -> None:
         """Write all that was logged since the last row as one. It is a step's if its `loss` is `known`."""
-        logged, self._logged = self._logged, {}
+        logged = self._logged
+        self._logged = {}
         values = {name: x for part in logged.values() for name, x in part.items() if name not in ("step", "epoch")}
         if not known and "loss" in values:
             values["val/loss"] = values.pop("loss")
@@ -165,7 +169,8 @@ class Tracker(GeneralTracker):
         """The run's line in TensorBoard's table of hyper-parameters: its extreme values, and the model's size."""
         if not self.folder:
             return
-        scores, losses = defaultdict(list), []
+        scores = defaultdict(list)
+        losses = []
         with (self.folder / "metrics.jsonl").open("rb") as file:
             for line in file:
                 if b'"loss": ' in line:
@@ -188,7 +193,8 @@ class Tracker(GeneralTracker):
 
     def flush(self) -> None:
         if self.folder:
-            rows, self._undrawn = self._undrawn, []
+            rows = self._undrawn
+            self._undrawn = []
             for row, moment in rows:
                 self._draw(row, moment)
             self._board.flush()

@@ -130,7 +130,8 @@ def loss_terms(
 ) -> dict[str, Tensor]:
     """Each term summed over [B, N, 4] samples (x, y, z, distance) of the shapes with [B, L] codes."""
     band = spec.clamp_distance
-    points, true_sdf = samples[..., :3].requires_grad_(spec.eikonal_weight > 0), samples[..., 3]
+    points = samples[..., :3].requires_grad_(spec.eikonal_weight > 0)
+    true_sdf = samples[..., 3]
     sdf = decoder(codes, points, dropout_keys)  # [B, N]
     if spec.clamp_prediction:
         sdf = sdf.clamp(-band, band)
@@ -247,7 +248,9 @@ def fit(
 ) -> tuple[Tensor, Tensor, list[float]]:
     """The [L] code that best explains `seen`, the [4] pose that takes the input to its shape, and each step's loss."""
     num_steps = num_steps or spec.fit.steps
-    device, band, chunks = model.latents.device, spec.clamp_distance, Chunks(1 << 40)
+    device = model.latents.device
+    band = spec.clamp_distance
+    chunks = Chunks(1 << 40)
     groups = [torch.from_numpy(rows).float().to(device) for rows in seen.groups]
     # Where the frame is a guess, a shift and the logarithm of a scale are fitted too.
     pose = torch.zeros(4, device=device, requires_grad=seen.frame_is_a_guess)
@@ -270,10 +273,12 @@ def fit(
     code = torch.from_numpy(draws.generator(spec.seed, "fit").normal(0, 0.01, spec.code_length)).float().to(device)
     if spec.fit.start == "nearest":
         with torch.no_grad():
-            rows, candidates = draw(-1, 512), model.latents[:: -(-len(model.latents) // 256)]
+            rows = draw(-1, 512)
+            candidates = model.latents[:: -(-len(model.latents) // 256)]
             code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
     unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
-    optimizer, losses = torch.optim.Adam(unknowns, fused=True), []
+    optimizer = torch.optim.Adam(unknowns, fused=True)
+    losses = []
 
     def backward(rows: Tensor) -> Tensor:
         optimizer.zero_grad()

@@ -116,7 +116,8 @@ def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_step
     differentiable = torch.is_grad_enabled()
     scale = spec.points / spec.inner.divisor if model.encoder else 1.0
     weights = [tensor.expand(len(inputs), *tensor.shape) for tensor in model.decoder.parameters()]
-    chunks, num_points = Chunks(inputs.shape[1]), inputs.shape[1]
+    chunks = Chunks(inputs.shape[1])
+    num_points = inputs.shape[1]
 
     @torch.enable_grad()
     def gradients_of(inputs: Tensor, true_sdf: Tensor, second_order: bool = False) -> Sequence[Tensor]:
@@ -194,7 +195,8 @@ def calibrate(model: MetaSDF, tasks: TrainingTasks, device: torch.device) -> Non
 
 def new_model(run: Run[Spec], tasks: TrainingTasks, start: Checkpoint | None) -> MetaLearner:
     """A model to train. Unless it continues from `start`, it takes the parts that the spec names."""
-    spec, device = run.spec, run.accelerator.device
+    spec = run.spec
+    device = run.accelerator.device
     torch.manual_seed(spec.seed)
     model = MetaLearner(spec).to(device)
     if start:
@@ -253,7 +255,8 @@ def train(run: Run[Spec]) -> None:
 @torch.no_grad()
 def reconstruct(spec: Spec, model: MetaSDF, context: Tensor, adapted: bool = True) -> "Trimesh":
     """The closed mesh for one [P, 4] context, both in the model's frame."""
-    points, weights = context[None, :, :3], None
+    points = context[None, :, :3]
+    weights = None
     volumes = model.encode(points[:, : spec.points])
     if adapted and model.meta_trained:
         num_steps = spec.inner.steps if spec.adapt_steps is None else spec.adapt_steps

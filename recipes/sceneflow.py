@@ -98,11 +98,9 @@ def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[st
     if spec.loss != "label_free" and pair.flow is not None:
         return {"epe3d": (task.rigid + residual - task.rigid.new_tensor(pair.flow)).norm(dim=1).mean()}
     # The ground is left out: its rings move with the sensor, and would teach that nothing else does.
-    source, flow, target = (
-        task.source[task.non_ground[0]],
-        residual[task.non_ground[0]],
-        task.target[task.non_ground[1]],
-    )
+    source = task.source[task.non_ground[0]]
+    flow = residual[task.non_ground[0]]
+    target = task.target[task.non_ground[1]]
     return {
         "chamfer": label_free.chamfer_costs(source + flow, target, spec.label_free.reach).mean() / 2,
         "roughness": spec.roughness_weight * label_free.roughness(source, flow).mean(),
@@ -183,7 +181,8 @@ def schedule_start(run: Run[Spec], start: Checkpoint | None) -> list[int]:
 
 
 def train(run: Run[Spec]) -> None:
-    spec, accelerator = run.spec, run.accelerator
+    spec = run.spec
+    accelerator = run.accelerator
     if spec.network.size == "shallow" and spec.points and spec.batch_size * spec.points <= FEW_POINTS:
         set_threads(spec.threads, most=1)
     start = run.starting_point()
@@ -200,7 +199,8 @@ def train(run: Run[Spec]) -> None:
     if isinstance(network, HPLFlowNet):  # All but its head is sorting and searching, with other sizes at every step.
         compile_if_asked(accelerator, network.head)
     model, optimizer = accelerator.prepare(network, torch.optim.Adam(network.parameters(), fused=True))
-    state, since = TrainState(spec, len(pairs.train)), schedule_start(run, start)
+    state = TrainState(spec, len(pairs.train))
+    since = schedule_start(run, start)
     micro_batches = MicroBatches(accelerator, model, state, part_size(spec, accelerator.device), "points")
     notes = pairs.notes | {"schedule_start": since}
 
@@ -212,7 +212,8 @@ def train(run: Run[Spec]) -> None:
                 break
             if teacher:
                 teacher.update_parameters(network)  # The first time, it becomes a copy.
-            indices, examples = state.next_batch(), {}
+            indices = state.next_batch()
+            examples = {}
             for position in micro_batches.share(len(indices)):
                 labels = spec.seed, "train", state.step, position
                 drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher)

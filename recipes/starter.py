@@ -76,7 +76,8 @@ def score(model: nn.Module, device: torch.device, validating: bool = False) -> d
 
 
 def train(run: Run[Spec]) -> None:
-    spec, accelerator = run.spec, run.accelerator
+    spec = run.spec
+    accelerator = run.accelerator
     start = run.starting_point()  # The checkpoint to continue from, if there is one.
     points, true_sdf = (x.to(accelerator.device) for x in make_samples(65536, seed=0))
     model = new_model(spec)
@@ -119,7 +120,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         with Run(args, spec, Accelerator(**accelerator_options(spec))) as run:
             if args.command == "train":
                 return train(run)
-            checkpoint, model, device = run.checkpoint(), new_model(spec), run.accelerator.device
+            checkpoint = run.checkpoint()
+            model = new_model(spec)
+            device = run.accelerator.device
             checkpoint.load_weights(model.to(device).eval())
             if args.command == "evaluate":
                 run.finish(checkpoint.step, score(model, device), {}, {})

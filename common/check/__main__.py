@@ -37,7 +37,9 @@ class Trial:
     """Short runs of one recipe, each in a folder of its name."""
 
     def __init__(self, recipe: Path, arguments: list[str], folder: Path) -> None:
-        self.recipe, self.arguments, self.folder = recipe, arguments, folder
+        self.recipe = recipe
+        self.arguments = arguments
+        self.folder = folder
         self.printed: list[str] = []
 
     def train(self, name: str, last_step: int, accumulation: int = 1, processes: int = 1) -> str | None:

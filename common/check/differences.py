@@ -16,12 +16,14 @@ LOGGED_TOLERANCE, TENSOR_TOLERANCE = 1e-3, 2e-2
 
 def first_difference(run: Path, reference: Path, exact: bool) -> str | None:
     """In what was logged, or else in the last checkpoint."""
-    rows, expected = list(read_rows(run)), list(read_rows(reference))
+    rows = list(read_rows(run))
+    expected = list(read_rows(reference))
     if len(rows) != len(expected):
         return f"it logged {len(rows)} rows, not {len(expected)}"
     for row, wanted in zip(rows, expected, strict=True):
         for name in (name for name in wanted if not name.endswith("seconds")):
-            found, tolerance = row.get(name, math.nan), LOGGED_TOLERANCE * (not exact)
+            found = row.get(name, math.nan)
+            tolerance = LOGGED_TOLERANCE * (not exact)
             # A term that is nearly zero, or counts cases, is judged by the size of the loss.
             if not math.isclose(found, wanted[name], rel_tol=tolerance, abs_tol=tolerance * abs(wanted.get("loss", 0))):
                 return f"{name} is {found:.7g} at step {row['step']}, not {wanted[name]:.7g}"
@@ -37,7 +39,8 @@ def first_difference(run: Path, reference: Path, exact: bool) -> str | None:
 def _groups(checkpoint: Checkpoint | None) -> dict[str, Tensor]:
     """All trained weights as one vector, each kind of moment as another, and whatever else by itself."""
     assert checkpoint
-    groups, trained = defaultdict(list), {key.rpartition("/")[0] for key in checkpoint.optimizer}
+    groups = defaultdict(list)
+    trained = {key.rpartition("/")[0] for key in checkpoint.optimizer}
     for name, tensor in sorted(checkpoint.model.items()):
         groups["the weights" if name in trained else name].append(tensor)
     for key, tensor in sorted(checkpoint.optimizer.items()):

@@ -52,11 +52,13 @@ def compare(paths: Sequence[Path], scores: Sequence[str] = (), ignored: Sequence
 
 def _cells(groups: list[Group], name: str, gaps: dict[str, list[str]]) -> dict[Group, Cell]:
     """`gaps` collects, for each way in which a score is incomplete, the names of those that are."""
-    cells, baseline = {}, [run for run in groups[0].runs if name in run.scores.metrics]
+    cells = {}
+    baseline = [run for run in groups[0].runs if name in run.scores.metrics]
     for group in groups:
         if not (runs := [run for run in group.runs if name in run.scores.metrics]):
             continue
-        values, found = np.array([run.scores.metrics[name] for run in runs]), None
+        values = np.array([run.scores.metrics[name] for run in runs])
+        found = None
         problems = {
             f"missing in some runs of {group.name}, so that mean is over fewer seeds.": len(runs) < len(group.runs),
             f"not finite in a run of {group.name}.": not np.isfinite(values).all(),
@@ -77,7 +79,8 @@ def _cells(groups: list[Group], name: str, gaps: dict[str, list[str]]) -> dict[G
 
 def _difference(runs: list[ScoredRun], baseline: list[ScoredRun], name: str) -> Difference | None:
     runs, baseline = (sorted(part, key=lambda run: text(run.seed)) for part in (runs, baseline))
-    both, same_seeds = runs + baseline, [run.seed for run in runs] == [run.seed for run in baseline]
+    both = runs + baseline
+    same_seeds = [run.seed for run in runs] == [run.seed for run in baseline]
     items = [{item: x[name] for item, x in run.scores.items.items() if name in x} for run in both]
     if all(x and _is_mean(run.scores.metrics[name], list(x.values())) for run, x in zip(both, items, strict=True)):
         if not (shared := sorted(set.intersection(*map(set, items)))):

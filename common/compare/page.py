@@ -16,8 +16,11 @@ from common.scoring import read_pictures
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart."""
-MAX_ROWS_READ, MAX_CURVE_POINTS = 4000, 200
-MAX_ITEMS, MAX_PICTURES, MAX_PICTURED_GROUPS = 200, 8, 8
+MAX_ROWS_READ = 4000
+MAX_CURVE_POINTS = 200
+MAX_ITEMS = 200
+MAX_PICTURES = 8
+MAX_PICTURED_GROUPS = 8
 
 
 def to_page(comparison: Comparison) -> str:
@@ -60,7 +63,8 @@ def _plots(colours: dict[Group, str]) -> dict[str, dict[str, Any]]:
     plots = {}
     for name, members in lines.items():
         steps, values = np.vstack([line for _, _, line in members]).T
-        (xs, x_ticks), (ys, y_ticks) = _axis(steps, PLOT_X, steps=True), _axis(values, PLOT_Y, steps=False)
+        xs, x_ticks = _axis(steps, PLOT_X, steps=True)
+        ys, y_ticks = _axis(values, PLOT_Y, steps=False)
         placed = np.split(np.column_stack([xs, ys]), np.cumsum([len(line) for _, _, line in members])[:-1])
         drawn = [(colour, title, x.tolist()) for (colour, title, _), x in zip(members, placed, strict=True)]
         plots[name] = {"x": x_ticks, "y": y_ticks, "lines": drawn}

@@ -45,7 +45,8 @@ class ScoredRun:
         marks = {} if self.scores.held_out else {"held_out": False}
         if self.scores.input:
             return {"input": some(self.scores.input, 3)} | marks
-        scoring, scored = self.scoring, flatten(self.scoring.spec)
+        scoring = self.scoring
+        scored = flatten(self.scoring.spec)
         settings = {"recipe": scoring.recipe} | scored | scoring.trained_with
         settings |= {f"{key}.scored": scored.get(key) for key in scoring.trained_with}
         for change in scoring.changes:
@@ -62,7 +63,8 @@ def read_runs(paths: Sequence[Path], warnings: list[str]) -> list[ScoredRun]:
         found.setdefault(path.resolve(), (path, was_named))
     if len(found) > MAX_RUNS:
         raise UserError(f"These are {len(found):,} runs, over the limit of {MAX_RUNS:,}. Name fewer.")
-    runs, unscored = [], []
+    runs = []
+    unscored = []
     for path, was_named in found.values():
         folder = path.parent if path.is_file() else path
         scores = Scores.read(path) if path.is_file() else own_scores(folder)
@@ -108,7 +110,9 @@ def _is_run(folder: Path) -> bool:
 
 def _as_trained(folder: Path, scores: Scores) -> Scoring:
     """For scores without a record, `spec.json` is all that is known."""
-    file, recipe, changes = folder / "spec.json", "", []
+    file = folder / "spec.json"
+    recipe = ""
+    changes = []
     spec = read_settings(file) if file.is_file() else {}
     with suppress(OSError, LookupError, TypeError):
         provenance = json.loads(file.read_bytes())["provenance"]

@@ -36,7 +36,8 @@ def difference(scores: np.ndarray, baseline: np.ndarray, same_seeds: bool) -> Di
         by_item = scores.mean(axis=0) - baseline.mean(axis=0)  # [I]
         by_seed = [(scores - baseline).mean(axis=1)] if same_seeds else [scores.mean(axis=1), baseline.mean(axis=1)]
         parts = [(x.var(ddof=1) / len(x), len(x) - 1) for x in (by_item, *by_seed) if len(x) > 1]
-        mean, variance = float(by_item.mean()), float(sum(part for part, _ in parts))
+        mean = float(by_item.mean())
+        variance = float(sum(part for part, _ in parts))
     if not (parts and math.isfinite(variance)):
         return Difference(mean, None, len(by_item))
     if variance == 0:

@@ -24,7 +24,8 @@ class Table:
 
 def score_tables(comparison: Comparison) -> list[Table]:
     """The scores, and if there are several groups their differences."""
-    groups, names = comparison.groups, comparison.shown
+    groups = comparison.groups
+    names = comparison.shown
     cells = {group: [comparison.cells[name].get(group) for name in names] for group in groups}
     means = [[group.name, str(len(group.runs)), *map(_mean, cells[group])] for group in groups]
     tables = [Table("Mean ± standard deviation over seeds", ["group", "seeds", *names], means)]
@@ -77,7 +78,8 @@ def to_latex(comparison: Comparison) -> str:
 
 def to_csv(comparison: Comparison) -> str:
     """A row for each group and score, with every digit."""
-    keys, content = _keys(comparison), io.StringIO()
+    keys = _keys(comparison)
+    content = io.StringIO()
     columns = ["score", "seeds", "mean", "deviation", "difference", "low", "high", "paired_items", "warnings"]
     rows: list[list[Any]] = [
         ["group", *(f"spec.{key}" if key in ("group", *columns) else key for key in keys), *columns]
@@ -88,7 +90,8 @@ def to_csv(comparison: Comparison) -> str:
             if cell := cells.get(group):
                 found = cell.difference
                 paired = [found.mean, *(found.interval or ("", "")), found.num_items] if found else [""] * 4
-                deviation, warnings = "" if cell.deviation is None else cell.deviation, " ".join(comparison.warnings)
+                deviation = "" if cell.deviation is None else cell.deviation
+                warnings = " ".join(comparison.warnings)
                 rows.append([group.name, *values, name, cell.num_runs, cell.mean, deviation, *paired, warnings])
     # All text is quoted, since some spreadsheets split at semicolons.
     writer = csv.writer(content, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

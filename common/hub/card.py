@@ -15,7 +15,8 @@ from common.spec import flatten, is_among
 
 def model_card(name: str, state: dict[str, Any], scores: Scores | None) -> str:
     """`state` is that of the shared model."""
-    recipe, settings = state["shared"]["recipe"], flatten(state["spec"])
+    recipe = state["shared"]["recipe"]
+    settings = flatten(state["spec"])
     metadata = {"library_name": "neural-3d-recipes", "tags": ["3d", "pytorch", recipe]}
     packages = ", ".join(f"{package} {x}" for package, x in state["shared"]["versions"].items() if x)
     parts = [

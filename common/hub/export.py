@@ -53,14 +53,16 @@ def export(args: argparse.Namespace, spec: RunSpec, script: Path) -> None:
 
 
 def _write(run: Run, checkpoint: Checkpoint, settings: dict[str, Any], folder: Path) -> None:
-    hidden, (scores, scoring) = Anonymiser(checkpoint.state, run.spec), _scores(run, checkpoint)
+    hidden = Anonymiser(checkpoint.state, run.spec)
+    scores, scoring = _scores(run, checkpoint)
     sources = sources_of(checkpoint)
     if not sources or (scoring and scoring.source.endswith(run.args.source.digest)):
         sources.append(run.args.source)  # It gave the scores, or no other version was kept.
     if scores and scoring:
         scores = scores.model_copy(update={"items": hidden.keys(scores.items), "failed": hidden.causes(scores.failed)})
         scoring = replace(Scoring(**hidden.notes(asdict(scoring))), scores=scores.digest())
-    extras, extra_tensors = checkpoint.extra_state(), dict[str, Tensor]()
+    extras = checkpoint.extra_state()
+    extra_tensors = dict[str, Tensor]()
     extras["optimizers"] = [optimizer | {"state": {}} for optimizer in extras["optimizers"]]
     shared = {"recipe": run.args.recipe, "versions": versions(), "scoring": scoring and asdict(scoring)}
     shared["was_edited"] = "+" in source_digest(sources)
@@ -120,7 +122,8 @@ def _move_out(names: list[str], folder: Path) -> None:
 
 def _settings(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     """Those of training, with today's description and keys that training does not read."""
-    spec, settings = run.spec, run.spec.model_dump(mode="json")
+    spec = run.spec
+    settings = run.spec.model_dump(mode="json")
     free = ("description", *OPERATIONAL_KEYS, *(spec.inference_keys or ()))
     fixed = {key: was for key, (was, _) in changes_since(checkpoint, spec).items() if not is_among(key, free)}
     for key, was in fixed.items():

@@ -16,7 +16,10 @@ SECONDS_BETWEEN_REPORTS = 30
 class LiveReport:
     def __init__(self, run: Run, state: TrainState, tracker: Tracker, advance: Callable[[str], None]) -> None:
         """`advance` moves the progress bar."""
-        self.run, self.state, self.tracker, self.advance = run, state, tracker, advance
+        self.run = run
+        self.state = state
+        self.tracker = tracker
+        self.advance = advance
         self.items: dict[str, dict[str, float]] = {}
         self.pictures: Pictures = {}
         self._recent_losses: deque[float] = deque(maxlen=50)

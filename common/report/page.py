@@ -37,7 +37,8 @@ def write_report(
     With `last_step`, the run is still on its way there. The page then reloads itself, and has the latest scores.
     `changes` are those that the spec went through in training. `cautions` say what is wrong with the data.
     """
-    series, step = defaultdict(list), 0
+    series = defaultdict(list)
+    step = 0
     latest: dict[str, Any] = {"step": 0, "metrics": {}, "items": {}}
     for row in read_rows(folder, MAX_DRAWN_ROWS):
         step = row["step"]
@@ -101,7 +102,8 @@ def _curve(points: np.ndarray) -> dict[str, Any]:
     from matplotlib.ticker import LogLocator, MaxNLocator
 
     parts = np.array_split(points, min(len(points), MAX_CURVE_POINTS))
-    curve, places = {}, []
+    curve = {}
+    places = []
     for name, values in zip("xy", np.array([part.mean(axis=0) for part in parts]).T, strict=True):
         values = np.nan_to_num(values, posinf=0, neginf=0)
         low, high = values.min(), values.max()

@@ -9,7 +9,8 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BONE, BLUE = (226, 214, 190), (120, 165, 220)
+BONE = (226, 214, 190)
+BLUE = (120, 165, 220)
 
 
 def new_figure(width: float = 5.0, height: float = 3.2) -> "Figure":

@@ -13,7 +13,8 @@ from pathlib import Path
 from common.errors import UserError
 
 MAX_COMBINATIONS = 1000
-MAX_VALUE_LENGTH, MAX_NAME_LENGTH = 40, 200
+MAX_VALUE_LENGTH = 40
+MAX_NAME_LENGTH = 200
 BOOKS = ".sweep"
 """In a sweep's folder: the order of its runs, and the data that they share."""
 
@@ -37,7 +38,8 @@ def combinations(sweeps: Sequence[str]) -> list[Combination]:
 
 
 def _split(key: str, text: str) -> list[str]:
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for sign in text:
         if (depth := depth + (sign in "[{") - (sign in "]}")) < 0:
             break
@@ -89,7 +91,9 @@ def array_share() -> slice:
     if "ID" not in given:
         return slice(None)
     if "COUNT" in given and all(x.isdecimal() for x in given.values()):
-        count, first, step = int(given["COUNT"]), int(given.get("MIN", 0)), max(1, int(given.get("STEP", 1)))
+        count = int(given["COUNT"])
+        first = int(given.get("MIN", 0))
+        step = max(1, int(given.get("STEP", 1)))
         tasks = range(first, first + count * step, step)
         if int(given["ID"]) in tasks and int(given.get("MAX", tasks[-1])) == tasks[-1]:
             return slice(tasks.index(int(given["ID"])), None, count)

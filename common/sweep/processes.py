@@ -31,7 +31,9 @@ class Processes:
 
     def __init__(self) -> None:
         place = get_cpu_distributed_information()
-        self.rank, self.size, self.is_main = place.rank, place.world_size, place.rank == 0
+        self.rank = place.rank
+        self.size = place.world_size
+        self.is_main = place.rank == 0
         self._round = 0
         if self.size > 1:
             if not os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
@@ -65,9 +67,11 @@ class Processes:
         if self.size > 1:  # A store of the run's own: the launcher's still has the addresses of the run before.
             port = self.gather(_free_port() if self.is_main else None)[0]
             environment |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        stop, failed = Stop(), f"{self._round}/failed"
+        stop = Stop()
+        failed = f"{self._round}/failed"
         with stop.listening(), subprocess.Popen([*command, f"--swept-by={os.getpid()}"], env=environment) as child:
-            told, deadline = False, None
+            told = False
+            deadline = None
             while (status := child.poll()) is None:
                 time.sleep(POLL_SECONDS)
                 if stop.signum and not told:

@@ -42,7 +42,8 @@ class Member:
         saved = checkpoints.CheckpointFolder(self.folder / "checkpoints")
         with suppress(UserError):  # The run's own command deals with damage.
             if (scores := own_scores(self.folder)) and (scoring := read_scoring(self.folder, scores)) and saved.steps():
-                state, wanted = checkpoints.read_state(saved.path(saved.steps()[-1])), self.spec.model_dump(mode="json")
+                state = checkpoints.read_state(saved.path(saved.steps()[-1]))
+                wanted = self.spec.model_dump(mode="json")
                 specs = map(self.spec.upgraded, (scoring.spec, read_settings(self.folder / "spec.json")))
                 defaults = type(self.spec).model_construct().model_dump(mode="json", warnings=False)
                 return (
@@ -61,12 +62,15 @@ class Member:
 class Sweep:
     def __init__(self, args: argparse.Namespace, words: Sequence[str], script: str, parse: Parse) -> None:
         """`words` is the command line that gave `args`. Bad input is refused here, before anything is written."""
-        self.args, self.folder, self.program = args, args.run, program(script, words)
+        self.args = args
+        self.folder = args.run
+        self.program = program(script, words)
         if self.folder.is_file():
             raise UserError(f"--run {self.folder} is a file. Name a folder.")
         only_sweep = argparse.ArgumentParser(add_help=False)
         only_sweep.add_argument("--sweep", action="append")
-        common_words, chosen = only_sweep.parse_known_args(words)[1], plan.combinations(args.sweep)
+        common_words = only_sweep.parse_known_args(words)[1]
+        chosen = plan.combinations(args.sweep)
         pairs = zip(plan.folders(self.folder, chosen), chosen, strict=True)
         self.members = [self._member(folder, combination, common_words, parse) for folder, combination in pairs]
         self._refuse_twins(chosen)
@@ -101,8 +105,11 @@ class Sweep:
 
     def run(self, can_prepare: bool) -> int:
         """The status: 0 if no run failed; 2 or 3 if all that failed had that, and 2 if they had either; else 1."""
-        self.processes, training = Processes(), self.args.command == "train"
-        began, outcomes, failures = time.monotonic(), dict[Path, str](), list[int]()
+        self.processes = Processes()
+        training = self.args.command == "train"
+        began = time.monotonic()
+        outcomes = dict[Path, str]()
+        failures = list[int]()
         if self.processes.is_main and training:
             self._keep_order()
         timed = training and not any(x.partition("=")[0].strip() == "max_minutes" for x in self.args.sweep)
@@ -149,7 +156,8 @@ class Sweep:
 
     def _prepare(self, member: Member) -> None:
         """The tasks of an array take turns here. If `prepare` fails, each run is left to try by itself."""
-        source, is_main = data.data_folder(self.folder, self.args.recipe, member.spec), self.processes.is_main
+        source = data.data_folder(self.folder, self.args.recipe, member.spec)
+        is_main = self.processes.is_main
         if source in self._unprepared:
             return
         with ExitStack() as held:

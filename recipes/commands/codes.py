@@ -217,12 +217,14 @@ def reconstruct(
 
 def _predict(run: Run, model: ShapeSpace, fit: FitCode, checkpoint: Checkpoint) -> None:
     """A mesh for each input at its own position and scale, and those that `generate` and `blend` ask for."""
-    spec, inputs = run.spec, shape_inputs(run)
+    spec = run.spec
+    inputs = shape_inputs(run)
     if spec.blend and len(inputs) < 2:
         raise UserError("blend needs two or more files after --input, to blend between.")
     if inputs and not spec.normalized:
         spec.scan.require_turning(spec.align)
-    prior, names = prior_of(model), list(map(str, inputs))
+    prior = prior_of(model)
+    names = list(map(str, inputs))
     known = generated(spec.generate, prior, spec.seed)  # Codes and frames that need no fit.
     if spec.generate.shapes or not (inputs or known):
         shapes = shapes_of_codes(spec, run.folder, checkpoint.state.get("shapes"), len(model.latents))
@@ -294,7 +296,8 @@ def _require_same_shapes(train: list[Shape], state: dict[str, Any]) -> None:
     """The codes of a checkpoint with this `state` belong to its training shapes, in their order."""
     split = state.get("val_split") or state.get("split") or {"train": {}}
     prints = [x for name, x in split["train"].items() if name not in split.get("left_out", [])]
-    known, names = state.get("shapes", {}).get("train") or list(split["train"]), [shape.name for shape in train]
+    known = state.get("shapes", {}).get("train") or list(split["train"])
+    names = [shape.name for shape in train]
     if known and known != names and prints != [fingerprint(shape.sources()) for shape in train]:
         differing = sorted(set(known) ^ set(names))
         raise UserError(

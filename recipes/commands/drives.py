@@ -62,10 +62,8 @@ def predict_drives(
         drive.require_metres()
     is_archive = bool(run.args.output) and run.args.output.suffix.lower() == ".zip"
     output = run.folder / "predictions" if is_archive or not run.args.output else run.args.output
-    sweeps, sources = (
-        [x for d in drives for x in d.recording.sweeps[:-1]],
-        [x for d in drives for x in d.recording.sources],
-    )
+    sweeps = [x for d in drives for x in d.recording.sweeps[:-1]]
+    sources = [x for d in drives for x in d.recording.sources]
     flows = FlowFiles(output, sweeps, sources).check(x for drive in drives for x in drive.label_files())
     firsts = dict(zip(drives, accumulate((len(x.times) - 1 for x in drives), initial=0), strict=False))
     stems = {drive: flows.stems[first : first + len(drive.times) - 1] for drive, first in firsts.items()}
@@ -89,9 +87,12 @@ def predict_drives(
         if upcoming != (drive, index):
             done = filter(None, (work[x].step for x in stems[drive][:index]))
             outcomes = follow(drive.scans_from, drive.level, run.spec.label_free, done)
-        outcome, upcoming = next(outcomes), (drive, index + 1)
+        outcome = next(outcomes)
+        upcoming = (drive, index + 1)
         outcome = _by_network(drive, outcome, network, is_lidar) if network else outcome
-        source, target, to_file = outcome.source, outcome.target, np.linalg.inv(drive.to_model)
+        source = outcome.source
+        target = outcome.target
+        to_file = np.linalg.inv(drive.to_model)
         assert isinstance(source, Recorded) and isinstance(target, Recorded)
         failure = source.problem or target.problem or _failure(drive, index, outcome)
         notes = {"seconds": target.time - source.time, "valid": not failure}
@@ -100,10 +101,12 @@ def predict_drives(
         scores = beside_baselines(labelled, outcome.flow)[0] if labelled else {}
         record = Record(scores, failure)
         if drive in drive_files:
-            record.step, record.dots = outcome.step, evenly(source.points[outcome.scene.moving], MAX_DOTS)
+            record.step = outcome.step
+            record.dots = evenly(source.points[outcome.scene.moving], MAX_DOTS)
         elif drive in drives[:NUM_SHOWN]:
             rigid = outcome.flow - outcome.scene.residual_flow
-            pair, turn = labelled or drive.pair(source, target), drive.level.frame[:3, :3]
+            pair = labelled or drive.pair(source, target)
+            turn = drive.level.frame[:3, :3]
             record.picture = picture_from_above(pair.turned(turn), outcome.flow @ turn.T, rigid @ turn.T)
         work[stem] = record
 
@@ -111,7 +114,8 @@ def predict_drives(
     for drive in (x for x in run.share(drives) if x in drive_files):
         if page := _finish(drive, drive_files[drive], stems[drive], work, is_shown=drive in drives[:NUM_SHOWN]):
             pictures[f"{stems[drive][0]} and on"] = page
-    pictures, items = run.gather(pictures), dict[str, dict[str, float]]()
+    pictures = run.gather(pictures)
+    items = dict[str, dict[str, float]]()
     for stem, record in zip(flows.stems, work.in_order(), strict=True):
         items |= {stem: record.scores} if record.scores else {}
         run.failed |= {stem: record.failure} if record.failure else {}
@@ -131,7 +135,8 @@ def _states_unit(run: Run) -> bool:
 
 def _drive_files(stems: dict[Drive, list[str]], folder: Path) -> dict[Drive, DriveFiles]:
     """For each drive of three sweeps or more. Of several drives, each has a folder: as its own, or its first flow."""
-    places, found = [str(drive.recording.name.absolute()) for drive in stems], {}
+    places = [str(drive.recording.name.absolute()) for drive in stems]
+    found = {}
     names = short_names(places) if len(set(places)) == len(places) else [x[0] for x in stems.values()]
     for drive, name in zip(stems, names if len(stems) > 1 else [""], strict=True):
         if len(drive.times) > 2:
@@ -143,7 +148,8 @@ def _drive_files(stems: dict[Drive, list[str]], folder: Path) -> dict[Drive, Dri
 
 def _by_network(drive: Drive, outcome: Outcome, network: Callable[[Pair], np.ndarray], is_lidar: bool) -> Outcome:
     """With the network's flow. One for LiDAR is given the pair level, and the sensor's motion that was found."""
-    pair, ego_motion = drive.pair(outcome.source, outcome.target), outcome.scene.ego_motion
+    pair = drive.pair(outcome.source, outcome.target)
+    ego_motion = outcome.scene.ego_motion
     if pair.is_empty:
         return outcome
     turn = outcome.step.placement.level.frame[:3, :3] if is_lidar else np.eye(3)
@@ -178,7 +184,10 @@ def _failure(drive: Drive, index: int, outcome: Outcome) -> str | None:
 
 def _finish(drive: Drive, files: DriveFiles, stems: list[str], work: Results[Record], is_shown: bool) -> Markup | None:
     """Write the files of a whole drive, and return its playback if it `is_shown`. Records are read one at a time."""
-    poses, frames, boxes, dots = [np.eye(4)], [], [], []
+    poses = [np.eye(4)]
+    frames = []
+    boxes = []
+    dots = []
     for record in (work[stem] for stem in stems):
         assert record.step and record.dots is not None
         frames.append(poses[-1] @ np.linalg.inv(record.step.placement.frame))
@@ -195,7 +204,8 @@ def _finish(drive: Drive, files: DriveFiles, stems: list[str], work: Results[Rec
     log.info(f"Trajectory, tracks and map: {', '.join(map(str, files.paths))}")
     if not is_shown:
         return None
-    level, sensors = drive.level.frame, np.array([x[:3, 3] for x in frames])
+    level = drive.level.frame
+    sensors = np.array([x[:3, 3] for x in frames])
     boxes = [_moved_boxes(x, level) for x in boxes]
     return playback(transform(points, level), heights, transform(sensors, level), stems, boxes, dots)
 

@@ -173,7 +173,8 @@ def mesh_of_file(spec: FewShotSpec, model: MetaSDF, path: str | Path, reconstruc
 
 def read_input(spec: FewShotSpec, path: Path) -> Scan | tuple[Tensor, Frame]:
     """A scan, or else a context and its frame."""
-    is_robust, within = spec.scan.method == "robust", 1.5 * spec.bound if spec.normalized else None
+    is_robust = spec.scan.method == "robust"
+    within = 1.5 * spec.bound if spec.normalized else None
     scan = read_scan(path, spec.scan, "closed" if spec.align else None, None, within) if is_robust else None
     return scan or read_context(path, spec, spec.max_points, spec.normalized)
 
@@ -187,7 +188,8 @@ def fit(
         return mesh, Fit(seen[1]).measure(Scan.of_rows(seen[0].numpy(), seen[1]), mesh)
     turning = None if spec.normalized else model.alignment
     scan = seen.moved(Frame.around(seen.points, turning.rotation_of(seen.points))) if turning else seen
-    (context, frame), noise = context_of(scan, spec, spec.max_points, spec.normalized), 0.0
+    context, frame = context_of(scan, spec, spec.max_points, spec.normalized)
+    noise = 0.0
     mesh = unrefined = reconstruct(spec, model, context.to(model.meta_trained.device))
     mesh.vertices = frame.restore(mesh.vertices)
     if spec.scan.detail and len(mesh.faces):

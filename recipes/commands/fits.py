@@ -51,7 +51,8 @@ def fit_each(
 
 def predict_without_prior(run: Run) -> None:
     """A mesh for each input, from its own points alone."""
-    spec, inputs = run.spec, shape_inputs(run)
+    spec = run.spec
+    inputs = shape_inputs(run)
     if run.args.command != "predict" or not inputs:
         raise UserError("With prior: false there is no model. Run predict with --input and one or more clouds.")
     meshes = MeshFiles.of_inputs(run.args.output or run.folder / "predictions", inputs)

@@ -168,7 +168,8 @@ def estimate(
 def _evaluate(run: Run, model: nn.Module | None, estimate: Estimate, step: int, pairs: Pairs, held_out: bool) -> None:
     """Score every pair beside zero flow and ICP, and write the report."""
     indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
-    pictured, sources = seeded_share(list(indices), NUM_PICTURES, 0), [f for x in pairs.entries for f in x.files]
+    pictured = seeded_share(list(indices), NUM_PICTURES, 0)
+    sources = [f for x in pairs.entries for f in x.files]
     given = GivenFlows(pairs, run.args.input) if run.args.input else None  # Another method's.
     sources += pairs.pose_files + (given.files if given else [])
     work = Results[Outcome](run, "Evaluating", sorted(indices), model, sources)
@@ -181,7 +182,8 @@ def _evaluate(run: Run, model: nn.Module | None, estimate: Estimate, step: int, 
         scores, rigid = beside_baselines(pair, flow)
         picture = picture_from_above(pair, flow, rigid) if name in pictured else None
         work[name] = scores, picture, argoverse.tally(pair, flow, rigid)
-    results, example = work.gather(), pairs.example_input()
+    results = work.gather()
+    example = pairs.example_input()
     items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("epe3d", np.inf))}
     pictures = {name: picture for name, (_, picture, _) in results.items() if picture is not None}
     metrics = means(items.values()) | argoverse.scores([tally for *_, tally in results.values() if tally is not None])

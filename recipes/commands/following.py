@@ -21,7 +21,8 @@ def following(load: Callable[[], Loaded], folder: CheckpointFolder | None) -> Ca
         nonlocal seen
         if (latest := _latest(folder) if folder else ()) in (None, seen):
             return None
-        is_first, seen = seen is None, latest
+        is_first = seen is None
+        seen = latest
         try:
             return load()
         except UserError as error:

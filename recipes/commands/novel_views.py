@@ -70,8 +70,10 @@ class Studio:
 
     def write_views(self, folder: Path) -> None:
         """An image and its depths for each camera of the input files; or, for a `folder` that is an MP4, a video."""
-        is_video, scene = names_a_file(folder, [".mp4"]), self.model.scene
-        (width, height), files = scene.image_size, list_inputs(self.run.args.input, (".json",))
+        is_video = names_a_file(folder, [".mp4"])
+        scene = self.model.scene
+        width, height = scene.image_size
+        files = list_inputs(self.run.args.input, (".json",))
         frames = [frame for file in files for frame in read_cameras(file, (width, height), self.run.spec.camera_axes)]
         distance = min(np.linalg.norm(camera.position - scene.center) for _, camera in frames)
         if distance > FARTHEST * max(scene.half_sides):
@@ -112,7 +114,8 @@ class Studio:
 
     def write_tour(self, output: Path) -> None:
         """A video along a path through the capture, and a coloured mesh."""
-        run, spec = self.run, self.run.spec
+        run = self.run
+        spec = self.run.spec
         is_video, is_mesh = (not output.is_dir() and output.suffix.lower() in x for x in ([".mp4"], MESH_FORMATS))
         video = (output if is_video else output / "fly-through.mp4") if spec.video_frames and not is_mesh else None
         mesh = (output if is_mesh else output / "nerf-mesh.ply") if spec.resolution and not is_video else None
@@ -127,7 +130,8 @@ class Studio:
             chosen = [x.reduced(max(1, max(x.width, x.height) // (2 * spec.resolution))) for x in chosen]
             renders = self.render_all(chosen, "Measuring depths", center=0.5)
             if run.is_main:
-                scene, up = self.model.scene, up_direction(cameras)
+                scene = self.model.scene
+                up = up_direction(cameras)
                 solid = [x if scene.is_object else without_sky(x, up) for x in renders]
                 vertices, faces, colors = fuse(solid, scene, spec.resolution)
                 if not len(faces):
@@ -138,7 +142,8 @@ class Studio:
 
     def _training_cameras(self) -> tuple[list[Camera], np.ndarray]:
         """With the depths of what they look at."""
-        run, spec = self.run, self.run.spec
+        run = self.run
+        spec = self.run.spec
         state = run.checkpoint_in_use.state if run.checkpoint_in_use else {}
         if state.keys() >= {"shared", "tour"} and spec.data and str(spec.data) == state["spec"]["data"]:
             return read_tour(state["tour"])  # A shared model comes without its photos.

@@ -83,9 +83,12 @@ def is_of_another_capture(checkpoint: Checkpoint, capture: Capture, must_share_v
     """Whether views that the checkpoint learnt from are elsewhere in this capture, or, if asked, not in it at all."""
     if not (scene := checkpoint.state.get("scene")):
         return False
-    views, landmarks = capture.train + capture.val + capture.test, scene["landmarks"]
-    poses, prints = checkpoint.state.get("split", {}).get("signatures", {}), [fingerprint([x.image]) for x in views]
-    uses, size = Counter(prints), max(scene["half_sides"])
+    views = capture.train + capture.val + capture.test
+    landmarks = scene["landmarks"]
+    poses = checkpoint.state.get("split", {}).get("signatures", {})
+    prints = [fingerprint([x.image]) for x in views]
+    uses = Counter(prints)
+    size = max(scene["half_sides"])
     # A photo is known by its content where the checkpoint has that, and else by its name.
     if known := [(view.camera, poses[x]) for view, x in zip(views, prints, strict=True) if x in poses and uses[x] == 1]:
         errors = [np.abs([*((x.position - pose[:3]) / size), *(x.forward - pose[3:])]).max() for x, pose in known]
@@ -102,7 +105,8 @@ def _has_a_camera_at(capture: Capture, position: list[float] | None, scene: Scen
 
 def hide_place(checkpoint: Checkpoint) -> None:
     """Count all from the scene's origin, and know views by their fingerprints."""
-    state, scene = checkpoint.state, checkpoint.state["scene"]
+    state = checkpoint.state
+    scene = checkpoint.state["scene"]
     if "shared" not in state:
         prints = state.get("split", {}).get("train", {})
         scene["landmarks"] = {prints[name]: x for name, x in scene["landmarks"].items() if prints.get(name)}
@@ -118,7 +122,8 @@ def restore_place(checkpoint: Checkpoint, capture: Capture) -> None:
     """The reverse, as far as the capture has photos that a shared model knows."""
     if "shared" not in checkpoint.state:
         return
-    scene, views = checkpoint.state["scene"], capture.train + capture.val + capture.test
+    scene = checkpoint.state["scene"]
+    views = capture.train + capture.val + capture.test
     positions = scene["landmarks"] | checkpoint.state.get("split", {}).get("signatures", {})
     known = [(view, x[:3]) for view in views if (x := positions.get(fingerprint([view.image])))]
     if not known:

@@ -99,13 +99,17 @@ class Splitter(Generic[Item]):
                 scene's photo; or the last part of that in another kind of file, as for a mesh and its samples.
             map_names: does the work of reading the items' files.
         """
-        self.train, self.held_out, self.today, self.noun = train, held_out, today, noun
+        self.train = train
+        self.held_out = held_out
+        self.today = today
+        self.noun = noun
         self._name = lambda item: describe(item)[0]
         self._items = {self._name(item): item for item in [*train, *held_out]}
         self._files = {name: describe(item)[1] for name, item in self._items.items()}
         self._map = map_names
         self._prints: dict[str, str] = map_names(lambda x: fingerprint(self._files[x]), list(self._files), "Listing")
-        self._signature, self._same_if = signature, same_if
+        self._signature = signature
+        self._same_if = same_if
         self._signatures = {x: numbers for record in past for x, numbers in record.signatures.items()}
         self.past = [record.renamed(self._prints) for record in past]
         self.own = self.past[0] if past and self._is_same_data(self.past[0]) else None
@@ -210,7 +214,8 @@ class Splitter(Generic[Item]):
         by_stem = {_stem(name): record.signatures.get(x) for name, x in record.train.items()}
         alike = []
         for name in (name for name in names if name not in record.held_out and _stem(name) in by_stem):
-            mine, theirs = self._signatures.get(self._prints[name]), by_stem[_stem(name)]
+            mine = self._signatures.get(self._prints[name])
+            theirs = by_stem[_stem(name)]
             if theirs is None or (mine and theirs and np.abs(np.subtract(mine, theirs)).max() < ALIKE):
                 alike.append(name)
         return alike
@@ -237,7 +242,8 @@ class Splitter(Generic[Item]):
         trained = [numbers for x in record.learnt if (numbers := record.signatures.get(x))]
         if not trained:
             return []
-        tree, converted = cKDTree(trained), []
+        tree = cKDTree(trained)
+        converted = []
         kept = set(self.own.held_out.values() if self.own else ())
         for name in names:
             if (mine := self._prints[name]) in kept or not (numbers := self._signatures.get(mine)):

@@ -70,7 +70,8 @@ class MeshFolder:
     def __init__(self, folder: Path) -> None:
         """What runs and `prepare` have written under the folder is left out."""
         is_output = cache(lambda path: path.name == "SurfaceSamples" or (path / "train.log").is_file())
-        self.folder, self.files = folder, []
+        self.folder = folder
+        self.files = []
         for path in visible_files(folder, MESH_SUFFIXES):
             if not any(map(is_output, path.parents[: len(path.parts) - len(folder.parts) - 1])):
                 self.files.append(path)
@@ -82,7 +83,8 @@ class MeshFolder:
     @cached_property
     def named(self) -> dict[str, Path]:
         """All meshes as `meshes/<class>/<id>`. A mesh that is alone in its folder takes the folder's name."""
-        siblings, parts = Counter(path.parent for path in self.files), {}
+        siblings = Counter(path.parent for path in self.files)
+        parts = {}
         for path in self.files:
             folders = list(path.relative_to(self.folder).parts[:-1])
             if folders and siblings[path.parent] == 1:

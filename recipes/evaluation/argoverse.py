@@ -32,10 +32,13 @@ def tally(pair: Pair, flow: np.ndarray, rigid: np.ndarray) -> np.ndarray | None:
     The columns are the number of points, and the sums of their speeds and of the errors of `flow`, `rigid` and no flow.
     """
     if pair.valid is not None:
-        pair, flow, rigid = pair.labelled, flow[pair.valid], rigid[pair.valid]
+        flow = flow[pair.valid]
+        rigid = rigid[pair.valid]
+        pair = pair.labelled
     if pair.flow is None or pair.moving is None or pair.classes is None or pair.ground is None:
         return None
-    background, ego_motion = pair.classes == 0, pair.ego_motion
+    background = pair.classes == 0
+    ego_motion = pair.ego_motion
     if ego_motion is None:  # The background's labels are the sensor's motion.
         if background.sum() < 3:
             return None
@@ -59,7 +62,8 @@ def scores(tallies: list[np.ndarray]) -> dict[str, float]:
     if not tallies:
         return {}
     ways, buckets = np.split(np.sum(tallies, axis=0), [len(THREE_WAYS)])
-    static, dynamic = [], {}
+    static = []
+    dynamic = {}
     for group, rows in zip(GROUPS, np.split(buckets, len(GROUPS)), strict=True):
         static += [rows[0, 2:] / rows[0, 0]] if rows[0, 0] else []
         if len(rows := rows[1:][rows[1:, 0] > 0]):

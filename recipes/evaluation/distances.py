@@ -33,7 +33,8 @@ class Gaps:
         return float(np.mean(self.accuracy**power) + np.mean(self.completeness**power))
 
     def f_score(self, threshold: float) -> float:
-        precision, recall = np.mean(self.accuracy <= threshold), np.mean(self.completeness <= threshold)
+        precision = np.mean(self.accuracy <= threshold)
+        recall = np.mean(self.completeness <= threshold)
         return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
 
 

@@ -20,8 +20,11 @@ NEAR = 0.01
 """An inlier lies within this share of the mesh's longest side, or within three times the scan's noise."""
 MAX_DISTANCE, MAX_MODEL_DISTANCE = 0.015, 0.017
 """Shares of the longest side. Unseen shapes of a trained kind lay within 0.012 of their codes', others beyond 0.026."""
-MIN_INLIERS, MIN_SEEN, MAX_UNUSUALNESS = 0.6, 0.2, 2.7
-MIN_POINTS, MIN_DEPTH = 50, 0.015
+MIN_INLIERS = 0.6
+MIN_SEEN = 0.2
+MAX_UNUSUALNESS = 2.7
+MIN_POINTS = 50
+MIN_DEPTH = 0.015
 MIN_SEEN_OF_WHOLE = (0.65, 0.88)
 """For a sparse scan and for a dense one."""
 MANY_FACES = 50_000
@@ -58,9 +61,12 @@ class Fit:
 
         if not len(mesh.faces):
             return self
-        points, side = scan.points[:NUM_POINTS], mesh.extents.max()
-        distances, near = distances_to(mesh, points, len(mesh.faces) > MANY_FACES), max(NEAR * side, 3 * noise)
-        inliers, tree = np.mean(distances < near), cKDTree(scan.points, balanced_tree=False)
+        points = scan.points[:NUM_POINTS]
+        side = mesh.extents.max()
+        distances = distances_to(mesh, points, len(mesh.faces) > MANY_FACES)
+        near = max(NEAR * side, 3 * noise)
+        inliers = np.mean(distances < near)
+        tree = cKDTree(scan.points, balanced_tree=False)
         if scan.colours is not None:
             mesh.visual.vertex_colors = scan.colours[tree.query(mesh.vertices, eps=0.2)[1]]
         gaps = tree.query(sample_surface(mesh, 2000, seed=0)[0])[0]
@@ -92,10 +98,12 @@ class Fit:
             self.scores["model_distance_percent"] = 100 * off
             if np.sqrt(max(0, off**2 - (distances.mean() / side) ** 2)) > MAX_MODEL_DISTANCE:
                 self.doubts.append(f"the model's own shape lies {off:.1%} of the scan's size from it")
-        view, colours = Frame.around(np.vstack([mesh.vertices, points])), colormaps["turbo"](distances / (2 * near))
+        view = Frame.around(np.vstack([mesh.vertices, points]))
+        colours = colormaps["turbo"](distances / (2 * near))
         panel = Panel.of_mesh("mesh", GREY, view.normalize(mesh.vertices), mesh.faces, colours_of(mesh))
         dotted = replace(panel, vertex_colours=None).with_dots(view.normalize(points), 255 * colours[:, :3])
-        self.panels, dotted.label = [dotted, panel], f"input by error: red is {200 * near / side:.0f} %"
+        self.panels = [dotted, panel]
+        dotted.label = f"input by error: red is {200 * near / side:.0f} %"
         return self
 
     def rate_code(self, prior: ShapePrior, judged: bool = False) -> "Fit":
@@ -116,7 +124,8 @@ def distances_to(mesh: "Trimesh", points: np.ndarray, quick: bool = False) -> np
     import igl
     from scipy.spatial import cKDTree
 
-    vertices, faces = np.array(mesh.vertices, np.float64), np.array(mesh.faces, np.int64)
+    vertices = np.array(mesh.vertices, np.float64)
+    faces = np.array(mesh.faces, np.int64)
     if quick:
         near = np.zeros(len(vertices), bool)
         near[cKDTree(vertices, balanced_tree=False).query(points, 3)[1]] = True

@@ -13,7 +13,8 @@ from recipes.models.flow.rigid import icp_flow
 
 def flow_scores(pair: Pair, flow: np.ndarray) -> dict[str, float]:
     """Gu et al.'s six scores of an [N, 3] flow, the last two only with a camera; and the EPE of what moves or not."""
-    pair, flow = pair.labelled, flow if pair.valid is None else flow[pair.valid]
+    flow = flow if pair.valid is None else flow[pair.valid]
+    pair = pair.labelled
     assert pair.flow is not None
     error = np.linalg.norm(flow - pair.flow, axis=1)
     relative = error / (np.linalg.norm(pair.flow, axis=1) + 1e-4)
@@ -50,7 +51,9 @@ def moving_points(pair: Pair) -> np.ndarray:
     """[N] flags: the data's own, or else of the points whose true flow is not the rigid motion that most have."""
     if pair.moving is not None or pair.flow is None:
         return np.zeros(len(pair.source), bool) if pair.moving is None else pair.moving
-    start, end, weights = pair.source.astype(float), (pair.source + pair.flow).astype(float), np.ones(len(pair.source))
+    start = pair.source.astype(float)
+    end = (pair.source + pair.flow).astype(float)
+    weights = np.ones(len(pair.source))
     for _ in range(20):  # Reweighted least squares, towards the least sum of distances.
         a, b = (x - np.average(x, axis=0, weights=weights) for x in (start, end))
         gaps = np.linalg.norm(a @ _nearest_rotation((b.T * weights) @ a).T - b, axis=1)
@@ -64,7 +67,8 @@ def _nearest_rotation(matrix: np.ndarray) -> np.ndarray:
 
 
 def _project(points: np.ndarray, camera: tuple[float, ...]) -> np.ndarray:
-    (x, y, z), (f, cx, cy, tx, ty, tz) = points.T.astype(float), camera
+    x, y, z = points.T.astype(float)
+    f, cx, cy, tx, ty, tz = camera
     return np.stack([-f * x + cx * z + tx, -f * y + cy * z + ty], axis=1) / (z + tz)[:, None]
 
 
@@ -76,11 +80,15 @@ def picture_from_above(pair: Pair, flow: np.ndarray, rigid: np.ndarray) -> np.nd
         if pair.flow is None
         else {"error (m)": (flow - pair.flow) * (1 if pair.valid is None else pair.valid[:, None])}
     )
-    figure, across, ahead = new_figure(5.2 * len(panels), 5), -pair.source[:, 0], pair.source[:, 2]
+    figure = new_figure(5.2 * len(panels), 5)
+    across = -pair.source[:, 0]
+    ahead = pair.source[:, 2]
     low, high = np.percentile([across, ahead], [2, 98], axis=1)
-    middle, half = (low + high) / 2, 0.55 * max((high - low).max(), 1e-3)
+    middle = (low + high) / 2
+    half = 0.55 * max((high - low).max(), 1e-3)
     for index, (title, vectors) in enumerate(panels.items()):
-        axes, lengths = figure.add_subplot(1, len(panels), index + 1), np.linalg.norm(vectors, axis=1)
+        axes = figure.add_subplot(1, len(panels), index + 1)
+        lengths = np.linalg.norm(vectors, axis=1)
         order = lengths.argsort()
         axes.scatter(across, ahead, s=0.6, c="#c3c8d0", linewidths=0)
         shown = order[lengths[order] > MOVING]

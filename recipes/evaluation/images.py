@@ -15,7 +15,8 @@ def image_scores(image: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> dict
     from scipy.ndimage import minimum_filter
     from skimage.metrics import structural_similarity
 
-    image, truth = image.astype(np.float64), truth.astype(np.float64)
+    image = image.astype(np.float64)
+    truth = truth.astype(np.float64)
     scores = {"psnr": _decibels((image - truth)[mask])}
     windows = minimum_filter(mask, SSIM_WINDOW, mode="constant")
     if windows.any():
@@ -25,7 +26,8 @@ def image_scores(image: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> dict
         scores["ssim"] = float(similarity[windows].mean())
     middle = image.shape[1] // 2
     if mask[:, middle:].any():
-        left, right = mask[:, :middle], mask[:, middle:]
+        left = mask[:, :middle]
+        right = mask[:, middle:]
         matched = (image[:, middle:][right] * fit_gains(image[:, :middle][left], truth[:, :middle][left])).clip(0, 1)
         scores["psnr_matched"] = _decibels(matched - truth[:, middle:][right])
     return scores

@@ -47,7 +47,8 @@ class Panel:
 
     def with_dots(self, points: np.ndarray, colours: np.ndarray) -> "Panel":
         """The first of these [N, 3] points, each in its own colour."""
-        dots, colours = _positions(points[:MAX_POINTS]), colours[:MAX_POINTS].astype(np.uint8)
+        dots = _positions(points[:MAX_POINTS])
+        colours = colours[:MAX_POINTS].astype(np.uint8)
         return replace(self, dots=dots, dot_colours=_text(colours))
 
 
@@ -65,7 +66,8 @@ def simplified(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.
         if len(corners) > 4 * MAX_FACES or len(corners := _distinct(corners, len(counts))) > MAX_FACES:
             cell *= max(1.05, np.sqrt(len(corners) / MAX_FACES))
         else:
-            vertices, faces = np.column_stack([np.bincount(merged, axis) / counts for axis in vertices.T]), corners
+            vertices = np.column_stack([np.bincount(merged, axis) / counts for axis in vertices.T])
+            faces = corners
     used, faces = np.unique(faces, return_inverse=True)
     return vertices[used], faces.reshape(-1, 3)
 

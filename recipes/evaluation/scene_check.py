@@ -16,7 +16,8 @@ from recipes.data.photos.pixels import Pixels
 from recipes.models.cameras import Camera, spread
 from recipes.models.radiance.rendering import blend
 
-NUM_VIEWS, SIDE = 16, 64
+NUM_VIEWS = 16
+SIDE = 64
 MOST_LEFT = 0.7
 """The share of the mean photo's error that a scene may leave in its typical view. After 100 steps, five real captures
 left 0.07 to 0.51 on held-out views; with shuffled, inverted or shaken poses, two captures left 0.81 or more."""

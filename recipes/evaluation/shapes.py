@@ -34,7 +34,8 @@ class ShapeScores:
         cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float], pictured: bool = False
     ) -> "ShapeScores":
         """`mesh` is in the unit sphere, and `near` is the F-score's distance there."""
-        scores, distances = {}, np.empty(0)
+        scores = {}
+        distances = np.empty(0)
         if surface := shape.surface():
             gaps = gaps_to(surface, mesh, SURFACE_POINTS)
             distances = np.concatenate([gaps.accuracy[::30], gaps.completeness[::30]])

@@ -44,9 +44,11 @@ def occupancy_scores(shape: Shape, solid: Solid | None, meshes: list["Trimesh"],
     if surface is None:
         log.info(f"{shape.name} has no true mesh or surface points, so it gets no scores.")
         return [{} for _ in meshes]
-    side, all_scores = float(np.ptp(solid.vertices if solid else surface.points, axis=0).max()), []
+    side = float(np.ptp(solid.vertices if solid else surface.points, axis=0).max())
+    all_scores = []
     for mesh in meshes:
-        gaps, scores = gaps_to(surface, mesh, OCCUPANCY_POINTS), {"iou": overlap_with(solid, mesh)} if solid else {}
+        gaps = gaps_to(surface, mesh, OCCUPANCY_POINTS)
+        scores = {"iou": overlap_with(solid, mesh)} if solid else {}
         scores |= {"chamfer_l1": gaps.chamfer(1) / 2 / side, "chamfer_l2": gaps.chamfer(2) / 2 / side**2}
         if gaps.normal_consistency is not None:
             scores["normal_consistency"] = gaps.normal_consistency

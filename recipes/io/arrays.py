@@ -25,7 +25,8 @@ class Archive(np.lib.npyio.NpzFile):
 
     def __init__(self, path: Path, max_rows: int = MAX_ROWS, max_bytes: int = MAX_ARRAY_BYTES) -> None:
         super().__init__(path)  # type: ignore[arg-type]
-        self.max_rows, self.max_bytes = max_rows, max_bytes
+        self.max_rows = max_rows
+        self.max_bytes = max_bytes
 
     def __getitem__(self, key: str) -> np.ndarray:
         size = self.size_of(key)

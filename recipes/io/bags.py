@@ -25,7 +25,8 @@ class Bag:
     """One topic of it. The message types that a bag defines are never used, as `rosbags` would compile them."""
 
     def __init__(self, path: Path, topic: str | None, max_points: int) -> None:
-        self.path, self.max_points = path, max_points
+        self.path = path
+        self.max_points = max_points
         self.files = tuple(sorted(filter(Path.is_file, path.iterdir()))) if path.is_dir() else (path,)
         with self._opened() as (reader, _):
             topics = sorted({x.topic for x in reader.connections if x.msgtype == MESSAGE})
@@ -79,7 +80,8 @@ def _cloud_of(message: Any, max_points: int) -> Cloud:
 
     def column(name: str) -> np.ndarray:
         kind = (">" if message.is_bigendian else "<") + TYPES[fields[name].datatype]
-        shape, strides = (message.height, message.width), (message.row_step, message.point_step)
+        shape = (message.height, message.width)
+        strides = (message.row_step, message.point_step)
         return np.ndarray(shape, kind, message.data, fields[name].offset, strides).ravel()
 
     time = time_field(fields)

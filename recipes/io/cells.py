@@ -48,7 +48,8 @@ def cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         line = line.replace("\t", " ").strip()
     elif delimiter == ", ":
-        line, delimiter = line.replace(", ", ";"), ";"
+        line = line.replace(", ", ";")
+        delimiter = ";"
     parts = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in parts]
 

@@ -134,7 +134,9 @@ def _checked(path: Path, cloud: Cloud) -> Cloud:
 def _refuse_degrees(path: Path, points: np.ndarray) -> None:
     """A degree is some 100,000 metres, so a cloud with heights in metres would be a needle."""
     ends = np.array([(axis.min(), axis.max()) for axis in points.T])
-    width, height, place = np.ptp(ends[:2], axis=1).max(), np.ptp(ends[2]), np.abs(ends[:2]).max()
+    width = np.ptp(ends[:2], axis=1).max()
+    height = np.ptp(ends[2])
+    place = np.abs(ends[:2]).max()
     if 0 < width < min(2, height / 50, place / 10) and place <= 360:
         raise UserError(
             f"{path}: x and y span only {width:.2g} and z spans {height:.3g}, so they seem to be longitude and "
@@ -162,7 +164,8 @@ def _array_rows(path: Path, max_points: int) -> np.ndarray:
             raise ValueError(
                 f"it is unclear which of its arrays ({some(arrays)}) has the points; name that one 'points'"
             )
-        points, normals = arrays[names[0]], next((name for name in arrays if name.lower() == "normals"), None)
+        points = arrays[names[0]]
+        normals = next((name for name in arrays if name.lower() == "normals"), None)
         return np.hstack([points[:, :3], arrays[normals]]) if normals else points
 
 

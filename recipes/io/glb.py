@@ -16,8 +16,11 @@ from recipes.io.draco import decode
 from recipes.io.polygons import Polygons
 
 TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
-TRIANGLES, STRIP, FAN = 4, 5, 6
-DRACO, INSTANCING = "KHR_draco_mesh_compression", "EXT_mesh_gpu_instancing"
+TRIANGLES = 4
+STRIP = 5
+FAN = 6
+DRACO = "KHR_draco_mesh_compression"
+INSTANCING = "EXT_mesh_gpu_instancing"
 UNDERSTOOD = (DRACO, "KHR_mesh_quantization")
 OF_APPEARANCE = ("material", "texture", "light", "technique", "image", "animation", "xmp")
 """An extension with one of these in its name leaves the geometry alone."""
@@ -35,7 +38,9 @@ def listing_of(content: bytes) -> dict[str, Any]:
 def plain_glb(content: bytes, path: Path, max_vertices: int, max_faces: int) -> bytes:
     """The same nodes, with positions in float32 and lists of triangles, and nothing else."""
     source = _Source(content, path)
-    listing, arrays, meshes = source.listing, list[np.ndarray](), list[dict[str, Any]]()
+    listing = source.listing
+    arrays = list[np.ndarray]()
+    meshes = list[dict[str, Any]]()
     _require_understood(listing)
     num_vertices = num_faces = 0
     for mesh in listing.get("meshes", []):
@@ -63,16 +68,20 @@ def plain_glb(content: bytes, path: Path, max_vertices: int, max_faces: int) -> 
 
 class _Source:
     def __init__(self, content: bytes, path: Path) -> None:
-        self.listing, self.path = listing_of(content), path
+        self.listing = listing_of(content)
+        self.path = path
         start = 28 + int.from_bytes(content[12:16], "little")
         self._buffers = {None: memoryview(content)[start:]}
 
     def triangles(self, part: dict[str, Any], weights: list[float]) -> tuple[np.ndarray, np.ndarray]:
         """[V, 3] vertices and [F, 3] faces of a primitive."""
-        position, mode = self.listing["accessors"][part["attributes"]["POSITION"]], part.get("mode", TRIANGLES)
+        position = self.listing["accessors"][part["attributes"]["POSITION"]]
+        mode = part.get("mode", TRIANGLES)
         if (draco := part.get("extensions", {}).get(DRACO)) and "bufferView" not in position:
             vertices, faces = decode(bytes(self._view(draco["bufferView"])), self.path)
-            vertices, corners, mode = _scaled(vertices, position), faces.ravel(), TRIANGLES
+            vertices = _scaled(vertices, position)
+            corners = faces.ravel()
+            mode = TRIANGLES
         else:
             vertices = self._values(position, 3)
             indices = self.listing["accessors"][part["indices"]] if "indices" in part else None
@@ -89,7 +98,8 @@ class _Source:
         return vertices, corners.reshape(-1, 3)
 
     def _values(self, accessor: dict[str, Any], width: int) -> np.ndarray:
-        count, kind = accessor["count"], accessor["componentType"]
+        count = accessor["count"]
+        kind = accessor["componentType"]
         stored = "bufferView" in accessor
         values = self._array(accessor, kind, count, width) if stored else np.zeros((count, width), TYPES[kind])
         if sparse := accessor.get("sparse"):
@@ -98,7 +108,9 @@ class _Source:
         return _scaled(values, accessor)
 
     def _array(self, place: dict[str, Any], kind: int, count: int, width: int) -> np.ndarray:
-        dtype, view, start = np.dtype(TYPES[kind]), self._view(place["bufferView"]), place.get("byteOffset", 0)
+        dtype = np.dtype(TYPES[kind])
+        view = self._view(place["bufferView"])
+        start = place.get("byteOffset", 0)
         stride = self.listing["bufferViews"][place["bufferView"]].get("byteStride") or width * dtype.itemsize
         if count and start + (count - 1) * stride + width * dtype.itemsize > len(view):
             raise ValueError("an accessor has more values than its buffer")
@@ -133,7 +145,9 @@ def _require_understood(listing: dict[str, Any]) -> None:
 
 def _packed(listing: dict[str, Any], arrays: list[np.ndarray]) -> bytes:
     """A GLB file whose accessors are these [V, 3] floats and [3 F] indices."""
-    views, accessors, size = [], [], 0
+    views = []
+    accessors = []
+    size = 0
     for index, array in enumerate(arrays):
         kind = {"componentType": 5126, "type": "VEC3"} if array.ndim == 2 else {"componentType": 5125, "type": "SCALAR"}
         accessors.append({"bufferView": index, "count": len(array), **kind})

@@ -92,7 +92,8 @@ def read_zeros(path: Path) -> Image.Image:
 
 def read_lens_tags(path: Path) -> Image.Exif:
     """The EXIF tags that tell the camera and its focal length."""
-    names, kept = ExifTags.Base, Image.Exif()
+    names = ExifTags.Base
+    kept = Image.Exif()
     lens = (names.FocalLength, names.FocalLengthIn35mmFilm, names.FocalPlaneXResolution, names.FocalPlaneResolutionUnit)
     with _opened(path) as image:
         exif = _exif(image)

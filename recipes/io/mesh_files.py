@@ -7,6 +7,7 @@ import numpy as np
 
 from common.errors import require_at_most
 from recipes.io.glb import listing_of
+from recipes.io.text import text_of
 
 MAX_VERTICES = 50_000_000
 MAX_FACES = 50_000_000
@@ -29,7 +30,9 @@ def checked(kind: str, content: bytes, max_vertices: int) -> bytes:
     if kind == "ply":
         if not (found := END_HEADER.search(content)):
             raise ValueError("it has no end_header; if it is text, save it as UTF-8")
-        header, end, body = content[: found.start() + 1], b"end_header", content[found.end() :]
+        header = content[: found.start() + 1]
+        end = b"end_header"
+        body = content[found.end() :]
         header = re.sub(rb"\n(comment|obj_info).*", b"", tidy(header).lower().lstrip())  # They may be in any encoding.
         if not re.search(rb"(?i)format +ascii", header):
             return header + end + body
@@ -49,7 +52,8 @@ def checked(kind: str, content: bytes, max_vertices: int) -> bytes:
 
 def _whole_stl(content: bytes) -> bytes:
     """Binary with just its triangles, or tidy text. Text cannot pass for binary: it would spell a count too large."""
-    count, room = int.from_bytes(content[80:84], "little"), (len(content) - 84) // STL_TRIANGLE.itemsize
+    count = int.from_bytes(content[80:84], "little")
+    room = (len(content) - 84) // STL_TRIANGLE.itemsize
     if count > room:
         if b"\0" in content[:1000]:
             raise ValueError(
@@ -60,7 +64,7 @@ def _whole_stl(content: bytes) -> bytes:
             raise ValueError("it is cut short: it has no last endsolid")
         if len(re.findall(rb"vertex +\S+ +\S+ +\S+ *\n", text)) != 3 * text.count(b"endloop"):
             raise ValueError("a facet does not have three vertices, each on a line with three numbers")
-        return text.decode("ascii", "replace").encode() + b"\n"
+        return text_of(text).encode() + b"\n"
     # A writer that cannot seek leaves the count too low. What follows is then whole triangles, with their normals.
     rest = np.frombuffer(content, STL_TRIANGLE, room, 84)[count:]
     if len(content) == 84 + room * STL_TRIANGLE.itemsize and rest["corners"].any():
@@ -108,7 +112,8 @@ def _absolute_indices(obj: bytes) -> bytes:
         raise ValueError("a face refers to vertex 0, and OBJ counts from 1")
     if not re.search(rb"\nf [^\n-]*-", obj):
         return obj
-    lines, count = obj.split(b"\n"), 0
+    lines = obj.split(b"\n")
+    count = 0
     for number, line in enumerate(lines):
         count += line.startswith(b"v ")
         if line.startswith(b"f "):

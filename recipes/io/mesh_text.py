@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from recipes.io.polygons import Polygons
+from recipes.io.text import text_of
 
 POLYGON = re.compile(rb"\nf((?: ++\S++){4,})")
 
@@ -27,7 +28,9 @@ def read_off(off: bytes) -> tuple[np.ndarray, Polygons]:
     """[V, 3] vertices and the faces. Normals and colours after either are passed over."""
     if not (header := re.match(rb"(?i)(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*\n?", off)):
         raise ValueError("it does not begin with OFF and the numbers of vertices and faces, in text")
-    lines, num_vertices, num_faces = off[header.end() :].split(b"\n"), int(header[1]), int(header[2])
+    lines = off[header.end() :].split(b"\n")
+    num_vertices = int(header[1])
+    num_faces = int(header[2])
     if any(re.match(rb"[-+.\d]\S* +\S+ +\S", line) for line in lines[num_vertices + num_faces :]):
         raise ValueError("it has more rows than its header promises")
     return _vertices(lines[:num_vertices]), Polygons.of_lists(map(_corners, lines[num_vertices:][:num_faces]))
@@ -45,5 +48,5 @@ def _vertices(lines: list[bytes]) -> np.ndarray:
 def _corners(line: bytes) -> list[bytes]:
     size, *values = line.split()
     if not size.isdigit() or len(corners := values[: int(size)]) < int(size) or not b"0".join(corners).isdigit():
-        raise ValueError(f"the face '{line[:80].decode(errors='replace')}' is not a count and as many indices")
+        raise ValueError(f"the face '{text_of(line[:80])}' is not a count and as many indices")
     return corners

@@ -13,6 +13,7 @@ from recipes.io.glb import plain_glb
 from recipes.io.mesh_text import read_off, without_concave_faces
 from recipes.io.notices import tell_once
 from recipes.io.ply import read_ply
+from recipes.io.text import text_of
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -39,7 +40,8 @@ def read_scene(path: Path) -> Any:
     """The file's geometry as a trimesh scene, without materials. Call it inside `reading`."""
     import trimesh
 
-    kind, content = path.suffix.lower()[1:], read_whole(path)
+    kind = path.suffix.lower()[1:]
+    content = read_whole(path)
     if kind == "drc":
         return scene_of(*draco.decode(content, path))
     if kind in ("ply", "off"):
@@ -50,9 +52,7 @@ def read_scene(path: Path) -> Any:
         content = plain_glb(content, path, 3 * mesh_files.MAX_FACES, mesh_files.MAX_FACES)
     if kind == "stl" and content[0] == 0 and (extra := path.stat().st_size - len(content)) >= 50:
         tell_once(path, f"{extra:,} bytes after its last triangle are passed over.")
-    file = (
-        io.StringIO(without_concave_faces(content).decode(errors="replace")) if kind == "obj" else io.BytesIO(content)
-    )
+    file = io.StringIO(text_of(without_concave_faces(content))) if kind == "obj" else io.BytesIO(content)
     return trimesh.load_scene(file, file_type=kind, process=False, skip_materials=True)
 
 

@@ -17,7 +17,8 @@ def placeholders(points: np.ndarray) -> np.ndarray:
     sample = points[np.random.default_rng(0).integers(len(points), size=SAMPLE)] if len(points) > SAMPLE else points
     sample = sample[np.isfinite(sample).all(axis=1)].astype(float)
     # Too few to pile up stand out only by lying outside all the rest, and so outside the sample.
-    low, high = sample.min(axis=0, initial=np.inf), sample.max(axis=0, initial=-np.inf)
+    low = sample.min(axis=0, initial=np.inf)
+    high = sample.max(axis=0, initial=-np.inf)
     values, counts = np.unique(sample, axis=0, return_counts=True)
     frequent = values[np.argsort(-counts)[: min(2, (counts > 2).sum())]]
     # A sample misses a rare one, but that has one number three times.

@@ -14,6 +14,7 @@ import numpy as np
 from common.files import write_bytes
 from recipes.io.polygons import Polygons
 from recipes.io.records import Cloud, colour_bytes, time_field
+from recipes.io.text import text_of
 
 TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"}
 TYPES |= {"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q"}
@@ -42,7 +43,8 @@ def read_ply(content: bytes) -> tuple[Cloud, Polygons]:
         names = next((x for x in map(str.split, choices) if {*x} <= found["vertex"].keys()), None)
         return None if names is None else np.column_stack([np.asarray(found["vertex"][name]) for name in names])
 
-    points, colours = columns("x y z"), columns("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue")
+    points = columns("x y z")
+    colours = columns("red green blue", "r g b", "diffuse_red diffuse_green diffuse_blue")
     assert points is not None
     cloud = Cloud(points, columns("nx ny nz"), None if colours is None else colour_bytes(colours))
     if (name := time_field(found["vertex"])) and isinstance(times := found["vertex"][name], np.ndarray):
@@ -53,11 +55,13 @@ def read_ply(content: bytes) -> tuple[Cloud, Polygons]:
 def read_elements(content: bytes) -> dict[str, Columns]:
     """The columns of each element, by names in lower case. `vertex` is among them, and has x, y and z."""
     header, _, body = content.partition(b"end_header")
-    order, elements = _layout(header.decode(errors="replace").lower())
+    order, elements = _layout(text_of(header).lower())
     if order and not body.lstrip(b" \r").startswith(b"\n"):
         raise ValueError("no line break follows end_header")
     body = body.partition(b"\n")[2]
-    lines, at, found = [] if order else body.split(b"\n"), 0, {}
+    lines = [] if order else body.split(b"\n")
+    at = 0
+    found = {}
     for name, count, properties in elements:
         if not (count and properties):
             continue
@@ -80,7 +84,8 @@ def read_elements(content: bytes) -> dict[str, Columns]:
 
 def _layout(header: str) -> tuple[str, list[tuple[str, int, list[Property]]]]:
     """The byte order, which is empty for text, and each element's name, count and properties."""
-    order, elements = None, list[tuple[str, int, list[Property]]]()
+    order = None
+    elements = list[tuple[str, int, list[Property]]]()
     for line in header.splitlines():
         match line.split():
             case ["format", name, *_] if name in BYTE_ORDERS:
@@ -144,14 +149,16 @@ def _walk(
 
 def _text(lines: list[bytes], properties: list[Property]) -> Columns:
     widths = np.array([len(line.split()) for line in lines])
-    values, ends = np.fromstring(b" ".join(lines), sep=" "), widths.cumsum()
+    values = np.fromstring(b" ".join(lines), sep=" ")
+    ends = widths.cumsum()
     if len(values) != ends[-1]:
         raise ValueError("a value is not a plain number")
-    at, lists = ends - widths, []
+    at = ends - widths
+    lists = []
 
     def require(fits: np.ndarray) -> None:
         if not fits.all():
-            row = lines[fits.argmin()][:80].decode(errors="replace").strip()
+            row = text_of(lines[fits.argmin()][:80]).strip()
             raise ValueError(f"the row '{row}' does not have the values that the header names")
 
     for x in properties:
@@ -159,7 +166,8 @@ def _text(lines: list[bytes], properties: list[Property]) -> Columns:
         if x.size_code:
             require(at < ends)
             require((values[at] >= 0) & (values[at] < widths))
-            sizes, at = values[at].astype(np.int64), at + 1
+            sizes = values[at].astype(np.int64)
+            at = at + 1
         require(at + sizes <= ends)
         column = values[np.repeat(at - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())]
         lists.append((sizes, _single(column) if x.code == "f" else column))
@@ -172,7 +180,8 @@ def _text(lines: list[bytes], properties: list[Property]) -> Columns:
 def _single(values: np.ndarray) -> np.ndarray:
     """In float32 as the header says, unless that would lose what was written, as of map coordinates."""
     with np.errstate(all="ignore"):
-        rounded, finite = values.astype(np.float32), values[np.isfinite(values)]
+        rounded = values.astype(np.float32)
+        finite = values[np.isfinite(values)]
         return values if len(finite) and (np.abs(rounded - values) > 1e-5 * np.ptp(finite)).any() else rounded
 
 
@@ -218,6 +227,7 @@ def write_ply(
     if faces is not None:
         header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
         rows = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])
-        rows["count"], rows["corners"] = 3, faces
+        rows["count"] = 3
+        rows["corners"] = faces
         body += rows.tobytes()
     write_bytes(path, "\n".join([*header, "end_header\n"]).encode() + body)

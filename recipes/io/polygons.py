@@ -17,7 +17,8 @@ class Polygons:
 
     @classmethod
     def of_lists(cls, lists: Iterable[Sequence]) -> "Polygons":
-        sizes, corners = [], list[int]()
+        sizes = []
+        corners = list[int]()
         for polygon in lists:
             sizes.append(len(polygon))
             corners.extend(map(int, polygon))

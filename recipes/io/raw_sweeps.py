@@ -22,7 +22,8 @@ BINS = 6
 
 def binary_rows(path: Path, max_points: int) -> np.ndarray:
     """[N, 3 or more]. KITTI has x, y, z and reflectance in float32, and nuScenes's `.pcd.bin` the ring too."""
-    usual, size = 5 if path.name.lower().endswith(".pcd.bin") else 4, path.stat().st_size
+    usual = 5 if path.name.lower().endswith(".pcd.bin") else 4
+    size = path.stat().st_size
     require_at_most(size // (4 * usual), max_points, "points")
     values = np.fromfile(path, "<f4", size // 4)
     rows = _with_reflectance(values, usual) if size % 4 == 0 else None

@@ -32,7 +32,8 @@ class Cloud(Surface):
             raise ValueError("it has no points")
         if rows.ndim != 2 or rows.shape[1] < 3 or rows.shape[1] > max(16, len(rows)) or rows.dtype.kind not in "fiu":
             raise ValueError(f"it holds {rows.dtype} of shape {list(rows.shape)}, not a row of x, y, z for each point")
-        cloud, width = Cloud(rows[:, :3]), rows.shape[1]
+        cloud = Cloud(rows[:, :3])
+        width = rows.shape[1]
         if width < 6:
             return cloud
         sample = rows[:: -(-len(rows) // 10_000)]

@@ -17,6 +17,7 @@ from recipes.io.mesh_files import HEADER_BYTES, tidy
 from recipes.io.meshes import read_content
 from recipes.io.placeholders import placeholders
 from recipes.io.records import Cloud, colour_bytes, time_field
+from recipes.io.text import text_of
 
 CHUNK = 1 << 20
 """Points of a LAS file that are unpacked at once."""
@@ -31,7 +32,7 @@ def read_pcd(path: Path, max_points: int) -> Cloud:
         start = file.read(HEADER_BYTES)
     if not (data := re.search(rb"(?im)(?:^|\r)[ \t]*DATA[ \t]+(\w+)[ \t]*(\r*\n|\r|\Z)", start)):
         raise ValueError("it has no header that ends with a line DATA")
-    lines = (line.split(maxsplit=1) for line in tidy(start[: data.end()]).decode("utf-8-sig", "replace").split("\n"))
+    lines = (line.split(maxsplit=1) for line in text_of(tidy(start[: data.end()])).split("\n"))
     header = {words[0].upper(): words[1].strip() for words in lines if len(words) == 2}
     if missing := [key for key in ("FIELDS", "SIZE", "TYPE", "POINTS") if key not in header]:
         raise ValueError(f"its header has no line {missing[0]}")
@@ -39,7 +40,8 @@ def read_pcd(path: Path, max_points: int) -> Cloud:
     if not count:
         raise ValueError("it has no points")
     # pypcd4 needs the keys that older versions of the format leave out, and reads no more than ten lines.
-    fields, encoding = header["FIELDS"].lower().split(), data[1].decode().lower()
+    fields = header["FIELDS"].lower().split()
+    encoding = text_of(data[1]).lower()
     repeats = header.get("COUNT", "1 " * len(fields))
     require_at_most(sum(map(int, repeats.split())), 1 << 12, "values a point")
     named = " ".join(
@@ -96,12 +98,15 @@ def read_las(path: Path, max_points: int) -> Cloud:
     if not 54 * int.from_bytes(start[100:], "little") <= int.from_bytes(start[96:100], "little") <= path.stat().st_size:
         raise ValueError("it is cut short, or its header is damaged")
     with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as file:
-        header, chunks, colours = file.header, [np.empty((0, 3))], [np.empty((0, 3), np.uint16)]
+        header = file.header
+        chunks = [np.empty((0, 3))]
+        colours = [np.empty((0, 3), np.uint16)]
         require_at_most(count := header.point_count, max_points, "points")
         stored = (path.stat().st_size - header.offset_to_point_data) // header.point_format.size
         if stored < count and not header.are_points_compressed:
             raise ValueError(CUT_SHORT.format(max(0, stored), count))
-        time, times = time_field(list(header.point_format.dimension_names)), [np.empty(0)]
+        time = time_field(list(header.point_format.dimension_names))
+        times = [np.empty(0)]
         for points in file.chunk_iterator(max(1, min(CHUNK, (64 << 20) // header.point_format.size))):
             chunks.append(np.column_stack([points.x, points.y, points.z]))
             chunks[-1][np.asarray(points.withheld, bool)] = np.nan
@@ -142,7 +147,8 @@ def _e57_scan(file: Any, header: Any) -> np.ndarray:
     axes = [kind + axis for axis in ("XYZ" if kind == "cartesian" else ("Range", "Azimuth", "Elevation"))]
     flags = [name for name in [f"{kind}InvalidState"] if name in header.point_fields]
     columns, buffers = file.make_buffers(axes + flags, header.point_count)
-    colours, sensor = np.zeros((3, header.point_count)), np.zeros(3)
+    colours = np.zeros((3, header.point_count))
+    sensor = np.zeros(3)
     for name, values in zip(("colorRed", "colorGreen", "colorBlue"), colours, strict=True):
         if name in header.point_fields:  # pye57's own buffers are bytes, and scanners also write 16 bits.
             buffers.append(libe57.SourceDestBuffer(file.image_file, name, values, len(values), True, True))

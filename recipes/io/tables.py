@@ -95,7 +95,8 @@ def read_table(lines: list[str], wanted: Columns, tell: Tell = log.info) -> np.n
     header = next((line for line in reversed(above) if wanted.is_header(line)), None)
     # Files that were joined repeat their header.
     rows = [line for line in lines[first:] if not COMMENT.match(line) and line != header]
-    top, bottom = cells(rows[0], delimiter), cells(rows[-1], delimiter)
+    top = cells(rows[0], delimiter)
+    bottom = cells(rows[-1], delimiter)
     if [*filter(None, top)] == [str(k) for k in range(len([*filter(None, top)]))] and delimiter != " " and "." in last:
         raise ValueError(f"its first row, '{rows[0]}', may be a point or column numbers; put a header with x,y,z there")
     if 0 in numeric(top) and 0 not in numeric(bottom):
@@ -115,7 +116,8 @@ def read_table(lines: list[str], wanted: Columns, tell: Tell = log.info) -> np.n
 
 def _first_row(lines: list[str], last: str, delimiter: str, wanted: Columns) -> int:
     """Where the rows begin. A row with a spoilt value is one of them, to be refused and not taken for a title."""
-    numbers, width = numeric(cells(last, delimiter)), len(cells(last, delimiter))
+    numbers = numeric(cells(last, delimiter))
+    width = len(cells(last, delimiter))
     whole = (
         k
         for k, line in enumerate(lines)
@@ -167,10 +169,13 @@ def _columns(
     width = len(sample[0])
     if header is None:
         return wanted.unnamed([wanted.names(line, delimiter) for line in above[-2:]], sample, delimiter)
-    names, spaced = wanted.names(header, delimiter), delimiter == " "
+    names = wanted.names(header, delimiter)
+    spaced = delimiter == " "
     if not wanted.among(names) or (delimiter == "\t" and len(names) != width):
-        names, spaced = wanted.names(re.sub(r"[,;|]", " ", header), " "), True
-    columns, unnamed = [names.index(axis) for axis in wanted.among(names)], width - len(names)
+        names = wanted.names(re.sub(r"[,;|]", " ", header), " ")
+        spaced = True
+    columns = [names.index(axis) for axis in wanted.among(names)]
+    unnamed = width - len(names)
     if not spaced and any(any(row[len(names) :]) for row in sample):
         if unnamed == 1 and _has_index(sample):  # As R writes them
             return [column + 1 for column in columns]
@@ -238,7 +243,9 @@ def _values(rows: list[str], columns: list[int], delimiter: str) -> np.ndarray:
 
 
 def _spelt_values(rows: list[str], columns: list[int], width: int, delimiter: str) -> Iterator[float]:
-    with_point, with_comma, doubtful = "", "", ""
+    with_point = ""
+    with_comma = ""
+    doubtful = ""
     for row in rows:
         parts = cells(row, delimiter)
         if len(parts) != width and (len(parts) < width or any(parts[width:])):
@@ -246,7 +253,8 @@ def _spelt_values(rows: list[str], columns: list[int], width: int, delimiter: st
         for cell in (parts[column] for column in columns):
             if not (number := plain(cell)):
                 raise ValueError(f"the row '{_shown(row)}' has '{cell[:40]}', which is not a plain number")
-            with_point, with_comma = number if "." in number else with_point, number if "," in number else with_comma
+            with_point = number if "." in number else with_point
+            with_comma = number if "," in number else with_comma
             doubtful = doubtful or (number if THOUSANDS.search(number) else "")
             yield float(number.lower().replace(",", ".").replace("d", "e"))
     if with_point and with_comma and doubtful:

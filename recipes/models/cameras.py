@@ -82,7 +82,8 @@ class Camera:
 
     def reduced(self, factor: int) -> "Camera":
         """For an image whose blocks of factor² pixels are averaged. What is left at the right and bottom is cut off."""
-        width, height = max(1, self.width // factor), max(1, self.height // factor)
+        width = max(1, self.width // factor)
+        height = max(1, self.height // factor)
         return replace(self, width=width * factor, height=height * factor).resized(width, height)
 
     def turned(self) -> "Camera":
@@ -114,10 +115,12 @@ class Camera:
 
     def viewpoint(self, origin: Sequence[float], near: float, pixel_center: float = 0.5) -> Viewpoint:
         """For splats whose positions count from `origin`."""
-        turn, shift = np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]], 0.5 - pixel_center
+        turn = np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]]
+        shift = 0.5 - pixel_center
         pinhole = (self.fx, self.fy, self.cx + shift, self.cy + shift)
         size = self.width, self.height
-        field, angle = _field_of_view(*size, *pinhole, self.lens), _widest_angle(*size, *pinhole, self.lens)
+        field = _field_of_view(*size, *pinhole, self.lens)
+        angle = _widest_angle(*size, *pinhole, self.lens)
         return Viewpoint(turn, self.position - origin, *size, pinhole, self.lens, field, angle, near)
 
     def project(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +138,8 @@ class Camera:
         world_to_camera = points.new_tensor(np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]])
         x, y, z = world_to_camera @ (points - points.new_tensor(self.position)).T
         u, v = self.lens.project(x, y, z)
-        column, row = self.fx * u + self.cx, self.fy * v + self.cy
+        column = self.fx * u + self.cx
+        row = self.fy * v + self.cy
         distance = (x * x + y * y + z * z).sqrt()
         seen = z > distance * math.cos(_widest_angle(*self.intrinsics))
         seen &= (column >= 0) & (column < self.width) & (row >= 0) & (row < self.height)
@@ -171,8 +175,10 @@ class Cameras:
         return Rays(poses[..., 3], directions, self._remainders.index_select(0, views))
 
     def own_directions(self, views: Tensor, pixels: Tensor) -> Tensor:
-        (fx, fy, cx, cy), widths = self._pinholes[views].T, self.widths[views]
-        u, v = (pixels % widths + self.pixel_center - cx) / fx, (pixels // widths + self.pixel_center - cy) / fy
+        fx, fy, cx, cy = self._pinholes[views].T
+        widths = self.widths[views]
+        u = (pixels % widths + self.pixel_center - cx) / fx
+        v = (pixels // widths + self.pixel_center - cy) / fy
         directions = u.new_empty(len(u), 3)
         for projection in (projections := set(self._projections)):
             own: Tensor | slice = slice(None)

@@ -104,10 +104,14 @@ class Layer(nn.Module):
 
     def __init__(self, spec: DecoderSpec, index: int, input_widths: tuple[int, int, int], width: int) -> None:
         super().__init__()
-        self.input_widths, self.nonlinearity = input_widths, spec.nonlinearity
-        fan_in, hidden, normed = sum(input_widths), index < len(spec.dims), index in spec.norm_layers
+        self.input_widths = input_widths
+        self.nonlinearity = spec.nonlinearity
+        fan_in = sum(input_widths)
+        hidden = index < len(spec.dims)
+        normed = index in spec.norm_layers
         default = nn.Linear(fan_in, width)
-        self.weight, self.bias = default.weight, default.bias
+        self.weight = default.weight
+        self.bias = default.bias
         self.gain = (
             nn.Parameter(self.weight.detach().norm(dim=1, keepdim=True)) if normed and spec.weight_norm else None
         )
@@ -206,7 +210,8 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: DecoderSpec, code_length: int) -> None:
         super().__init__()
-        self.spec, self.code_length = spec, code_length
+        self.spec = spec
+        self.code_length = code_length
         self.frequencies = None
         if spec.encoding_features > 1:
             self.frequencies = nn.Parameter(torch.randn(spec.encoding_features, 3) * spec.encoding_sigma**2)
@@ -221,7 +226,8 @@ class Decoder(nn.Module):
 
         There is dropout only if `dropout_keys`, [B, N] large random integers, are given.
         """
-        spec, position = self.spec, points
+        spec = self.spec
+        position = points
         if self.frequencies is not None:
             with torch.autocast(points.device.type, enabled=False):
                 phases = 2 * math.pi * points @ self.frequencies.T

@@ -41,7 +41,8 @@ def find_depths(
             maps[-1].view(-1).scatter_reduce_(0, shown[shown >= 0], depths[shown >= 0], "amin", include_self=False)
 
     chosen = [index for index in spread(len(pictures), SWEPT_VIEWS) if len(seen[index]) >= LEAST_POINTS]
-    swept, partners = {}, {}
+    swept = {}
+    partners = {}
     with progress("Finding depths", len(chosen)) as advance:
         for index in chosen:
             others = [k for k in chosen if k != index]
@@ -51,7 +52,8 @@ def find_depths(
                 swept[index] = stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest / 4)
             advance()
     for index, (depths, matched) in swept.items():
-        camera, agreed = pictures[index].camera, torch.zeros_like(matched)
+        camera = pictures[index].camera
+        agreed = torch.zeros_like(matched)
         for k in swept.keys() & partners[index]:
             agreed |= stereo.agrees(camera, depths, pictures[k].camera, swept[k][0])
         maps[index] = torch.where(stereo.without_specks(depths * (matched & agreed)), depths, maps[index])

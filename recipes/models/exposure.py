@@ -13,7 +13,8 @@ CLIPPED = 0.98
 """A brighter value in a photo says only that there was at least so much light."""
 MEMORY = 2000
 """A view's fit rests on about this many of its latest pixels, or on all that one step had."""
-PRIOR_PIXELS, OFFSET_COST = 20, 0.02
+PRIOR_PIXELS = 20
+OFFSET_COST = 0.02
 MOST_GAIN = 8.0
 SAME_GAIN, SAME_OFFSET = 0.02, 0.01
 """So much of each is left to the model, which thus learns what depends on the viewpoint, for new views too."""
@@ -29,12 +30,14 @@ class Exposures:
     """
 
     def __init__(self, names: Sequence[str], device: torch.device | str) -> None:
-        self.names, self.sums = list(names), torch.zeros(len(names), 5, 3, device=device)
+        self.names = list(names)
+        self.sums = torch.zeros(len(names), 5, 3, device=device)
         self._solve()
 
     def measure(self, views: Tensor, colors: Tensor, rgba: Tensor, mask: Tensor) -> Tensor:
         """[V, 5, 3] sums to `update` with, from the model's own [R, 3] colours and the [R, 4] pixels of [R] views."""
-        x, y = colors.detach().float(), rgba[:, :3]
+        x = colors.detach().float()
+        y = rgba[:, :3]
         weights = ((mask > 0) & (rgba[:, 3] == 1))[:, None] & (y < CLIPPED)
         terms = torch.stack([torch.ones_like(x), x, y, x * x, x * y], dim=1) * weights[:, None]
         return torch.zeros_like(self.sums).index_add_(0, views, terms)
@@ -59,13 +62,16 @@ class Exposures:
         return {"names": self.names, "sums": self.sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        stored, new = dict(zip(state["names"], state["sums"], strict=True)), torch.zeros(5, 3)
+        stored = dict(zip(state["names"], state["sums"], strict=True))
+        new = torch.zeros(5, 3)
         self.sums = torch.stack([stored.get(name, new) for name in self.names]).to(self.sums.device)
         self._solve()
 
     def _solve(self) -> None:
         count, x, y, xx, xy = self.sums.unbind(1)
-        count, xx, xy = count * (1 + OFFSET_COST) + PRIOR_PIXELS, xx + PRIOR_PIXELS / 4, xy + PRIOR_PIXELS / 4
+        count = count * (1 + OFFSET_COST) + PRIOR_PIXELS
+        xx = xx + PRIOR_PIXELS / 4
+        xy = xy + PRIOR_PIXELS / 4
         gains = ((xy - x * y / count) / (xx - x * x / count)).clamp(1 / MOST_GAIN, MOST_GAIN)
         offsets = (y - gains * x) / count
         gains = gains / gains.log().mean(dim=0).exp()

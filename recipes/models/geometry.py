@@ -53,7 +53,8 @@ class Frame:
         """The frame of a shape whose position, size and turn are `share` of the way to those of the other."""
         from scipy.spatial.transform import Rotation, Slerp
 
-        offset, rotation = self.offset + share * (other.offset - self.offset), None
+        offset = self.offset + share * (other.offset - self.offset)
+        rotation = None
         if self.rotation is not None or other.rotation is not None:
             ends = Rotation.from_matrix([frame.turn(np.eye(3)).T for frame in (self, other)])
             rotation = Slerp([0, 1], ends)(share).as_matrix()

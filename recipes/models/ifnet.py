@@ -74,7 +74,8 @@ class Level(nn.Module):
         if calibrate:
             variance, mean = torch.var_mean(volume.detach(), dim=(0, 2, 3, 4), correction=0)
             # A channel that is silent now must not be amplified without bound once it speaks.
-            self.norm.running_mean, self.norm.running_var = mean, variance.clamp(min=variance.mean() / 10)
+            self.norm.running_mean = mean
+            self.norm.running_var = variance.clamp(min=variance.mean() / 10)
         return self.norm(volume)
 
 
@@ -83,7 +84,8 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
-        self.spec, self.num_features = spec, len(NEIGHBOURS) * sum(spec.volume_channels)
+        self.spec = spec
+        self.num_features = len(NEIGHBOURS) * sum(spec.volume_channels)
         self.levels = nn.ModuleList(map(Level, spec.volume_channels, spec.channels))
         self.register_buffer("shifts", torch.tensor(NEIGHBOURS, dtype=torch.int8), persistent=False)
         self.train()
@@ -101,7 +103,8 @@ class Encoder(nn.Module):
 
     def features(self, volumes: list[Tensor], points: Tensor) -> Tensor:
         """[B, N, F] for [B, N, 3] points, ordered by volume, then neighbour, then channel."""
-        stencils, features = {}, []
+        stencils = {}
+        features = []
         for volume in volumes:
             side = volume.shape[1]
             if side not in stencils:

@@ -46,14 +46,16 @@ def find_stations(previews: Iterable[np.ndarray]) -> list[Station]:
         details = _details(preview)
         if (contrast := float(details.std())) < MIN_CONTRAST:
             continue
-        details, score = details / np.linalg.norm(details), sharpness(preview) / contrast  # Both free of exposure.
+        details = details / np.linalg.norm(details)
+        score = sharpness(preview) / contrast  # Both free of exposure.
         likeness = [float(np.vdot(details, other)) for _, other in recent]
         if not recent or _motion(max(likeness)) >= STEP:
             place = stations[-1].place + _motion(max(likeness)) if recent else 0.0
             stations.append(Station(place, number, score))
             recent.append((stations[-1], details))
         elif score > (station := recent[int(np.argmax(likeness))][0]).sharpness:
-            station.frame, station.sharpness = number, score
+            station.frame = number
+            station.sharpness = score
     return stations
 
 

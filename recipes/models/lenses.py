@@ -92,16 +92,20 @@ class Lens:
             for _ in range(NEWTON_STEPS * bool(self.shape)):
                 gain, slope = _gain(self.shape, angle * angle)
                 angle = (angle + (radius - angle * gain) / slope.clamp(min=0.2)).clamp(0, math.pi)
-            across, ahead = angle.sin() / radius, angle.cos()
+            across = angle.sin() / radius
+            ahead = angle.cos()
         elif self.projection == "fov":
             omega = torch.as_tensor(self.shape[0])
-            across, ahead = (radius * omega).sin() / (2 * radius * torch.tan(omega / 2)), (radius * omega).cos()
+            across = (radius * omega).sin() / (2 * radius * torch.tan(omega / 2))
+            ahead = (radius * omega).cos()
         elif self.projection == "division":
-            across, ahead = torch.ones_like(u), 1 + self.shape[0] * radius**2
+            across = torch.ones_like(u)
+            ahead = 1 + self.shape[0] * radius**2
         else:
             alpha, beta = self.shape[:2]
             root = (1 - (2 * alpha - 1) * beta * radius**2).clamp(min=0).sqrt()
-            across, ahead = torch.ones_like(u), (1 - beta * (alpha * radius) ** 2) / (alpha * root + 1 - alpha)
+            across = torch.ones_like(u)
+            ahead = (1 - beta * (alpha * radius) ** 2) / (alpha * root + 1 - alpha)
         directions = torch.stack([u * across, v * across, ahead], dim=-1)
         return directions / (directions.norm(dim=-1) if self.is_wide else ahead.clamp(min=1e-3))[..., None]
 
@@ -125,8 +129,10 @@ class Lens:
         u, v = seen_u, seen_v
         for _ in range(NEWTON_STEPS):
             now_u, now_v, across, along = self._distort(u, v)
-            off_u, off_v = seen_u - now_u, seen_v - now_v
-            across, along = across.clamp(min=0.05), along.clamp(min=0.05)
+            off_u = seen_u - now_u
+            off_v = seen_v - now_v
+            across = across.clamp(min=0.05)
+            along = along.clamp(min=0.05)
             outward = (off_u * u + off_v * v) / (u * u + v * v + 1e-12) * (1 / along - 1 / across)
             # Where no direction has this place, as in the corners around a fisheye's circle, the steps would explode.
             u = (u + off_u / across + outward * u).clamp(-20, 20)
@@ -138,7 +144,8 @@ def _gain(coefficients: Coefficients, r2: Tensor) -> tuple[Tensor, Tensor]:
     """g = 1 + k₁r² + k₂r⁴ + …, and the slope of r · g."""
     gain = slope = torch.zeros_like(r2)
     for power, k in reversed(list(enumerate(coefficients, 1))):
-        gain, slope = r2 * (k + gain), r2 * ((2 * power + 1) * k + slope)
+        gain = r2 * (k + gain)
+        slope = r2 * ((2 * power + 1) * k + slope)
     return 1 + gain, 1 + slope
 
 

@@ -17,7 +17,8 @@ class WeightedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(indices, weights)
-        ctx.num_rows, ctx.bag = len(table), indices.shape[1]
+        ctx.num_rows = len(table)
+        ctx.bag = indices.shape[1]
         return F.embedding_bag(indices, table, per_sample_weights=weights, mode="sum")
 
     @staticmethod
@@ -25,7 +26,8 @@ class WeightedRows(torch.autograd.Function):
         indices, weights = (tensor.flatten() for tensor in ctx.saved_tensors)
         rows, order = indices.sort(stable=True)
         counts = count(rows, ctx.num_rows)
-        starts, weights = counts.cumsum(0) - counts, weights.index_select(0, order)
+        starts = counts.cumsum(0) - counts
+        weights = weights.index_select(0, order)
         return F.embedding_bag(order // ctx.bag, gradient, starts, per_sample_weights=weights, mode="sum"), None, None
 
 

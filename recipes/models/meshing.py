@@ -49,7 +49,8 @@ def sample_grid(
     spacing = 2 * bound / (resolution - 1)
     stride = 2 ** max(0, round(math.log2((resolution - 1) / COARSEST_CELLS)))
     size = math.ceil((resolution - 1) / stride) + 1
-    values, known = np.ones((size,) * 3, np.float32), np.zeros((size,) * 3, bool)
+    values = np.ones((size,) * 3, np.float32)
+    known = np.zeros((size,) * 3, bool)
     chunks = Chunks(4096 if torch.device(device).type == "cpu" else 1 << 18)
 
     def evaluate(nodes: np.ndarray) -> np.ndarray:
@@ -68,7 +69,8 @@ def sample_grid(
     evaluate(np.arange(values.size))
     while stride > 1:
         stride //= 2
-        values, coarse_known = _halve(values, MAX_SLOPE * stride * spacing, trusted), known
+        values = _halve(values, MAX_SLOPE * stride * spacing, trusted)
+        coarse_known = known
         known = np.zeros(values.shape, bool)
         known[::2, ::2, ::2] = coarse_known
         evaluate(np.flatnonzero((values == 0) & ~known))
@@ -128,7 +130,8 @@ def _halve(values: np.ndarray, change: float, trusted: float) -> np.ndarray:
             extremes[*axes, axis] = np.minimum(low[ends[0]], low[ends[1]]), np.maximum(high[ends[0]], high[ends[1]])
     for axes, (low, high) in extremes.items():
         reach = change * math.sqrt(len(axes))
-        inside, outside = np.minimum(low + reach, 0), np.maximum(high - reach, 0)
+        inside = np.minimum(low + reach, 0)
+        outside = np.maximum(high - reach, 0)
         nodes = tuple(slice(int(axis in axes), None, 2) for axis in range(3))
         finer[nodes] = (inside + outside) * ((low < 0) == (high < 0)) if axes else values
     return finer

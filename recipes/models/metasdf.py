@@ -75,7 +75,8 @@ class Decoder(nn.Module):
         super().__init__()
         sizes = [num_inputs, *spec.dims, 2 if spec.loss == "composite" else 1]
         layers = [nn.Linear(before, after) for before, after in pairwise(sizes)]
-        self.layers, self.on_points = nn.ModuleList(layers), geometric_start
+        self.layers = nn.ModuleList(layers)
+        self.on_points = geometric_start
         if geometric_start:  # Roughly the distance from the origin (Atzmon and Lipman 2020).
             for layer in layers:
                 nn.init.normal_(layer.weight, std=math.sqrt(2 / layer.out_features))
@@ -87,7 +88,8 @@ class Decoder(nn.Module):
 
         `added` are further terms of the first layer.
         """
-        x, weights = inputs, weights or list(self.parameters())
+        x = inputs
+        weights = weights or list(self.parameters())
         for index, (weight, bias) in enumerate(zip(weights[::2], weights[1::2], strict=True)):
             x = F.relu(x) if index else x
             # Half precision would blur the coordinates that a decoder without an encoder is given.
@@ -106,7 +108,8 @@ class MetaSDF(nn.Module):
     def __init__(self, encoder: EncoderSpec, decoder: DecoderSpec, inner: InnerSpec) -> None:
         super().__init__()
         self.encoder = None if encoder.kind == "none" else Encoder(encoder)
-        self.inner, self.octaves = inner, NUM_OCTAVES * (decoder.kind == "pe")
+        self.inner = inner
+        self.octaves = NUM_OCTAVES * (decoder.kind == "pe")
         num_inputs = self.encoder.num_features if self.encoder else 3 + 6 * self.octaves
         self.decoder = Decoder(decoder, num_inputs, geometric_start=self.encoder is None)
         rates = first_rates(inner, list(self.decoder.parameters())).items()

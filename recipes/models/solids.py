@@ -43,13 +43,15 @@ class Solid:
         vertices, faces = _weld(np.asarray(vertices, np.float64), np.asarray(faces, np.int64))
         faces, in_shell = _turn_outward(vertices, faces)
         solid = cls(vertices, faces[in_shell], faces, faces[:0])
-        corners, normals = vertices[faces], areas_and_normals(vertices, faces)[1]
+        corners = vertices[faces]
+        normals = areas_and_normals(vertices, faces)[1]
         sides = solid._sides_inside(corners.mean(axis=1), normals)
         buried = sides == 2
         # A large face may be buried at its centre and still stick out.
         for weights in 0.01 + 0.97 * np.vstack([np.eye(3), (1 - np.eye(3)) / 2]):
             buried[buried] = solid._sides_inside(weights @ corners[buried], normals[buried]) == 2
-        solid.boundary, solid.sheets = faces[(sides > 0) & ~buried], faces[sides == 0]
+        solid.boundary = faces[(sides > 0) & ~buried]
+        solid.sheets = faces[sides == 0]
         return solid
 
     def contains(self, points: np.ndarray) -> np.ndarray:
@@ -64,7 +66,8 @@ class Solid:
 
     def surface(self, count: int, random: np.random.Generator) -> Surface:
         """Points spread evenly over the visible surface."""
-        faces, num_drawn = np.vstack([self.boundary, self.sheets]), count
+        faces = np.vstack([self.boundary, self.sheets])
+        num_drawn = count
         while True:
             drawn = sample_surface(self.vertices, faces, num_drawn, random)
             assert drawn.normals is not None
@@ -103,7 +106,8 @@ class Solid:
 def _weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Merge coincident vertices; drop collapsed faces, and the second of two that lie on each other."""
     _, first, merged = np.unique(vertices.round(7) + 0.0, axis=0, return_index=True, return_inverse=True)
-    vertices, faces = vertices[first], merged.reshape(-1)[faces]
+    vertices = vertices[first]
+    faces = merged.reshape(-1)[faces]
     faces = faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)]
     if not areas_and_normals(vertices, faces)[0].any():
         raise ValueError("its triangles have no area")
@@ -124,7 +128,8 @@ def _turn_outward(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, 
     _, edge_ids = np.unique([edges, reverse_edges], return_inverse=True)
     edges, reverse_edges = edge_ids.reshape(2, -1, 3) * (patches.max() + 1) + patches[:, None]
     is_open = np.bincount(patches, ~np.isin(edges, reverse_edges).all(axis=1)) > 0
-    inward, one_sided = np.bincount(patches, np.linalg.det(vertices[faces])) < 0, ~is_open
+    inward = np.bincount(patches, np.linalg.det(vertices[faces])) < 0
+    one_sided = ~is_open
     if is_open.any():
         front, back = _escaping_rays(vertices, faces, patches, is_open)
         inward = np.where(is_open, back > front, inward)
@@ -148,7 +153,8 @@ def _escaping_rays(
     if not len(starts):
         return [np.zeros(len(wanted))] * 2
 
-    origins, spread = points_on(vertices, faces[starts], random), random.normal(size=(len(starts), 3))
+    origins = points_on(vertices, faces[starts], random)
+    spread = random.normal(size=(len(starts), 3))
     directions = normals[starts] + 0.99 * spread / np.linalg.norm(spread, axis=1, keepdims=True)
     tree = igl.AABB()
     tree.init(vertices, faces)

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from recipes.models.cameras import Camera
 
-PLANES, NEIGHBOURS, WINDOW = 128, 4, 5
+PLANES = 128
+NEIGHBOURS = 4
+WINDOW = 5
 NOISE = 0.01
 """A window that varies less than this matches nothing."""
 UNSEEN = 0.7
 """A cost is 1 − the correlation of two windows, or this where the neighbour does not see the place."""
-SLOPE_COST, JUMP_COST = 0.1, 1.5
+SLOPE_COST = 0.1
+JUMP_COST = 1.5
 MATCHED = 0.5
 """The highest cost of a match."""
 LEAST_ALIKE = 8
@@ -34,7 +37,8 @@ class Picture(NamedTuple):
 
 def neighbours(camera: Camera, others: list[Camera], points: Tensor) -> list[int]:
     """The others that see most of this one's [P, 3] points, from an angle that is neither too small nor too large."""
-    own, scores = F.normalize(points - points.new_tensor(camera.position)), []
+    own = F.normalize(points - points.new_tensor(camera.position))
+    scores = []
     for other in others:
         angles = (F.normalize(points - points.new_tensor(other.position)) - own).norm(dim=1)
         suitable = (angles / 0.1).clamp(max=1).square() * torch.exp(-2 * angles)
@@ -54,7 +58,8 @@ def sweep(picture: Picture, others: list[Picture], nearest: float) -> tuple[Tens
 
 def sweep_costs(picture: Picture, others: list[Picture], nearest: float) -> Tensor:
     """[D, H, W] how badly the others match at each plane, from the farthest to that at `nearest`."""
-    camera, grey = picture.camera, picture.rgba[:3].mean(dim=0)[None]
+    camera = picture.camera
+    grey = picture.rgba[:3].mean(dim=0)[None]
     marks = (torch.arange(PLANES) + 1) / PLANES
     depths = nearest / marks.square()
     points = camera.rays().at(depths.expand(grey.numel(), -1)).transpose(0, 1).reshape(-1, 3)

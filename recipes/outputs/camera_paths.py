@@ -24,7 +24,8 @@ def path_through(views: list[Camera], frames_between: int, side: int) -> list[Ca
     lens = Camera(first.camera_to_world, width, height, scale * first.fx, scale * first.fy, width / 2, height / 2)
     if len(views) == 1:
         return [lens]
-    poses, keys = np.stack([view.camera_to_world for view in views]), np.arange(len(views))
+    poses = np.stack([view.camera_to_world for view in views])
+    keys = np.arange(len(views))
     times = np.arange(keys[-1] * frames_between + 1) / frames_between
     positions = CubicSpline(keys, poses[..., 3], bc_type="natural")(times)
     rotations = RotationSpline(keys, Rotation.from_matrix(poses[..., :3]))(times).as_matrix()

@@ -12,7 +12,9 @@ from recipes.models.cameras import Camera
 SIDE = 540
 OVERSAMPLING = 2
 MAX_POINTS = 30_000
-PAPER, TRAINING, HELD_OUT = (247, 248, 251), (42, 111, 184), (230, 120, 20)
+PAPER = (247, 248, 251)
+TRAINING = (42, 111, 184)
+HELD_OUT = (230, 120, 20)
 OUTLINE = (0, 1, 2, 0, 3, 4, 0, 2, 3, 4, 1)
 """A path along all edges of a camera's pyramid, whose tip is corner 0."""
 
@@ -24,17 +26,22 @@ def describe_capture(capture: Capture, held_out: list[View]) -> tuple[dict[str, 
 
 def capture_pictures(capture: Capture, held_out: list[View]) -> dict[str, np.ndarray]:
     """By caption, [H, W, 3] pictures of the cameras and the points, from above and from the side."""
-    views, scored = capture.train + capture.val + capture.test, {view.image for view in held_out}
+    views = capture.train + capture.val + capture.test
+    scored = {view.image for view in held_out}
     cameras = [Fitted.of(view, 1, None).camera for view in views]
-    positions, depth = np.stack([x.position for x in cameras]), float(np.median(view_depths(views)[:, 1]))
-    points, colors = np.empty((0, 3)), np.empty((0, 3), np.uint8)
+    positions = np.stack([x.position for x in cameras])
+    depth = float(np.median(view_depths(views)[:, 1]))
+    points = np.empty((0, 3))
+    colors = np.empty((0, 3), np.uint8)
     if capture.points:
         every = -(-len(capture.points.positions) // MAX_POINTS)
-        points, colors = capture.points.positions[::every], capture.points.colors[::every]
+        points = capture.points.positions[::every]
+        colors = capture.points.colors[::every]
     size = 0.04 * (depth + np.ptp(positions, axis=0).max())
     pyramids = np.stack([pyramid(camera, size) for camera in cameras])  # [V, 5, 3]
 
-    up, ahead = up_direction(cameras), np.mean([x.forward for x in cameras], axis=0)
+    up = up_direction(cameras)
+    ahead = np.mean([x.forward for x in cameras], axis=0)
     across = next(x for x in np.cross([ahead, *np.eye(3)], up) if np.linalg.norm(x) > 0.1)
     across /= np.linalg.norm(across)
     ahead = np.cross(up, across)
@@ -58,12 +65,15 @@ def pyramid(camera: Camera, size: float) -> np.ndarray:
 def _draw(pyramids: np.ndarray, inks: list[tuple[int, int, int]], points: np.ndarray, colors: np.ndarray) -> np.ndarray:
     """Coordinates are to the right, down and towards the viewer. A few outliers do not set the scale."""
     framed = np.vstack([pyramids.reshape(-1, 3), *([np.percentile(points, [3, 97], axis=0)] if len(points) else [])])
-    low, high, side = framed[:, :2].min(axis=0), framed[:, :2].max(axis=0), SIDE * OVERSAMPLING
+    low = framed[:, :2].min(axis=0)
+    high = framed[:, :2].max(axis=0)
+    side = SIDE * OVERSAMPLING
 
     def pixels(places: np.ndarray) -> np.ndarray:
         return (places[..., :2] - (low + high) / 2) * (0.9 * side / (high - low).max()) + side / 2
 
-    canvas, order = np.empty((side, side, 3), np.uint8), points[:, 2].argsort()
+    canvas = np.empty((side, side, 3), np.uint8)
+    order = points[:, 2].argsort()
     canvas[:] = PAPER
     order = order[((pixels(points[order]) >= 0) & (pixels(points[order]) < side - 4)).all(axis=1)]
     columns, rows = pixels(points[order]).astype(int).T

@@ -18,7 +18,8 @@ TRACK_COLUMNS = "sweep,time,track_id,points,x,y,z,length,width,height,yaw,vx,vy,
 class DriveFiles:
     def __init__(self, folder: Path, to_file: np.ndarray) -> None:
         """`to_file` leads from the model's coordinates to the files'."""
-        self.paths, self.to_file = [folder / name for name in NAMES], to_file
+        self.paths = [folder / name for name in NAMES]
+        self.to_file = to_file
 
     def write_poses(self, poses: np.ndarray, times: np.ndarray) -> None:
         """[T, 4, 4] from each sweep's frame to the first one's, in KITTI's form and in TUM's."""
@@ -33,11 +34,13 @@ class DriveFiles:
 
     def write_tracks(self, boxes: Iterable[np.ndarray], times: np.ndarray) -> None:
         """Each sweep's [K, 14] boxes, as `scene.boxes_of` has them, in the first sweep's frame."""
-        turn, unit = homogeneous(self.to_file[:3, :3]), np.linalg.norm(self.to_file[:3, 0])
+        turn = homogeneous(self.to_file[:3, :3])
+        unit = np.linalg.norm(self.to_file[:3, 0])
         with atomic(self.paths[2]) as file:
             file.write(f"{TRACK_COLUMNS}\n".encode())
             for index, rows in enumerate(boxes):
-                when, yaws = np.tile([index, times[index]], (len(rows), 1)), np.arctan2(rows[:, 8], rows[:, 10])
+                when = np.tile([index, times[index]], (len(rows), 1))
+                yaws = np.arctan2(rows[:, 8], rows[:, 10])
                 columns = when, rows[:, :2], transform(rows[:, 5:8], self.to_file), unit * rows[:, 2:5], yaws
                 table = np.column_stack([*columns, transform(rows[:, 11:], turn)])
                 np.savetxt(file, table, ["%d", "%.6f", "%d", "%d"] + ["%.3f"] * 10, ",")

@@ -30,8 +30,10 @@ COLUMNS = ("name", "distance", "inlier_share")
 class FitFiles:
     def __init__(self, meshes: MeshFiles, inputs: Sequence[Path], settings: Settings, advice: str) -> None:
         """Refuses now what could not be written later. `advice` follows the cause of each poor fit."""
-        self.settings, self.advice = settings.model_dump(mode="json"), advice
-        self.meshes, self.table = meshes.check({str(path): [path] for path in inputs}), meshes.folder / FITS_TABLE
+        self.settings = settings.model_dump(mode="json")
+        self.advice = advice
+        self.meshes = meshes.check({str(path): [path] for path in inputs})
+        self.table = meshes.folder / FITS_TABLE
         self.page = meshes.folder / ("fits.html" if (meshes.folder / "spec.json").exists() else "report.html")
         require_writable(self.table, self.page, made_from=())
 
@@ -65,7 +67,8 @@ class FitFiles:
             log.info(f"{name}: {_summary(fits[name].scores)}")
         log.info(f"Table: {self.table}")
         if fits or failed:
-            items, pictures = {x: fits[x].scores for x in worst}, {x: fits[x].panels for x in worst[:NUM_PICTURES]}
+            items = {x: fits[x].scores for x in worst}
+            pictures = {x: fits[x].panels for x in worst[:NUM_PICTURES]}
             write_page(self.page, "Fits", self.settings, items, pictures, failed)
             log.info(f"Report: {self.page}")
 

@@ -24,12 +24,15 @@ BLANKS = {"residual_flow": np.nan, "moving": False, "ground": False, "object_id"
 class FlowFiles:
     def __init__(self, output: Path, sweeps: list[Path], sources: list[tuple[Path, ...]]) -> None:
         """`output` is a folder or, for one pair, a .npy file. `sweeps` and `sources` have an entry for each pair."""
-        self.sweeps, self.sources = sweeps, sources
-        self.folder, self.stems = output, short_names([str(x.absolute().with_suffix("")) for x in sweeps])
+        self.sweeps = sweeps
+        self.sources = sources
+        self.folder = output
+        self.stems = short_names([str(x.absolute().with_suffix("")) for x in sweeps])
         if names_a_file(output, [".npy", ".zip"]):
             if len(sweeps) > 1:
                 raise UserError(f"--output {output} is one file, and there will be several flows. Name a folder.")
-            self.folder, self.stems = output.parent, [output.stem]
+            self.folder = output.parent
+            self.stems = [output.stem]
 
     def path(self, index: int) -> Path:
         return self.folder / f"{self.stems[index]}.npy"

@@ -69,11 +69,13 @@ def _gaps(rendered: Render, points: Tensor, blank_is_empty: bool) -> tuple[Tenso
 
 def _colors(renders: list[Render], vertices: Tensor, band: float) -> np.ndarray:
     """The mean over the shots that see a vertex. One that none sees takes after those that nearly do."""
-    sums, weights = vertices.new_full((len(vertices), 3), 0.5e-12), vertices.new_full((len(vertices), 1), 1e-12)
+    sums = vertices.new_full((len(vertices), 3), 0.5e-12)
+    weights = vertices.new_full((len(vertices), 1), 1e-12)
     for rendered in renders:
         pixels, gaps = _gaps(rendered, vertices, blank_is_empty=False)
         weight = 1 / (1 + (2 * gaps[:, None] / band) ** 4)
-        sums, weights = sums + weight * rendered.color.flatten(0, 1)[pixels], weights + weight
+        sums = sums + weight * rendered.color.flatten(0, 1)[pixels]
+        weights = weights + weight
     return to_bytes((sums / weights).numpy())
 
 

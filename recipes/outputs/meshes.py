@@ -83,7 +83,9 @@ def _glb(
     """The vertices are stored in float32, so they count from `center`. The node puts them back, and upright."""
     import trimesh
 
-    mesh, scene, transform = trimesh.Trimesh(vertices - center, faces, process=False), trimesh.Scene(), np.eye(4)
+    mesh = trimesh.Trimesh(vertices - center, faces, process=False)
+    scene = trimesh.Scene()
+    transform = np.eye(4)
     transform[:3] = np.column_stack([rotation, rotation @ center])
     scene.add_geometry(mesh, transform=transform)
     if colors is None:
@@ -102,7 +104,8 @@ def _glb(
 
 class MeshFiles:
     def __init__(self, folder: Path, names: list[str]) -> None:
-        self.folder, self.suffix = folder, ".ply"
+        self.folder = folder
+        self.suffix = ".ply"
         self.stems = dict(zip(names, short_names(names), strict=True))
 
     @classmethod
@@ -123,11 +126,9 @@ class MeshFiles:
         if names_a_file(target, MESH_FORMATS):
             if len(files.stems) != 1 or not single:
                 raise UserError(f"--output {target} is one file, and there will be several meshes. Name a folder.")
-            files.folder, files.suffix, files.stems = (
-                target.parent,
-                target.suffix,
-                dict.fromkeys(files.stems, target.stem),
-            )
+            files.folder = target.parent
+            files.suffix = target.suffix
+            files.stems = dict.fromkeys(files.stems, target.stem)
         return files
 
     def add_between(self, first: str, second: str, index: int) -> str:

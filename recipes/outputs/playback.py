@@ -12,7 +12,8 @@ from recipes.models.flow.ground import GROUND_THICKNESS
 
 MAX_PIXELS, FINEST = 2400, 0.25
 """Along a side of the map's picture, and the least metres that one covers."""
-MAX_FRAMES, MAX_DOTS = 1000, 300
+MAX_FRAMES = 1000
+MAX_DOTS = 300
 VIEW = np.array([100.0, 62.5])
 """Metres around the sensor, unless the map's pixels are so large that they need more."""
 SHADES = np.array([(255, 255, 255), (226, 229, 234), (128, 136, 150)], np.uint8)
@@ -30,13 +31,15 @@ def playback(
     """Of the map's [M, 3] points and [M] heights, the sensor's [T, 3] places, and each sweep's boxes and dots."""
     import jinja2
 
-    plan, path = _from_above(points), _from_above(sensors)
+    plan = _from_above(points)
+    path = _from_above(sensors)
     low, high = (f(np.vstack([plan, path]), axis=0) for f in (np.min, np.max))
     pixel = max(FINEST, (high - low).max() / MAX_PIXELS)
     shades = np.zeros(((high - low) / pixel).astype(int)[::-1] + 1, np.uint8)
     for shade, shown in enumerate((heights <= GROUND_THICKNESS, heights > GROUND_THICKNESS), 1):
         shades[tuple(((plan[shown] - low) / pixel).astype(int).T[::-1])] = shade
-    view, stride = VIEW * max(1, pixel / 0.5), -(-len(names) // MAX_FRAMES)
+    view = VIEW * max(1, pixel / 0.5)
+    stride = -(-len(names) // MAX_FRAMES)
     frames = [
         {"name": names[k], "sensor": path[k], "view": [*path[k] - view / 2, *view]}
         | {

@@ -31,7 +31,9 @@ class Refiner:
         yield self._timed(render, _scaled(camera, share))
         while share < 1:
             share = 1.0 if share > 0.25 else 3 * share
-            whole, strips, top = _scaled(camera, share), list[np.ndarray](), 0
+            whole = _scaled(camera, share)
+            strips = list[np.ndarray]()
+            top = 0
             while top < whole.height:
                 if strips:
                     yield None

@@ -16,7 +16,8 @@ def without_sky(rendered: Render, up: np.ndarray) -> Render:
     """With no depth in smooth, blue or glaring patches that lie above the horizon and reach the image's edge."""
     from scipy import ndimage
 
-    color, shape = rendered.color.numpy(), rendered.depth.shape
+    color = rendered.color.numpy()
+    shape = rendered.depth.shape
     red, green, blue = color.transpose(2, 0, 1)
     bright = (color.min(axis=2) > 0.9) | ((blue > 0.6) & (blue > red + 0.05) & (blue >= green))
     smooth = ndimage.morphological_gradient(color, size=(3, 3, 1)).max(axis=2) < SMOOTH

@@ -16,7 +16,8 @@ from recipes.models.splats.plain import arms
 def for_browser(splats: Gaussians, scene: Scene) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """[N, 3] centres in the cameras' frame, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities."""
     splats = Gaussians(*(x.detach().cpu() for x in splats))
-    axes, colors = arms(splats), (0.5 + FLAT * splats.colors.T).clamp(0, 1)
+    axes = arms(splats)
+    colors = (0.5 + FLAT * splats.colors.T).clamp(0, 1)
     centers = splats.positions.T.numpy() + np.array(scene.origin, np.float64)
     return centers, (axes @ axes.mT).numpy(), colors.numpy(), splats.opacities.T.sigmoid().numpy()
 
@@ -35,7 +36,8 @@ def ply_columns(num_harmonics: int) -> dict[str, list[str]]:
 
 def write_splats(path: Path, splats: Gaussians, scene: Scene) -> None:
     """With all three degrees of harmonics and with normals, both filled up with zeros, since some readers need them."""
-    count, degree = splats.positions.shape[1], len(splats.harmonics) // 3
+    count = splats.positions.shape[1]
+    degree = len(splats.harmonics) // 3
     harmonics = torch.nn.functional.pad(splats.harmonics.unflatten(0, (3, degree)), (0, 0, 0, 15 - degree))
     whole = splats._replace(
         positions=torch.cat([splats.positions, torch.zeros_like(splats.positions)]),

@@ -19,7 +19,9 @@ class Submission:
         """It is refused now if it could not be complete."""
         if masks is None:
             raise UserError(f"--output {path} is for Argoverse 2's leaderboard. Name its masks with --set masks=FILE.")
-        self.path, self.masks, self.flows = path, masks, flows
+        self.path = path
+        self.masks = masks
+        self.flows = flows
         self._indices = {name_of(sweep): index for index, sweep in enumerate(flows.sweeps)}
         if missing := [name for name in masked_names(masks) if name not in self._indices]:
             raise UserError(f"{masks} asks for the flow of {some(missing, 3)}, and --input has no such pair.")

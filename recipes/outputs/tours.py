@@ -69,7 +69,8 @@ def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> l
     travelled = np.cumsum([0, *np.linalg.norm(np.diff(averaging(turns) @ places, axis=0), axis=1) + 1e-12])
     weights = averaging(np.interp(np.arange(num_frames) / num_frames * travelled[-1], travelled, turns))
     ups = np.stack([camera.camera_to_world[:, 1] for camera in cameras])
-    eyes, backs = weights @ positions, weights @ (positions - targets)
+    eyes = weights @ positions
+    backs = weights @ (positions - targets)
     rights = np.cross(weights @ ups + 3 * ups.mean(axis=0), backs)  # Mostly the common up, so the horizon stays level.
     axes = np.stack([rights, np.cross(backs, rights), backs], axis=2)
     poses = np.dstack([axes / np.linalg.norm(axes, axis=1, keepdims=True), eyes])

@@ -98,13 +98,18 @@ class Viewer:
     """viser's threads only queue what is clicked. Everything is done, and rendered, in the thread that calls `work`."""
 
     def __init__(self, shown: Shown, title: str, output: Path, port: int) -> None:
-        self.shown, self.output, self.server = shown, output, _local_server(port, title)
+        self.shown = shown
+        self.output = output
+        self.server = _local_server(port, title)
         self.address = f"http://{HOST}:{self.server.get_port()}"
-        self._center, self._scale = np.array(shown.scene.center), DEPTH / float(np.median(shown.depths))
+        self._center = np.array(shown.scene.center)
+        self._scale = DEPTH / float(np.median(shown.depths))
         self._up = up_direction(shown.cameras)
         self._clicks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._windows: dict[int, _Window] = {}
-        self._refiner, self._views, self._splats = Refiner(), list[Camera](), None
+        self._refiner = Refiner()
+        self._views = list[Camera]()
+        self._splats = None
 
         positions = np.stack([camera.position for camera in shown.cameras])
         central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
@@ -119,12 +124,15 @@ class Viewer:
             self.server.stop()
 
     def show(self, shown: Shown) -> None:
-        self.shown, self._step.value, self._exact.visible = shown, f"{shown.step:,}", shown.splats is not None
+        self.shown = shown
+        self._step.value = f"{shown.step:,}"
+        self._exact.visible = shown.splats is not None
         self._redraw()
 
     def work(self, seconds: float) -> None:
         """Answer clicks and moves for about so long."""
-        end, busy = time.monotonic() + seconds, True
+        end = time.monotonic() + seconds
+        busy = True
         while time.monotonic() < end:
             with suppress(Empty):
                 self._clicks.get(timeout=0 if busy else 0.02)()
@@ -133,7 +141,8 @@ class Viewer:
             busy = sum(map(self._paint, clients.values())) > 0
 
     def _add_controls(self, photo: int) -> None:
-        gui, last = self.server.gui, len(self.shown.cameras) - 1
+        gui = self.server.gui
+        last = len(self.shown.cameras) - 1
         gui.configure_theme(show_logo=False, show_share_button=False)
         gui.add_markdown(HELP)
         self._step = gui.add_text("Step", "", disabled=True)
@@ -224,7 +233,8 @@ class Viewer:
         self._set_views([*self._views, self._camera_of(client)])
 
     def _set_views(self, views: list[Camera]) -> None:
-        self._views, self._status.value = views, f"{len(views)} view{'s' * (len(views) != 1)}"
+        self._views = views
+        self._status.value = f"{len(views)} view{'s' * (len(views) != 1)}"
         self._draw_cameras()
 
     def _draw_cameras(self) -> None:

@@ -55,8 +55,11 @@ class Drive:
         from recipes.synthetic.streets import new_street
 
         random = draws.generator("drive", seed)
-        self.seed, self.sensor, self.street = seed, SENSORS[sensor], new_street(random, num_sweeps, traffic)
-        self._noise, self._lost = random.uniform(0.005, 0.025), random.uniform(0, 0.15)
+        self.seed = seed
+        self.sensor = SENSORS[sensor]
+        self.street = new_street(random, num_sweeps, traffic)
+        self._noise = random.uniform(0.005, 0.025)
+        self._lost = random.uniform(0, 0.15)
         self._elevations = np.radians(self.sensor.elevations + random.normal(0, 0.05, (2, 1)) + [[0], [0.15]])
 
     def sensor_to_world(self, time: int) -> np.ndarray:
@@ -67,24 +70,27 @@ class Drive:
     def sweep(self, time: int) -> Sweep:
         from recipes.synthetic.rays import cast
 
-        street, random = self.street, draws.generator("sweep", self.seed, time)
-        (places, headings), (later, _), vehicle = (
-            street.places(time),
-            street.places(time + 1),
-            street.vehicle_to_world(time),
-        )
-        parts, owners = street.parts.copy(), street.owners
+        street = self.street
+        random = draws.generator("sweep", self.seed, time)
+        places, headings = street.places(time)
+        later, _ = street.places(time + 1)
+        vehicle = street.vehicle_to_world(time)
+        parts = street.parts.copy()
+        owners = street.owners
         parts[:, 2] += parts[:, 9] * np.sin(0.6 * time + owners)
         parts[:, :3] = places[owners] + turned(parts[:, :3], headings[owners])
         near = np.linalg.norm(parts[:, :3] - vehicle[:3, 3], axis=1) < MAX_RANGE + parts[:, 3:6].sum(axis=1)
-        parts, owners, found = parts[near], owners[near], []
+        parts = parts[near]
+        owners = owners[near]
+        found = []
         for number, (head, up) in enumerate(zip(self.sensor.heads, self._elevations, strict=False)):
             turns = (np.arange(self.sensor.num_columns) + random.random()) / self.sensor.num_columns
             around = 2 * np.pi * (turns[:, None] + 0.5 + number / 2)
             rays = np.stack(
                 np.broadcast_arrays(np.cos(up) * np.sin(around), np.sin(up), np.cos(up) * np.cos(around)), 2
             )
-            origin, rays = transform(np.array(head), vehicle), rays @ vehicle[:3, :3].T
+            origin = transform(np.array(head), vehicle)
+            rays = rays @ vehicle[:3, :3].T
             moving = headings[owners], (later - places)[owners]
             distances, met = cast(origin, rays, turns - 0.5, parts, *moving, int(random.integers(2**31)))
             # Far returns are weak, and more of them are lost.
@@ -99,11 +105,15 @@ class Drive:
         return self.labelled(self.sweep(time), self.sweep(time + 1).points, time)
 
     def labelled(self, sweep: Sweep, target: np.ndarray, time: int) -> Pair:
-        (places, headings), (later, later_headings) = self.street.places(time), self.street.places(time + 1)
-        to_world, from_world = self.sensor_to_world(time), np.linalg.inv(self.sensor_to_world(time + 1))
-        start, objects = transform(sweep.points, to_world), sweep.objects
+        places, headings = self.street.places(time)
+        later, later_headings = self.street.places(time + 1)
+        to_world = self.sensor_to_world(time)
+        from_world = np.linalg.inv(self.sensor_to_world(time + 1))
+        start = transform(sweep.points, to_world)
+        objects = sweep.objects
         end = later[objects] + turned(start - places[objects], (later_headings - headings)[objects])
-        flow, moving = transform(end, from_world) - sweep.points, np.linalg.norm(end - start, axis=1) >= MOVING
+        flow = transform(end, from_world) - sweep.points
+        moving = np.linalg.norm(end - start, axis=1) >= MOVING
         source, target, flow = (x.astype(np.float32) for x in (sweep.points, target, flow))
         pair = Pair(source, target, flow, moving, has_ground=True, ego_motion=from_world @ to_world)
         return replace(pair, classes=self.street.classes[objects], ground=sweep.heights < 0.3)

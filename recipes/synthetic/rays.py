@@ -28,37 +28,55 @@ def cast(
     """
     np.random.seed(seed)
     num_columns, num_beams, _ = rays.shape
-    distances, met = np.empty((num_columns, num_beams)), np.empty((num_columns, num_beams), np.int64)
+    distances = np.empty((num_columns, num_beams))
+    met = np.empty((num_columns, num_beams), np.int64)
     for column in range(num_columns):
         for beam in range(num_beams):
             down = -rays[column, beam, 1]
-            distances[column, beam], met[column, beam] = origin[1] / down if down > 0 else np.inf, -1
+            distances[column, beam] = origin[1] / down if down > 0 else np.inf
+            met[column, beam] = -1
     for index in range(len(parts)):
-        half_x, half_y, half_z = parts[index, 3], parts[index, 4], parts[index, 5]
-        squareness, gaps, depth = parts[index, 6], parts[index, 7], parts[index, 8]
-        cos, sin, radius = math.cos(headings[index]), math.sin(headings[index]), math.hypot(half_x, half_z)
+        half_x = parts[index, 3]
+        half_y = parts[index, 4]
+        half_z = parts[index, 5]
+        squareness = parts[index, 6]
+        gaps = parts[index, 7]
+        depth = parts[index, 8]
+        cos = math.cos(headings[index])
+        sin = math.sin(headings[index])
+        radius = math.hypot(half_x, half_z)
         for column in range(num_columns):
             x = origin[0] - parts[index, 0] - delays[column] * velocities[index, 0]
             z = origin[2] - parts[index, 2] - delays[column] * velocities[index, 2]
-            aim_x, aim_z = rays[column, num_beams // 2, 0], rays[column, num_beams // 2, 2]
+            aim_x = rays[column, num_beams // 2, 0]
+            aim_z = rays[column, num_beams // 2, 2]
             ahead = -x * aim_x - z * aim_z
             if ahead < -radius or abs(x * aim_z - z * aim_x) > radius + 0.02 * abs(ahead):
                 continue
             # In these coordinates the box reaches from -1 to 1.
             start = (cos * x - sin * z) / half_x, (origin[1] - parts[index, 1]) / half_y, (sin * x + cos * z) / half_z
             for beam in range(num_beams):
-                u, v, w = rays[column, beam, 0], rays[column, beam, 1], rays[column, beam, 2]
+                u = rays[column, beam, 0]
+                v = rays[column, beam, 1]
+                w = rays[column, beam, 2]
                 step = (cos * u - sin * w) / half_x, v / half_y, (sin * u + cos * w) / half_z
-                enter, leave, a, b, c = -np.inf, distances[column, beam], 0.0, 0.0, -(squareness**2)
+                enter = -np.inf
+                leave = distances[column, beam]
+                a = 0.0
+                b = 0.0
+                c = -(squareness**2)
                 for axis in range(3):
                     inverse = 1 / (step[axis] + 1e-15)
                     enter = max(enter, -start[axis] * inverse - abs(inverse))
                     leave = min(leave, -start[axis] * inverse + abs(inverse))
-                    a, b, c = a + step[axis] ** 2, b + start[axis] * step[axis], c + start[axis] ** 2
+                    a = a + step[axis] ** 2
+                    b = b + start[axis] * step[axis]
+                    c = c + start[axis] ** 2
                 if enter >= leave or b * b <= a * c:
                     continue
                 root = math.sqrt(b * b - a * c)
                 enter = max(enter, (-b - root) / a) - depth * math.log(1 - np.random.random())
                 if 0 < enter < min(leave, (root - b) / a) and np.random.random() >= gaps:
-                    distances[column, beam], met[column, beam] = enter, index
+                    distances[column, beam] = enter
+                    met[column, beam] = index
     return distances, met

@@ -66,7 +66,8 @@ def windows(drive: Drive) -> Iterator[Pair]:
     """What stands on the ground around a vehicle or a person, with the sensor's motion about as ICP would find it."""
     from scipy.spatial.transform import Rotation
 
-    random, sweeps = draws.generator("windows", drive.seed), []
+    random = draws.generator("windows", drive.seed)
+    sweeps = []
     clearance = random.uniform(0.8, 1.3) * GROUND_THICKNESS
     for sweep in map(drive.sweep, (0, 1)):
         # The ground is taken out as it will be in use, so that the network also meets what is left of it.

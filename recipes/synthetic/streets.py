@@ -57,7 +57,8 @@ class Street:
     def places(self, time: float) -> tuple[np.ndarray, np.ndarray]:
         """[T, 3] positions and [T] headings. An object that turns follows a circle."""
         x, z, heading, speed, turn = self.courses.T
-        chord, towards = speed * time * np.sinc(turn * time / (2 * np.pi)), heading + turn * time / 2
+        chord = speed * time * np.sinc(turn * time / (2 * np.pi))
+        towards = heading + turn * time / 2
         return np.stack([x + chord * np.sin(towards), 0 * x, z + chord * np.cos(towards)], 1), heading + turn * time
 
     def vehicle_to_world(self, time: float) -> np.ndarray:
@@ -74,9 +75,12 @@ def new_street(random: np.random.Generator, num_sweeps: int = 2, traffic: float 
 
     For a single pair, vehicles go any way. On a longer drive they keep their lanes, so as not to run through walls.
     """
-    uniform, objects, taken = random.uniform, [], set[tuple[int, int]]()
+    uniform = random.uniform
+    objects = []
+    taken = set[tuple[int, int]]()
     speed = uniform(0, 1.8) * (num_sweeps > 2 or random.random() < 0.85)
-    first, last = -MARGIN, MARGIN + speed * num_sweeps
+    first = -MARGIN
+    last = MARGIN + speed * num_sweeps
     lanes = LANE * np.arange(-random.integers(0, 3), random.integers(1, 4))
 
     def add(parts: list[Part], kind: int, x: float, z: float, heading: float = 0, *motion: float) -> None:
@@ -88,7 +92,9 @@ def new_street(random: np.random.Generator, num_sweeps: int = 2, traffic: float 
 
     _claim(taken, Part(0, 0, 0, 1.2, 1, 4), 0, 0, 0)
     for side, edge in ((-1, lanes[0] - 4.2), (1, lanes[-1] + 4.2)):
-        walk, kerb, built = uniform(2, 7), uniform(0.03, 0.16), uniform(0.2, 1.3)
+        walk = uniform(2, 7)
+        kerb = uniform(0.03, 0.16)
+        built = uniform(0.2, 1.3)
         add([Part(0, 0, 0, 40, kerb, last - first)], BACKGROUND, edge + 40 * side, 0)
         z = first
         while z < last:
@@ -108,7 +114,8 @@ def new_street(random: np.random.Generator, num_sweeps: int = 2, traffic: float 
     for x in lanes:
         pace = speed if x == 0 else uniform(0.1, 2)
         for z in along(uniform(12, 35) / max(traffic, 1e-9), 2 * num_sweeps):
-            heading, motion = np.pi * (x > 0), (pace, 0.0)
+            heading = np.pi * (x > 0)
+            motion = (pace, 0.0)
             if num_sweeps == 2:
                 heading = uniform(0, 2 * np.pi) if random.random() < 0.35 else random.normal(heading, 0.05)
                 moved = 0 if random.random() < 0.15 else 0.06 + 2.9 * random.beta(1.1, 2.6)
@@ -146,16 +153,20 @@ def _building(random: np.random.Generator, half: float, side: int) -> list[Part]
 
 def _furniture(random: np.random.Generator) -> list[Part]:
     """A tree, a bush or hedge, a pole with or without a sign, a wall or fence, a mound, or a box."""
-    uniform, kind = random.uniform, random.integers(6)
+    uniform = random.uniform
+    kind = random.integers(6)
     if kind == 0:
-        trunk, radius, height = uniform(0.08, 0.3), uniform(1, 3), uniform(1.8, 3.5)
+        trunk = uniform(0.08, 0.3)
+        radius = uniform(1, 3)
+        height = uniform(1.8, 3.5)
         crown = Part(0, height + radius, 0, radius, radius, radius, 1, uniform(0, 0.5), uniform(0.3, 1.5))
         return [Part(0, height, 0, trunk, height, trunk, 1.3), crown]
     if kind == 1:
         x, y, z = uniform([0.3, 0.3, 0.3], [1, 1.1, 3])
         return [Part(0, 0.8 * y, 0, x, y, z, uniform(1, 1.5), uniform(0, 0.3), uniform(0.05, 0.4))]
     if kind == 2:
-        radius, height = uniform(0.03, 0.15), uniform(0.5, 4)
+        radius = uniform(0.03, 0.15)
+        height = uniform(0.5, 4)
         sign = Part(0, 2 * height, 0, uniform(0.1, 0.5), 0.3, 0.03)
         return [Part(0, height, 0, radius, height, radius), sign][: random.integers(1, 3)]
     if kind == 3:
@@ -169,7 +180,8 @@ def _furniture(random: np.random.Generator) -> list[Part]:
 
 
 def _vehicle(random: np.random.Generator) -> tuple[list[Part], int]:
-    uniform, kind = random.uniform, random.random()
+    uniform = random.uniform
+    kind = random.random()
     if kind < 0.1:
         rider = Part(0, 1.2, -0.1, 0.25, 0.55, 0.25, 1.1)
         return [Part(0, 0.5, 0, uniform(0.06, 0.25), 0.5, 0.9, 1.2, 0.4), rider], CYCLIST

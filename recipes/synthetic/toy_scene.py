@@ -10,7 +10,8 @@ from common.files import atomic, atomic_folder, write_json
 BALLS = np.array([[0.0, 0.1, 0.1, 0.5], [0.65, -0.45, -0.12, 0.28], [-0.6, -0.5, -0.18, 0.22], [-0.35, 0.7, -0.1, 0.3]])
 """x, y, z and radius."""
 COLORS = np.array([[0.9, 0.3, 0.2], [0.2, 0.5, 0.9], [0.95, 0.8, 0.2], [0.3, 0.75, 0.4], [0.8, 0.72, 0.6]])
-BOARD_HEIGHT, BOARD_RADIUS = -0.4, 1.1
+BOARD_HEIGHT = -0.4
+BOARD_RADIUS = 1.1
 LIGHT = np.array([0.48, -0.36, 0.8])
 ANGLE = 0.65
 
@@ -54,7 +55,8 @@ def _photograph(pose: np.ndarray, side: int) -> np.ndarray:
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     distances, objects = trace(np.broadcast_to(pose[:3, 3], directions.shape), directions)
     hit = np.isfinite(distances)
-    points, objects = pose[:3, 3] + distances[hit, None] * directions[hit], objects[hit]
+    points = pose[:3, 3] + distances[hit, None] * directions[hit]
+    objects = objects[hit]
     balls = BALLS[objects % len(BALLS)]
     normals = np.where(objects[:, None] < len(BALLS), (points - balls[:, :3]) / balls[:, 3:], [0, 0, 1])
     lit = np.isinf(trace(points, np.broadcast_to(LIGHT, points.shape))[0]) * (normals @ LIGHT).clip(min=0)

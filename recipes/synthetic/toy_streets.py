@@ -29,7 +29,8 @@ def toy_street(seed: int, beams: int = 12, columns: int = 360, length: float = 1
     boxes: list[tuple[float, ...]] = []  # x, z, heading, half sides, and metres moved along the heading
     for side in (-1, 1):
         for z in np.arange(-length, length, 8.0) + random.uniform(0, 8):
-            depth, height = random.uniform(1, 2), random.uniform(1.5, 3)
+            depth = random.uniform(1, 2)
+            height = random.uniform(1.5, 3)
             boxes.append(
                 (side * random.uniform(10, 12), z, random.normal(0, 0.1), depth, height, random.uniform(2, 3.5), 0)
             )
@@ -45,27 +46,27 @@ def toy_street(seed: int, beams: int = 12, columns: int = 360, length: float = 1
                 boxes += [(*car, random.uniform(*speeds))] * (random.random() < 0.4)
     x, z, headings, *sides, speeds = np.array(boxes).T
     halves = np.stack(sides, axis=1)
-    centers, turns = (
-        np.stack([x, halves[:, 1] - SENSOR_HEIGHT, z], axis=1),
-        np.stack([_turn(angle) for angle in headings]),
-    )
+    centers = np.stack([x, halves[:, 1] - SENSOR_HEIGHT, z], axis=1)
+    turns = np.stack([_turn(angle) for angle in headings])
     motions = speeds[:, None] * turns[:, :, 2]
-    own_turn, own_shift = _turn(random.normal(0, 0.01)), np.array([random.normal(0, 0.02), 0, random.uniform(0.3, 1.3)])
+    own_turn = _turn(random.normal(0, 0.01))
+    own_shift = np.array([random.normal(0, 0.02), 0, random.uniform(0.3, 1.3)])
 
     def sweep(centers: np.ndarray, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         up, around = np.meshgrid(
             np.linspace(-0.35, 0.1, beams), (np.arange(columns) + random.random()) / columns * 2 * np.pi
         )
         rays = np.stack([np.cos(up) * np.sin(around), np.sin(up), np.cos(up) * np.cos(around)], axis=-1).reshape(-1, 3)
-        inverse, middles = (
-            1 / (turns.mT @ rays.T + 1e-12),
-            turns.mT @ centers[..., None],
-        )  # [B, 3, R], in each box's axes
-        middles, slack = middles * inverse, halves[..., None] * np.abs(inverse)
-        enter, leave = (middles - slack).max(axis=1), (middles + slack).min(axis=1)
+        inverse = 1 / (turns.mT @ rays.T + 1e-12)
+        middles = turns.mT @ centers[..., None]  # [B, 3, R], in each box's axes
+        middles = middles * inverse
+        slack = halves[..., None] * np.abs(inverse)
+        enter = (middles - slack).max(axis=1)
+        leave = (middles + slack).min(axis=1)
         to_ground = np.where(rays[:, 1] < 0, -SENSOR_HEIGHT / np.minimum(rays[:, 1], -1e-9), np.inf)
         distances = np.vstack([np.where((enter > 0) & (enter < leave), enter, np.inf), to_ground])
-        objects, distances = distances.argmin(axis=0), distances.min(axis=0) + random.normal(0, 0.01, len(rays))
+        objects = distances.argmin(axis=0)
+        distances = distances.min(axis=0) + random.normal(0, 0.01, len(rays))
         kept = (distances < 1.5 * length) & (ground | (objects < len(centers)))
         return rays[kept] * distances[kept, None], objects[kept]
 

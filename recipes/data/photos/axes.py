@@ -17,7 +17,9 @@ from recipes.models import stereo
 
 Axes = Literal["opengl", "opencv"]
 
-NUM_VIEWS, NEIGHBOURS, SIDE = 5, 2, 48
+NUM_VIEWS = 5
+NEIGHBOURS = 2
+SIDE = 48
 CLEARLY_BETTER = 0.9
 """OpenCV's axes are taken if the photos differ by at most this share of what they do with OpenGL's."""
 TEXTURED = 0.03

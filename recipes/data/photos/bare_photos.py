@@ -30,7 +30,8 @@ def read_bare_photos(
             f"{folder} has no photos ({' '.join(IMAGE_SUFFIXES)}), video, transforms.json, poses_bounds.npy or "
             "sparse/0. Check `data`."
         )
-    poses, record = kept / "transforms.json", kept / "photos.json"
+    poses = kept / "transforms.json"
+    record = kept / "photos.json"
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in photos}
     hiding = {photo: masks.of(photo) if masks else (None, None) for photo in photos}
     stamp = fingerprint([mask for pair in hiding.values() for mask in pair if mask])

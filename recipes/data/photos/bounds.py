@@ -21,21 +21,25 @@ CARVING_CELLS = 48
 
 def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
     """The box is that of the silhouettes, if the images have alpha, and else holds what most views look at."""
-    depths, first = view_depths(pixels.views), pixels.cameras[0]
-    origin, seen = origin_of(pixels.views), []
+    depths = view_depths(pixels.views)
+    first = pixels.cameras[0]
+    origin = origin_of(pixels.views)
+    seen = []
     for camera, depth in zip((x.relative_to(origin) for x in pixels.cameras), depths[:, 1], strict=True):
         x = ((np.linspace(0, camera.width, 9) - camera.cx) / camera.fx).clip(-1.5, 1.5)
         y = ((np.linspace(0, camera.height, 9) - camera.cy) / camera.fy).clip(-1.5, 1.5)
         directions = np.stack(np.broadcast_arrays(x, -y[:, None], -1), axis=-1).reshape(-1, 3)
         seen.append(camera.position + depth * directions @ camera.camera_to_world[:, :3].T)
     low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
-    center, half_sides = (low + high) / 2, np.full(3, (high - low).max() / 2)
+    center = (low + high) / 2
+    half_sides = np.full(3, (high - low).max() / 2)
     hull = _silhouettes_box(pixels, origin, center, 3 * half_sides)
     hull = hull and (_silhouettes_box(pixels, origin, hull[0], 1.3 * hull[1]) or hull)
     if is_object := bool(hull and _holds_all_that_is_seen(pixels, origin, *hull)):
         center, half_sides = hull or (center, half_sides)
     near, far = bounds or (0.8 * float(depths[:, 0].min()), 1.2 * float(depths[:, 2].max()))
-    size, focal = [first.width, first.height], [first.fx, first.fy]
+    size = [first.width, first.height]
+    focal = [first.fx, first.fy]
     landmarks = {view.name: view.camera.position.tolist() for view in pixels.views[:: -(-len(pixels.views) // 8)]}
     return Scene(near, far, (center + origin).tolist(), half_sides.tolist(), is_object, size, focal, landmarks, origin)
 
@@ -47,10 +51,12 @@ def _silhouettes_box(
     axis = torch.linspace(-1, 1, CARVING_CELLS)
     nodes = torch.cartesian_prod(axis, axis, axis)  # [P, 3]
     points = (nodes * torch.tensor(half) + torch.tensor(center)).float()
-    carved, sightings = torch.zeros(len(points), dtype=torch.bool), torch.zeros(len(points))
+    carved = torch.zeros(len(points), dtype=torch.bool)
+    sightings = torch.zeros(len(points))
     chosen = np.unique(np.linspace(0, len(pixels.cameras) - 1, CARVING_VIEWS).astype(int)).tolist()
     for index in chosen:
-        camera, (rgba, mask) = pixels.cameras[index].relative_to(origin), pixels.image(index)
+        camera = pixels.cameras[index].relative_to(origin)
+        rgba, mask = pixels.image(index)
         solid = ((rgba[..., 3] > 0) | ~mask).cpu()
         if solid.all():
             continue

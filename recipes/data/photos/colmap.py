@@ -42,7 +42,8 @@ class Model:
 def read_models(listings: list[Path]) -> dict[Path, Model]:
     """The first model must be readable; another that is not is left out."""
     with tempfile.TemporaryDirectory() as work:
-        job, purpose = {"listings": list(map(str, listings))}, f"Reading {some(x.parent for x in listings)}"
+        job = {"listings": list(map(str, listings))}
+        purpose = f"Reading {some(x.parent for x in listings)}"
         answers = ask_colmap(job, Path(work), purpose, "Check that the model is whole, or export it again.")
         models = {
             x: Model.of(y, Path(work).parent) for x, y in zip(listings, answers, strict=True) if not isinstance(y, str)
@@ -58,7 +59,9 @@ def capture_of(model: Model, source: Path, images: Path) -> Capture:
     """The views of the model in the folder `source`, whose photos are in `images`."""
     if not model.photos:
         raise UserError(f"{source} places no photo. Run COLMAP again, or set `data` to the folder of the photos.")
-    finder, views, missing = Finder(images), [], []
+    finder = Finder(images)
+    views = []
+    missing = []
     for photo in model.photos:
         if path := finder.find(photo["name"]):
             views.append(_view(photo, source, path))
@@ -89,7 +92,8 @@ def find_poses(
     log.info(f"Finding the poses of {len(photos)} photos with COLMAP.")
     found = best_model(folder, headers, masks, scratch / STAGES, threads, in_order)
     model = Model.of(found, scratch / STAGES) if found else Model([], None)
-    sources, views = {copy_name(place): photo for place, photo in enumerate(photos)}, []
+    sources = {copy_name(place): photo for place, photo in enumerate(photos)}
+    views = []
     for posed in model.photos:
         header = headers[photo := sources[posed["name"]]]
         view = _view(posed | {"name": photo.relative_to(folder).as_posix()}, folder, photo)
@@ -120,8 +124,11 @@ def _view(photo: Posed, source: Path, image: Path) -> View:
 
 
 def _camera(photo: Posed) -> Camera:
-    model, values, (width, height) = photo["model"], photo["params"], (photo["width"], photo["height"])
-    pose, lens = (np.array(photo["camera_to_world"]) @ OPENCV_AXES)[:3], lens_of(model, values)
+    model = photo["model"]
+    values = photo["params"]
+    width, height = (photo["width"], photo["height"])
+    pose = (np.array(photo["camera_to_world"]) @ OPENCV_AXES)[:3]
+    lens = lens_of(model, values)
     if lens.projection == "equirectangular":
         return Camera.all_around(pose, width, height)
     fx, fy = (values.get(key, values.get("f", 0.0)) for key in ("fx", "fy"))

@@ -33,7 +33,9 @@ def read_fovnerf(file: Path) -> Capture:
         near, far = map(float, content.get("depth_range", (1, 10)))
         depths = (near, 2 / (1 / near + 1 / far), far)
 
-    finder, views, missing = Finder(file.parent), [], []
+    finder = Finder(file.parent)
+    views = []
+    missing = []
     for name, center, rotation in zip(names, content["centers"], content["rots"], strict=True):
         with describing(file, name):
             pose = _pose(np.array(center, float), np.array(rotation, float).ravel(), bool(content.get("gl_coord")))

@@ -29,8 +29,11 @@ class Fitted:
     @classmethod
     def of(cls, view: View, downscale: int, max_side: int | None, whole_factor: bool = False) -> "Fitted":
         """Reads no more than the image's header."""
-        header, camera = read_header(view.image), view.camera
-        size, orientation, stated = header.size, header.orientation, (camera.width, camera.height)
+        header = read_header(view.image)
+        camera = view.camera
+        size = header.size
+        orientation = header.orientation
+        stated = (camera.width, camera.height)
         with describing(view.image, view.name):
             if view.stretch:
                 orientation = Orientation()
@@ -66,7 +69,8 @@ class Fitted:
     def _fit(self, image: Image.Image) -> np.ndarray:
         if self.view.stretch:  # The pixel before, not the nearest, as in the original.
             height, width = self.view.camera.height, self.view.camera.width
-            rows, columns = np.arange(height) * image.height // height, np.arange(width) * image.width // width
+            rows = np.arange(height) * image.height // height
+            columns = np.arange(width) * image.width // width
             image = Image.fromarray(np.asarray(image)[rows][:, columns])
         # Each channel by itself, as the papers do; Pillow would weight the colours by alpha.
         channels = Orientation(self.mirrored, self.turns).of_image(image).split()
@@ -86,11 +90,13 @@ def read_mask(photo: Path, orientation: Orientation, black: Path | None, white: 
         black: a mask that is black there. Like `white`, it may be of any size, and lie as stored or be upright.
         white: a mask that is anything but black there.
     """
-    size, both = read_header(photo).size, None
+    size = read_header(photo).size
+    both = None
     for path, read in ((black, read_image), (white, read_zeros)):
         if path is None:
             continue
-        values, own = np.asarray(read(path)), read_header(path).orientation
+        values = np.asarray(read(path))
+        own = read_header(path).orientation
         brightness = np.minimum(values[..., :3].max(axis=-1), values[..., 3])
         mask = Image.fromarray(brightness * 255 if values[..., :3].max() <= 1 else brightness)
         if own != Orientation() or not _same_shape(mask.size, size):

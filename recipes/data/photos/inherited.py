@@ -18,7 +18,8 @@ def inherit_poses(source: str | Path | None, run_folder: Path) -> None:
     """
     if not (source and Path(source).is_absolute()):
         return
-    kept, near = run_folder / "prepared", [Path(source), *Path(source).parents][:5]
+    kept = run_folder / "prepared"
+    near = [Path(source), *Path(source).parents][:5]
     theirs = next((folder / "prepared" for folder in near if (folder / "checkpoints").is_dir()), None)
     has_begun = any(run_folder.glob("checkpoints/step-*")) or any((kept / name).exists() for name in KEPT[-2:])
     if theirs and not has_begun and all((theirs / name).is_file() for name in KEPT[2:4]):

@@ -55,20 +55,24 @@ def read_llff(file: Path, downscale: int, spherify: bool) -> Capture:
                 camera = replace(camera, width=width, height=height, cx=width / 2, cy=height / 2)
             cameras.append(camera)
 
-    poses, scale = np.stack([camera.camera_to_world for camera in cameras]), 1 / (0.75 * rows[:, 15].min())
+    poses = np.stack([camera.camera_to_world for camera in cameras])
+    scale = 1 / (0.75 * rows[:, 15].min())
     poses[..., 3] *= scale
     poses = _seen_from(poses, poses[..., 3].mean(axis=0), poses[..., 2].sum(axis=0), poses[..., 1].sum(axis=0))
     if spherify:
         center = nearest_to_axes(poses[..., 3], poses[..., 2])
         poses = _seen_from(poses, center, (poses[..., 3] - center).mean(axis=0), np.array([0.1, 0.2, 0.3]))
         radius = np.sqrt(np.square(poses[..., 3]).sum(axis=1).mean())
-        poses[..., 3], scale = poses[..., 3] / radius, scale / radius
-    bounds, views = rows[:, 15:] * scale, []
+        poses[..., 3] = poses[..., 3] / radius
+        scale = scale / radius
+    bounds = rows[:, 15:] * scale
+    views = []
     for image, camera, pose, (near, far) in zip(images, cameras, poses, bounds.tolist(), strict=True):
         with describing(file, image.name):
             depths = (near, 1 / (0.25 / near + 0.75 / far), far)
             views.append(View(image.name, replace(camera, camera_to_world=pose), image, depths=depths))
-    kept, points = sorted((x for x in views if x.image in photos), key=lambda x: x.image), None
+    kept = sorted((x for x in views if x.image in photos), key=lambda x: x.image)
+    points = None
     if source and source.points:
         before = cameras[0].camera_to_world
         rotation = poses[0, :, :3] @ np.linalg.inv(before[:, :3])

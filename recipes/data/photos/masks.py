@@ -24,16 +24,20 @@ class Masks:
             of_colmap: whether the poses are COLMAP's, so that `masks` is the folder of its masks too.
             hidden: what the masks hide whose names do not tell.
         """
-        self._search, self._of_colmap, self._hidden = _Search(root), of_colmap, hidden
+        self._search = _Search(root)
+        self._of_colmap = of_colmap
+        self._hidden = hidden
 
     def of(self, photo: Path, listed: Path | None = None) -> tuple[Path | None, Path | None]:
         """A photo's mask in which black hides, which a camera file may have `listed`; and that in which white does."""
-        in_folder, beside = self._search.in_mask_folder(photo), self._search.beside(photo)
+        in_folder = self._search.in_mask_folder(photo)
+        beside = self._search.beside(photo)
         # `a.jpg.png` is COLMAP's own spelling, and `a.jpg.mask.png` RealityCapture's. In both, black is ignored.
         name = plain_name(photo.name)
         known = [x for x in in_folder if plain_name(x.stem) == name or (self._of_colmap and _is_in_colmaps_folder(x))]
         known += [x for x in beside if plain_name(x.stem) == f"{name}.mask"]
-        black, white = listed or next(iter(known), None), self._search.dynamic(photo)
+        black = listed or next(iter(known), None)
+        white = self._search.dynamic(photo)
         if black or white or not (unclear := in_folder + beside) or self._hidden == "nothing":
             return black, white
         if self._hidden is None:
@@ -59,7 +63,8 @@ class _Search:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._by_photo, self._mask_folders = cache(_images_by_photo), cache(_mask_folders)
+        self._by_photo = cache(_images_by_photo)
+        self._mask_folders = cache(_mask_folders)
 
     def dynamic(self, photo: Path) -> Path | None:
         """instant-ngp's mask lies beside the photo, or beside the full-sized one of which this is a copy."""

@@ -21,7 +21,8 @@ def match_renders(inputs: list[Path], views: list[View], spec: PhotoSpec) -> dic
     by_stem = defaultdict(list)
     for path in dict.fromkeys(list_inputs(inputs, IMAGE_SUFFIXES)):
         by_stem[without_suffix(path.stem).casefold()].append(path)
-    matches, missing = dict[str, Fitted](), []
+    matches = dict[str, Fitted]()
+    missing = []
     for view, stem in zip(views, short_names([without_suffix(view.name) for view in views]), strict=True):
         if not (files := by_stem[stem.casefold()]):
             missing.append(stem)
@@ -39,7 +40,8 @@ def match_renders(inputs: list[Path], views: list[View], spec: PhotoSpec) -> dic
 
 
 def _fitted(file: Path, view: View, spec: PhotoSpec) -> Fitted:
-    scored, full = Fitted.of(view, *spec.reduction), Fitted.of(view, 1, None).camera
+    scored = Fitted.of(view, *spec.reduction)
+    full = Fitted.of(view, 1, None).camera
     factors = {(full.width, full.height): scored.factor, (scored.camera.width, scored.camera.height): 1}
     if (size := image_size(file)) not in factors:
         raise UserError(

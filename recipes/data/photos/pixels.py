@@ -26,7 +26,10 @@ class Pixels:
 
     def __init__(self, views: list[View], spec: PhotoSpec, device: torch.device | str) -> None:
         fitted = [Fitted.of(view, *spec.reduction) for view in views]
-        self.views, self.cameras, self.device, self._spec = views, [x.camera for x in fitted], device, spec
+        self.views = views
+        self.cameras = [x.camera for x in fitted]
+        self.device = device
+        self._spec = spec
         self._cameras = Cameras(self.cameras, spec.pixel_center, device)
         self._starts = np.cumsum([0] + [camera.width * camera.height for camera in self.cameras]).tolist()
         self._firsts, self._ends = (torch.tensor(x, device=device) for x in (self._starts[:-1], self._starts[1:]))
@@ -55,7 +58,8 @@ class Pixels:
 
     def __getitem__(self, ids: Tensor) -> tuple[Rays, Tensor, Tensor]:
         """Rays, [R, 4] RGBA in [0, 1], and [R] ones, or zeros where a mask says to ignore the pixel."""
-        views, rgba = self.view_of(ids), self._rgba.index_select(0, ids) / 255
+        views = self.view_of(ids)
+        rgba = self._rgba.index_select(0, ids) / 255
         within = ids - self._firsts.index_select(0, views)
         mask = rgba.new_ones(len(ids)) if self._mask is None else self._mask.index_select(0, ids).float()
         if (directions := self._shared_directions) is None:
@@ -78,7 +82,8 @@ class Pixels:
     def cell_of(self, ids: Tensor, side: int) -> Tensor:
         """[R] numbers of the cells that pixels lie in, if each view is cut into side² of them."""
         views = self.view_of(ids)
-        widths, heights = self._cameras.widths[views], self._cameras.heights[views]
+        widths = self._cameras.widths[views]
+        heights = self._cameras.heights[views]
         within = ids - self._firsts[views]
         return (views * side + within // widths * side // heights) * side + within % widths * side // widths
 
@@ -87,8 +92,10 @@ class Pixels:
 
     def reduced(self, index: int, factor: int) -> tuple[Camera, Tensor, Tensor]:
         """A view with blocks of factor² pixels averaged: its camera, [4, H, W] RGBA and [1, H, W] ones or zeros."""
-        camera, span = self.cameras[index], self._span(index)
-        shape, factor = (camera.height, camera.width), min(factor, camera.height, camera.width)
+        camera = self.cameras[index]
+        span = self._span(index)
+        shape = (camera.height, camera.width)
+        factor = min(factor, camera.height, camera.width)
         rgba = self._rgba[span].view(*shape, 4).permute(2, 0, 1).contiguous() / 255
         rgba = F.avg_pool2d(rgba, factor) if factor > 1 else rgba
         if self._mask is None:
@@ -97,7 +104,8 @@ class Pixels:
 
     def image(self, index: int) -> tuple[Tensor, Tensor]:
         """A view's [H, W, 4] RGBA in [0, 1], and [H, W] flags of the pixels that count."""
-        shape, span = (self.cameras[index].height, self.cameras[index].width), self._span(index)
+        shape = (self.cameras[index].height, self.cameras[index].width)
+        span = self._span(index)
         rgba = self._rgba[span].view(*shape, 4) / 255
         mask = rgba.new_ones(shape, dtype=torch.bool) if self._mask is None else self._mask[span].view(shape)
         return rgba, mask

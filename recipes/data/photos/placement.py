@@ -67,7 +67,8 @@ def _axes(views: list[View]) -> tuple[np.ndarray, np.ndarray]:
 
 def _subject(positions: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:
     """Where the axes meet, if that is in front of the cameras and not out of all proportion."""
-    point, spread = nearest_to_axes(positions, forwards), _spread(positions)
+    point = nearest_to_axes(positions, forwards)
+    spread = _spread(positions)
     depths = ((point - positions) * forwards).sum(axis=1)
     return None if (depths > spread / 10).mean() < 0.9 or np.median(depths) > 20 * spread else point
 

@@ -57,7 +57,8 @@ def write_points(camera_file: Path, points: Points, names: Mapping[str, str]) ->
     write_ply(cloud, points.positions, colors=points.colors)
     if not (seen_in := {names[name]: seen for name, seen in points.seen_in.items() if name in names}):
         return {"ply_file_path": cloud.name}
-    counts, seen = [len(x) for x in seen_in.values()], np.concatenate(list(seen_in.values()))
+    counts = [len(x) for x in seen_in.values()]
+    seen = np.concatenate(list(seen_in.values()))
     with atomic(tracks) as file:
         np.savez(file, names=np.array(list(seen_in)), counts=np.array(counts), seen=seen.astype(np.uint32))
     return {"ply_file_path": cloud.name, "seen_file_path": tracks.name}
@@ -100,7 +101,8 @@ def _read_cloud(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def _read_seen(path: Path, num_points: int) -> dict[str, np.ndarray]:
     with reading(path, "the list of the points that each view observed"), Archive(path, 1 << 29) as arrays:
-        counts, seen = arrays["counts"], arrays["seen"]
+        counts = arrays["counts"]
+        seen = arrays["seen"]
         if counts.sum() != len(seen) or seen.min(initial=0) < 0 or seen.max(initial=0) >= num_points:
             raise ValueError("it is of another cloud")
         return split_by_view(arrays["names"].tolist(), counts, seen)

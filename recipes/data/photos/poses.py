@@ -125,7 +125,9 @@ def _write_copies(
 
 def _write_copy(photo: Path, header: Header, masks: MaskPair, copy: Path, side: int) -> None:
     """Its mask goes first, into `masks` beside its folder. That also hides what is clear in the photo."""
-    image, tags, unmirrored = read_image(photo), read_lens_tags(photo), Orientation(header.orientation.mirrored)
+    image = read_image(photo)
+    tags = read_lens_tags(photo)
+    unmirrored = Orientation(header.orientation.mirrored)
     shown = image.getchannel("A")
     if mask := read_mask(photo, header.orientation, *masks):
         shown = ImageChops.darker(shown, mask)

@@ -42,7 +42,8 @@ Frame = dict[str, Any]
 
 def read_blender(files: dict[str, Path], test_every: int) -> Capture:
     """From a file for each split. Of `val` and `test`, every `test_every`-th view is kept."""
-    splits, tops = {}, {}
+    splits = {}
+    tops = {}
     for split, file in files.items():
         tops[split], frames = _read(file)
         frames = frames[:: 1 if split == "train" else test_every]
@@ -59,10 +60,12 @@ def read_blender(files: dict[str, Path], test_every: int) -> Capture:
 
 def read_transforms(file: Path, downscale: int, root: Path | None = None, only: set[str] | None = None) -> Capture:
     """From one file, whose paths start at `root` or else at its own folder. `only` names the frames to take."""
-    (top, frames), root = _read(file), root or file.parent
+    top, frames = _read(file)
+    root = root or file.parent
     frames = [frame for frame in frames if only is None or _name(frame.get("file_path")) in only]
     views = sorted(_views(file, frames, root, downscale, tolerated=True), key=lambda view: view.name)
-    splits, known = {}, {_name(frame["file_path"]) for frame in frames}
+    splits = {}
+    known = {_name(frame["file_path"]) for frame in frames}
     with reading(file, "a camera file"):
         bounds = (float(top["near"]), float(top["far"])) if {"near", "far"} <= top.keys() else None
         for split in SPLITS:
@@ -97,7 +100,8 @@ def photos_named_in(files: list[Path]) -> Iterator[Path]:
 
 def read_cameras(file: Path, size: tuple[int, int], axes: str | None = None) -> list[tuple[str, Camera]]:
     """Each frame's name and camera, which need no image. `size` and `axes` are for frames that do not give theirs."""
-    cameras, finder = [], Finder(file.parent)
+    cameras = []
+    finder = Finder(file.parent)
 
     def size_of(frame: Frame, name: str) -> tuple[int, int]:
         if not frame.keys() & {"fl_x", "fl_y", "cx", "cy"}:
@@ -117,14 +121,14 @@ def read_cameras(file: Path, size: tuple[int, int], axes: str | None = None) -> 
 
 def write_transforms(file: Path, capture: Capture, root: Path, **notes: Any) -> None:
     """Write any capture as one such file, with photos' paths that start at `root`. Its points go beside it."""
-    frames, content, new_names = {}, {}, {}
+    frames = {}
+    content = {}
+    new_names = {}
     for split in SPLITS:
         names = []
         for view in getattr(capture, split):
-            camera, (name, mask) = (
-                view.camera,
-                (x and Path(os.path.relpath(x, root)).as_posix() for x in (view.image, view.mask)),
-            )
+            camera = view.camera
+            name, mask = (x and Path(os.path.relpath(x, root)).as_posix() for x in (view.image, view.mask))
             pinhole = {"fl_x": camera.fx, "fl_y": camera.fy, "cx": camera.cx, "cy": camera.cy}
             frames[name] = {"file_path": name, "w": camera.width, "h": camera.height, **pinhole, **keys_of(camera.lens)}
             frames[name] |= {"transform_matrix": [*camera.camera_to_world.tolist(), [0, 0, 0, 1]]}
@@ -154,7 +158,9 @@ def _name(listed: object) -> str:
 
 
 def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerated: bool) -> list[View]:
-    finder, views, missing = Finder(root), {}, []
+    finder = Finder(root)
+    views = {}
+    missing = []
     for number, frame in enumerate(frames):
         with describing(file, frame.get("file_path", f"at place {number}")):
             name = _name(frame["file_path"])
@@ -187,13 +193,15 @@ def _camera(frame: Frame, size: Callable[[], tuple[int, int]]) -> Camera:
     fx, fy = _focal(frame, "x", width), _focal(frame, "y", height)
     if fx is None and fy is None:
         raise KeyError("fl_x or camera_angle_x")
-    cx, cy = float(frame.get("cx", width / 2)), float(frame.get("cy", height / 2))
+    cx = float(frame.get("cx", width / 2))
+    cy = float(frame.get("cy", height / 2))
     focals = [focal for focal in (fx, fy) if focal is not None]
     return Camera(pose, width, height, focals[0], focals[-1], cx, cy, lens)
 
 
 def _lens(frame: Frame) -> Lens:
-    model, keys = str(frame.get("camera_model") or "OPENCV").strip().upper(), dict(frame)
+    model = str(frame.get("camera_model") or "OPENCV").strip().upper()
+    keys = dict(frame)
     if frame.get("is_fisheye") and "FISHEYE" not in model:  # instant-ngp has flags for names.
         model = "OPENCV_FISHEYE"
     if frame.get("latlong"):

@@ -49,8 +49,11 @@ def read_video(file: Path, most: int, kept: Path, keep_poses: bool, threads: int
 
 def keep_frames(file: Path, most: int, kept: Path, keep_poses: bool, threads: int) -> None:
     """Write at most `most` frames to `kept/frames`, named by their numbers. After a stop, only the rest is done."""
-    record, folder, poses = kept / "video.json", kept / "frames", kept / "transforms.json"
-    note, fingerprint = _recorded(record), _fingerprint(file)
+    record = kept / "video.json"
+    folder = kept / "frames"
+    poses = kept / "transforms.json"
+    note = _recorded(record)
+    fingerprint = _fingerprint(file)
     if keep_poses and poses.exists():
         if note.get("video") != fingerprint:
             raise UserError(f"{kept.parent} was trained on other pictures than those of {file}. Start another --run.")
@@ -112,7 +115,8 @@ def _choose(video: Video, most: int) -> list[int]:
 def _fingerprint(file: Path) -> str:
     """Of its size and both ends, so that a long video is known again at once, under any name."""
     with reading(file, "a video"), file.open("rb") as stream:
-        start, size = stream.read(SAMPLED_BYTES), file.stat().st_size
+        start = stream.read(SAMPLED_BYTES)
+        size = file.stat().st_size
         stream.seek(max(0, size - SAMPLED_BYTES))
         return f"{size}-{hashlib.sha256(start + stream.read()).hexdigest()[:32]}"
 

@@ -18,7 +18,8 @@ from recipes.io.text import text_of
 from recipes.models.geometry import Frame
 from recipes.models.scans.shape_prior import ShapePrior
 
-MAX_SHAPES, MAX_TABLE_BYTES = 100_000, 1 << 29
+MAX_SHAPES = 100_000
+MAX_TABLE_BYTES = 1 << 29
 MODE_DEVIATIONS = 2
 POSE_COLUMNS = ("scale", *(f"offset_{axis}" for axis in "xyz"), *(f"rotation_{a}{b}" for a in "xyz" for b in "xyz"))
 

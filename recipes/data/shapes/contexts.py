@@ -27,7 +27,8 @@ def context_of(scan: Scan, spec: TaskSpec, max_points: int, normalized: bool) ->
 
 def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) -> tuple[Tensor, Frame]:
     """[P, 4] rows in the model's frame, in random order, and the frame that took them there from the file's units."""
-    geometry, random = read_geometry(path), np.random.default_rng(0)
+    geometry = read_geometry(path)
+    random = np.random.default_rng(0)
     if isinstance(geometry, Surface):
         points = np.unique(geometry.points, axis=0)  # Sorted, so that the file's order does not matter.
         require_volume(path, points)
@@ -35,7 +36,8 @@ def read_context(path: Path, spec: TaskSpec, max_points: int, normalized: bool) 
         if spec.context == "dense":
             log.info(f"{path} is a cloud, and this model learnt from dense samples. Give it a mesh for its best.")
     else:
-        points, sphere = geometry.vertices, Frame.around(geometry.vertices)
+        points = geometry.vertices
+        sphere = Frame.around(geometry.vertices)
         require_volume(path, points)
         with reading(path, "a mesh"):
             solid = Solid.of_any_mesh(sphere.normalize(points), geometry.faces)

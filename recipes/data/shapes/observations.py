@@ -46,7 +46,8 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
     """Read a sample file, a mesh or a cloud. The arguments are the spec keys of those names."""
     if is_sample_file(path):
         return Observations.of_samples(read_samples(path), None if normalized else _frame_of_sample_file(path))
-    geometry, random = read_geometry(path), np.random.default_rng(0)
+    geometry = read_geometry(path)
+    random = np.random.default_rng(0)
     partial = partial or viewpoint is not None
     if not isinstance(geometry, Surface) and partial:
         geometry = sample_surface(geometry.vertices, geometry.faces, NUM_POINTS, random)
@@ -64,7 +65,8 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
     require_volume(path, points)
     frame = Frame() if normalized else Frame.around(points)
     kept = random.permutation(len(points))[:NUM_POINTS]
-    points, normals = frame.normalize(points[kept]), None if geometry.normals is None else geometry.normals[kept]
+    points = frame.normalize(points[kept])
+    normals = None if geometry.normals is None else geometry.normals[kept]
     groups = [bounds(points, 0, 0), _within_reach(points, random)]
     eye = None if viewpoint is None else frame.normalize(np.array(viewpoint))
     groups += what_sides_tell(Surface(points, outward_normals(Surface(points, normals), eye)), eye, random)
@@ -73,7 +75,8 @@ def observe(path: Path, partial: bool, viewpoint: tuple[float, ...] | None, norm
 
 def what_sides_tell(cloud: Surface, eye: np.ndarray | None, random: np.random.Generator) -> list[np.ndarray]:
     """Groups of rows beside the surface, for a cloud with outward normals or a known sensor."""
-    points, groups = cloud.points, []
+    points = cloud.points
+    groups = []
     if eye is not None:  # The sensor saw through this space, so it is empty.
         towards_eye = (eye - points) / np.linalg.norm(eye - points, axis=1, keepdims=True).clip(min=1e-12)
         groups.append(bounds(points + random.uniform(0.02, 1, (len(points), 1)) * towards_eye, 0, np.inf))

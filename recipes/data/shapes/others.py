@@ -23,7 +23,8 @@ def match_meshes(inputs: list[Path], shapes: list[Shape]) -> dict[str, Path]:
     by_stem = defaultdict(list)
     for path in dict.fromkeys(list_inputs(inputs, MESH_SUFFIXES)):
         by_stem[path.stem.casefold()].append(path)
-    matches, missing = dict[str, Path](), []
+    matches = dict[str, Path]()
+    missing = []
     for shape, stem in zip(shapes, short_names([shape.name for shape in shapes]), strict=True):
         names = stem, shape.name.rpartition("/")[2], shape.mesh.stem if shape.mesh else ""
         files = next((by_stem[name.casefold()] for name in names if name.casefold() in by_stem), [])
@@ -47,10 +48,12 @@ def read_others(path: Path, shape: Shape, frame: Frame) -> tuple["Trimesh", bool
     from trimesh import Trimesh
 
     mesh = read_mesh(path)
-    vertices, truth = frame.normalize(mesh.vertices), shape.surface()
+    vertices = frame.normalize(mesh.vertices)
+    truth = shape.surface()
     if truth is None:
         raise UserError(f"{shape.name} has no true surface to score {path} against. Set true_meshes to the meshes.")
-    own, true = Frame.around(vertices), Frame.around(truth.points)
+    own = Frame.around(vertices)
+    true = Frame.around(truth.points)
     is_there = bool(0.33 < own.scale / true.scale < 3 and np.linalg.norm(own.offset - true.offset) * true.scale <= 1)
     with reading(path, "a mesh"):
         solid = Solid.of_any_mesh(own.normalize(vertices), mesh.faces)

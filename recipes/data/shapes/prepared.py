@@ -72,7 +72,8 @@ class Shape:
                 return Solid(**arrays)
         if self.mesh is None:
             return None
-        mesh, frame = read_mesh(self.mesh), self.frame() or Frame()
+        mesh = read_mesh(self.mesh)
+        frame = self.frame() or Frame()
         with reading(self.mesh, "a mesh"):
             return Solid.of_any_mesh(frame.normalize(mesh.vertices), mesh.faces)
 
@@ -110,11 +111,13 @@ class Shape:
         assert self.mesh
         random = np.random.default_rng(zlib.crc32(self.name.rpartition("/")[2].encode(errors="replace")))
         try:
-            mesh, source = read_mesh(self.mesh), self._source(num_samples, alignment)
+            mesh = read_mesh(self.mesh)
+            source = self._source(num_samples, alignment)
             with reading(self.mesh, "a mesh"):
                 frame = Frame.around(mesh.vertices, rotation)
                 solid = Solid.of_any_mesh(frame.normalize(mesh.vertices), mesh.faces)
-                rows, surface = draw_samples(solid, num_samples, random), solid.surface(SURFACE_POINTS, random)
+                rows = draw_samples(solid, num_samples, random)
+                surface = solid.surface(SURFACE_POINTS, random)
         except UserError as error:
             return str(error)
         parameters = {"offset": frame.offset, "scale": [frame.scale]} | (
@@ -150,7 +153,8 @@ def draw_samples(solid: Solid, count: int, random: np.random.Generator) -> np.nd
     anchors = sample_surface(solid.vertices, np.vstack([solid.boundary, solid.sheets]), num_anchors, random).points
     near = [anchors + random.normal(0, variance**0.5, anchors.shape) for variance in NOISE_VARIANCES]
     points = np.vstack([*near, random.uniform(-1, 1, (count - len(near) * num_anchors, 3))]).astype(np.float32)
-    order, sdf = np.lexsort((16 * points).astype(np.int8).T), np.empty(count, np.float32)
+    order = np.lexsort((16 * points).astype(np.int8).T)
+    sdf = np.empty(count, np.float32)
     sdf[order] = solid.signed_distance(points[order])  # Neighbours in turn take the same way through libigl's trees.
     rows = np.column_stack([points, sdf])
     return rows[random.permutation(count)]  # The original reads runs of rows as if they were random draws.

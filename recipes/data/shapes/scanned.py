@@ -25,7 +25,8 @@ from recipes.models.solids import Solid
 
 MAX_POINTS = 2_000_000
 """In a larger scan, the points that share a cell of a fine grid are merged into their mean."""
-MESH_POINTS, MIN_POINTS_ALONE = 30_000, 100
+MESH_POINTS = 30_000
+MIN_POINTS_ALONE = 100
 
 Meshes = Literal["open", "closed"] | None
 """Whether a mesh counts as a scan: all its faces, those that can be seen from outside, or not at all."""
@@ -111,7 +112,8 @@ class Scan(Cloud):
     def placed(self, pose: Poses) -> "Scan":
         """By the first of these poses."""
         left, _, right = np.linalg.svd(pose.rotation[0].double().numpy())  # Exactly a rotation, in doubles too.
-        rotation, scale = left @ right, pose.scale[0].item()
+        rotation = left @ right
+        scale = pose.scale[0].item()
         return self.moved(Frame(pose.shift[0].numpy() @ rotation / scale, scale, rotation))
 
     def off_support(self, spec: ScanSpec) -> "Scan | None":
@@ -128,7 +130,8 @@ class Scan(Cloud):
 
     def rows(self) -> Tensor:
         """[N, 5] x, y, z, lowest and highest distance. Any first few are spread evenly, and most are on the surface."""
-        random, first = np.random.default_rng(0), evenly_first(self.points, 0.05)[:2000]
+        random = np.random.default_rng(0)
+        first = evenly_first(self.points, 0.05)[:2000]
         cloud = Surface(self.points[first], None if self.normals is None else self.normals[first])
         groups = [bounds(cloud.points, 0, 0)]
         groups += [random.permutation(rows)[: len(first) // 4] for rows in what_sides_tell(cloud, self.eye, random)]
@@ -173,7 +176,8 @@ def _read(path: Path, spec: ScanSpec, meshes: Meshes, alone: bool) -> Scan | Non
     """In the file's own units."""
     if is_sample_file(path):
         return None
-    geometry, random = read_geometry(path), np.random.default_rng(0)
+    geometry = read_geometry(path)
+    random = np.random.default_rng(0)
     if not isinstance(geometry, Cloud):
         if meshes is None:
             return None
@@ -185,7 +189,8 @@ def _read(path: Path, spec: ScanSpec, meshes: Meshes, alone: bool) -> Scan | Non
             else:
                 surface = Solid.of_any_mesh(*mesh).surface(MESH_POINTS, random)
         return Scan(sphere.restore(surface.points), surface.normals, num_read=MESH_POINTS)
-    num_read, order = len(geometry.points), np.lexsort(geometry.points.T)  # So the file's order does not matter.
+    num_read = len(geometry.points)
+    order = np.lexsort(geometry.points.T)  # So the file's order does not matter.
     order = order[np.append(True, np.diff(geometry.points[order], axis=0).any(axis=1))]
     outliers = find_outliers(geometry.points[order], alone) if spec.drop_strays else np.zeros(len(order), bool)
     if num_outliers := int(outliers.sum()):

@@ -28,7 +28,9 @@ class SampleStore:
         read: Callable[[Shape], Sequence[np.ndarray]] = Shape.samples,
     ) -> None:
         """`read` gives a shape's groups of [·, 4] rows, by default those outside and those inside."""
-        self.shapes, self.device, self.read = shapes, device, read
+        self.shapes = shapes
+        self.device = device
+        self.read = read
         self._rows: Tensor | None = None
         gigabytes = sum(shape.check() for shape in shapes) / 2**30
         room = torch.cuda.mem_get_info(device)[0] / 2**30 / 3 if device.type == "cuda" else CPU_GB
@@ -61,7 +63,8 @@ class SampleStore:
         return torch.from_numpy(drawn).to(self.device)
 
     def _draw_from_disk(self, shape_id: int, keys: np.ndarray) -> np.ndarray:
-        drawn, groups = np.empty((len(keys), 4), np.float32), self.read(self.shapes[shape_id])
+        drawn = np.empty((len(keys), 4), np.float32)
+        groups = self.read(self.shapes[shape_id])
         for index, rows in enumerate(groups):
             drawn[index :: len(groups)] = rows[keys[index :: len(groups)] % len(rows)]
         return drawn
@@ -69,7 +72,10 @@ class SampleStore:
 
 def _places(starts: Array, counts: Array, shape_ids: Array, keys: Array) -> Array:
     """[B, N] rows of the store, given where each group of each shape starts and how many rows it has."""
-    places, starts, counts, num_groups = keys + 0, starts[shape_ids], counts[shape_ids], counts.shape[1]
+    places = keys + 0
+    num_groups = counts.shape[1]
+    starts = starts[shape_ids]
+    counts = counts[shape_ids]
     for group in range(num_groups):
         places[:, group::num_groups] = keys[:, group::num_groups] % counts[:, group, None] + starts[:, group, None]
     return places

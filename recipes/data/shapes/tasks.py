@@ -97,7 +97,8 @@ class Tasks:
     """Draws tasks from a list of shapes. A draw depends only on its labels and its place in the batch."""
 
     def __init__(self, spec: TaskSpec, shapes: list[Shape], device: torch.device) -> None:
-        self.spec, self.shapes = spec, shapes
+        self.spec = spec
+        self.shapes = shapes
         self._by_shape = spec.true_frame or spec.context == "dense"  # Dense samples have no box of their own.
         self._true_frame = cache(self._find_true_frame)
         self._samples = SampleStore(shapes, spec.memory_gb, device, self._read_samples)
@@ -115,7 +116,8 @@ class Tasks:
 
     def test_context(self, index: int) -> tuple[Tensor, Frame]:
         """A shape's [P, 4] context, the same whatever the seed, and the frame from its stored units to the model's."""
-        shape, shape_ids = self.shapes[index], torch.tensor([index], device=self._samples.device)
+        shape = self.shapes[index]
+        shape_ids = torch.tensor([index], device=self._samples.device)
         context, _, (offset, scale) = self._draw(shape_ids, shape_ids * 0, ("test", shape.name), augment=False)
         found = Frame(offset.cpu().double().numpy().reshape(3), scale.item())
         return context[0], self._true_frame(shape) if self._by_shape else found
@@ -131,10 +133,12 @@ class Tasks:
         else:  # Stored points are in random order, so a run of them is a draw without replacement.
             window = draws.integers(places, 1, *labels, "cloud") + torch.arange(spec.points, device=places.device)
             rows = torch.cat([self._clouds.draw(shape_ids, window), rows], dim=1)
-        points, sdf = rows[..., :3], rows[..., 3:]
+        points = rows[..., :3]
+        sdf = rows[..., 3:]
         if augment:
             points = points @ _random_maps(spec.augment, draws.uniform(places, 8, *labels, "augment"))
-        offset, scale = points.new_zeros(len(points), 1, 3), points.new_ones(len(points), 1, 1)
+        offset = points.new_zeros(len(points), 1, 3)
+        scale = points.new_ones(len(points), 1, 1)
         if not self._by_shape:
             offset, scale = placement(spec, points[:, : spec.points])
         rows = torch.cat([points + offset, sdf], dim=2) * scale
@@ -171,6 +175,7 @@ def _random_maps(spec: AugmentSpec, uniform: Tensor) -> Tensor:
     if spec.mirror:
         scales[:, 0] *= torch.where(uniform[:, 3] < 0.5, -1, 1)
     axes = torch.nn.functional.normalize(draws.to_normal(uniform[:, 4:7]), dim=1)
-    angles, eye = math.radians(spec.rotation) * uniform[:, 7, None, None], torch.eye(3, device=uniform.device)
+    angles = math.radians(spec.rotation) * uniform[:, 7, None, None]
+    eye = torch.eye(3, device=uniform.device)
     cross = torch.linalg.cross(eye[None], axes[:, None])
     return scales[:, :, None] * (eye + angles.sin() * cross + (1 - angles.cos()) * cross @ cross)  # Rodrigues.

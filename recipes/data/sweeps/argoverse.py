@@ -62,5 +62,6 @@ def annotated(pair: Pair, file: Path, sweep: Path, masks: Path | None) -> Pair:
     rows[mask] = labels
     valid = (rows[:, 5] > 0) & np.isfinite(rows).all(axis=1)
     rows[~valid] = 0
-    classes, ground = rows[:, 3].astype(int), np.zeros(count, bool)  # The masks leave the ground out.
+    classes = rows[:, 3].astype(int)
+    ground = np.zeros(count, bool)  # The masks leave the ground out.
     return replace(pair, flow=rows[:, :3], moving=rows[:, 4] > 0, classes=classes, ground=ground, valid=valid)

@@ -23,7 +23,8 @@ class Shake(Settings):
 
     def motion(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """A matrix that multiplies rows from the right, and a shift."""
-        angle, shift = random.uniform(-self.angle, self.angle), random.uniform(-self.shift, self.shift, 3)
+        angle = random.uniform(-self.angle, self.angle)
+        shift = random.uniform(-self.shift, self.shift, 3)
         return np.array(
             [[math.cos(angle), 0, -math.sin(angle)], [0, 1, 0], [math.sin(angle), 0, math.cos(angle)]]
         ), shift
@@ -46,11 +47,10 @@ class AugmentSpec(Settings):
     """For the second cloud, which changes the flow. Its jitter does not, and acts only with same_rows."""
 
     def apply(self, pair: Pair, random: np.random.Generator, jitter_target: bool) -> Pair:
-        stretch, (turn, shift) = (
-            random.uniform(min(self.together.scale), max(self.together.scale), 3),
-            self.together.motion(random),
-        )
-        matrix, noise = stretch[:, None] * turn, self.together.noise(len(pair.source), random)
+        stretch = random.uniform(min(self.together.scale), max(self.together.scale), 3)
+        turn, shift = self.together.motion(random)
+        matrix = stretch[:, None] * turn
+        noise = self.together.noise(len(pair.source), random)
         later_turn, later_shift = self.target.motion(random)
 
         def later(points: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
@@ -61,6 +61,7 @@ class AugmentSpec(Settings):
         target = target + (self.target.noise(len(target), random) if jitter_target else 0.0)
         flow = None if pair.flow is None else (later(pair.source + pair.flow, noise) - source).astype(np.float32)
         if pair.ego_motion is not None:
-            first, second = homogeneous(matrix.T, shift), homogeneous(later_turn.T, later_shift)
+            first = homogeneous(matrix.T, shift)
+            second = homogeneous(later_turn.T, later_shift)
             pair = replace(pair, ego_motion=second @ first @ pair.ego_motion @ np.linalg.inv(first))
         return replace(pair, source=source.astype(np.float32), target=target.astype(np.float32), flow=flow)

@@ -89,7 +89,10 @@ class Pairs:
         For a method that is `posed`, a drive's poses are read and each pair is levelled by its ground.
         """
         self.motions, self.pose_files = ego_motions([x.files for x in entries], spec.poses if posed else None)
-        self.entries, self.spec, self.farthest, self.posed = entries, spec, farthest, posed
+        self.entries = entries
+        self.spec = spec
+        self.farthest = farthest
+        self.posed = posed
         self._told: set[str] = set()
 
     def __len__(self) -> int:
@@ -125,13 +128,15 @@ class Pairs:
         return pair
 
     def _as_given(self, entry: Entry) -> Pair:
-        pair, sweep = read_pair(entry.files), entry.files[0]
+        pair = read_pair(entry.files)
+        sweep = entry.files[0]
         if self.spec.annotations:
             return annotated(pair, self.spec.annotations / name_of(sweep), sweep, self.spec.masks)
         return pair
 
     def _in_model_axes(self, pair: Pair, entry: Entry) -> Pair:
-        spec, known = self.spec, self.motions.get(entry.files, pair.ego_motion)
+        spec = self.spec
+        known = self.motions.get(entry.files, pair.ego_motion)
         pair = replace(pair, has_ground=pair.has_ground and spec.has_ground, ego_motion=known if spec.poses else None)
         pair = pair.turned(TO_MODEL_AXES[entry.up] * spec.metres_per_unit)
         if self.posed and pair.has_ground and len(points := pair.source[np.isfinite(pair.source).all(axis=1)]):
@@ -140,7 +145,9 @@ class Pairs:
 
     def draw(self, index: int, labelled: bool, *labels: int | str, augment: bool = False) -> Pair:
         """The pair's points for the draw that `labels` name. A cloud may be left empty, which is told once."""
-        spec, entry, pair = self.spec, self.entries[index], self.read(index, labelled)
+        spec = self.spec
+        entry = self.entries[index]
+        pair = self.read(index, labelled)
         random = draws.generator(*labels)
         pair = spec.augment.apply(pair.labelled, random, spec.same_rows) if augment else pair
         if spec.max_depth and pair.aligned:

@@ -28,7 +28,8 @@ FOLDERS: dict[Dataset, str] = {
     "lyft": "Lyft",
 }
 LIDAR = ("gtasf", "waymo", "lyft")
-LIDAR_RANGE, LIDAR_HALF_WIDTH = 60, 50
+LIDAR_RANGE = 60
+LIDAR_HALF_WIDTH = 50
 KITTI_GROUND = -1.4
 KITTI_WITHOUT_RECORDING = {
     *(0, 1, 4, 5, 6, 82, 87, 156),
@@ -72,7 +73,8 @@ def list_pairs(dataset: Dataset, root: Path, split: str, spec: DatasetSpec) -> l
         case "kitti":
             return [x for x in _folders(root) if _scene(x) not in KITTI_WITHOUT_RECORDING] if split == "val" else []
         case "gtasf":
-            chosen, files = {name.zfill(2) for name in spec.gtasf_sequences}, visible_files(root, (".npz",))
+            chosen = {name.zfill(2) for name in spec.gtasf_sequences}
+            files = visible_files(root, (".npz",))
             return [file for file in files if (file.parent.name in chosen) == (split == "train")]
         case "lyft":
             return visible_files(root / "lyft_scene_flow" / "trainval" / split, (".npz",))
@@ -102,7 +104,8 @@ def _read_lidar(dataset: Dataset, arrays: np.lib.npyio.NpzFile) -> Pair:
     if len(flow) != len(source):
         raise ValueError(f"{order[0]} has {len(source)} rows and flow has {len(flow)}")
     if dataset == "waymo":  # Its flow is a velocity in the world, and its clouds are a tenth of a second apart.
-        then, now = arrays["pose1"], arrays["pose2"]
+        then = arrays["pose1"]
+        now = arrays["pose2"]
         flow = ((source - 0.1 * flow) @ np.linalg.inv(now[:3, :3]) + now[:3, 3] - then[:3, 3]) @ then[:3, :3] - source
     kept = []
     for index, cloud in enumerate((source, target)):

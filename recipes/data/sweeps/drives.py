@@ -83,7 +83,9 @@ class Recording:
 
 class Drive:
     def __init__(self, recording: Recording, spec: PairSpec, is_lidar: bool) -> None:
-        self.recording, self._spec, sweeps = recording, spec, recording.sweeps
+        self.recording = recording
+        self._spec = spec
+        sweeps = recording.sweeps
         steps = timing.numbered_steps(sweeps)
         self.is_backwards = bool((steps if recording.times is None else np.diff(recording.times))[0] < 0)
         steps = np.abs(steps)
@@ -120,7 +122,8 @@ class Drive:
             )
 
     def scans_from(self, start: int) -> Iterator[Recorded]:
-        recording, to_file = self.recording, np.linalg.inv(self.to_model)
+        recording = self.recording
+        to_file = np.linalg.inv(self.to_model)
         for index, cloud in enumerate(recording.clouds_from(start), start):
             problem, cloud = (str(cloud), Cloud(np.zeros((0, 3)))) if isinstance(cloud, UserError) else (None, cloud)
             points = transform(blanked(recording.sweeps[index], cloud.points), self.to_model)
@@ -154,7 +157,8 @@ class Drive:
         pair = read_pair(files) if len(files) == 1 else with_labels(Pair(source.rows, target.rows), *files)
         if pair.flow is None or not np.isfinite(pair.flow[source.kept]).all():
             return None
-        pair, clouds = pair.rows(source.kept, target.kept).turned(self._axes), self.pair(source, target)
+        pair = pair.rows(source.kept, target.kept).turned(self._axes)
+        clouds = self.pair(source, target)
         return replace(
             pair, source=clouds.source, target=clouds.target, has_ground=clouds.has_ground, ego_motion=clouds.ego_motion
         )
@@ -174,7 +178,8 @@ class Drive:
 
     def _first_points(self, start: int, otherwise: np.ndarray | None = None) -> np.ndarray:
         """Those of the first sweep from there on that has enough, or else of the first that has any."""
-        found, first_error = otherwise, None
+        found = otherwise
+        first_error = None
         for sweep, cloud in zip(self.recording.sweeps[start:], self.recording.clouds_from(start), strict=False):
             if isinstance(cloud, UserError):
                 first_error = first_error or cloud
@@ -246,7 +251,8 @@ def _of_files(pairs: list[Files], motions: dict[Files, np.ndarray], spec: PairSp
         pair = read_pair(files)
         poses = np.stack([pair.ego_motion, np.eye(4)]) if spec.poses and pair.ego_motion is not None else None
         return Recording(files[0], [files[0]] * 2, pairs, partial(_in_archive, files), None, poses, pair.has_ground)
-    sweeps, poses = [files[0], *(second for _, second in pairs)], None
+    sweeps = [files[0], *(second for _, second in pairs)]
+    poses = None
     for file in sweeps:
         require_sweep_file(file)
     if all(x in motions for x in pairs):

@@ -61,7 +61,8 @@ def signature_of_pair(entry: Entry) -> list[float]:
     """The originals' data sets have none: they are large, and are read as they lie."""
     with suppress(UserError):  # A bad pair is refused when it is needed.
         if not entry.dataset and not (pair := (raw := read_pair(entry.files)).rows(*raw.finite)).is_empty:
-            source, target = pair.source.astype(float), pair.target.astype(float)
+            source = pair.source.astype(float)
+            target = pair.target.astype(float)
             shift = np.linalg.norm(target.mean(axis=0) - source.mean(axis=0)) / (source.var(axis=0).sum() ** 0.5 or 1)
             return [*moments_of(source), *moments_of(target), float(shift)]
     return []
@@ -148,7 +149,8 @@ def pairs_among(files: list[Path], root: Path) -> list[Entry]:
     """A folder holds one pair, archives of pairs, or sweeps whose names give their order in time."""
     files = sweeps_among(files) if len(files) > 1 else files
     files = [x for x in files if not (x.suffix.lower() == ".feather" and x.name.lower().startswith(NOT_SWEEPS))]
-    (files, real), entries = with_key_frames(files), []
+    files, real = with_key_frames(files)
+    entries = []
     for folder, group in groupby(sorted(files, key=lambda x: x.parent), key=lambda x: x.parent):
         members = in_time_order(group)
         named = {file.stem.lower(): file for file in members}

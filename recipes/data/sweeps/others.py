@@ -32,8 +32,10 @@ class GivenFlows(Pairs):
         self.check(labelled=True)
 
     def read(self, index: int, labelled: bool = False) -> Pair:
-        entry, file = self.entries[index], self.files[index]
-        pair, flow = self._as_given(entry), read_rows(file, MAX_POINTS)
+        entry = self.entries[index]
+        file = self.files[index]
+        pair = self._as_given(entry)
+        flow = read_rows(file, MAX_POINTS)
         if len(flow) != len(pair.source):
             raise UserError(f"{file} has {len(flow)} rows, and {entry.files[0]} has {len(pair.source)}. Give one each.")
         finite = pair.finite

@@ -36,7 +36,8 @@ def oxts_poses(folder: Path, calibration: Path, sweeps: list[Path]) -> np.ndarra
     places = np.column_stack([scale * longitude, scale * np.log(np.tan(np.pi / 4 + latitude / 2)), rows[:, 2]])
     rows = np.hstack([places - places[0], np.unwrap(rows[:, 3:], axis=0)])
 
-    stamps, wanted = any_case(folder, "timestamps.txt"), recorded_times(sweeps)
+    stamps = any_case(folder, "timestamps.txt")
+    wanted = recorded_times(sweeps)
     times = listed_times(stamps) if stamps.is_file() else np.zeros(0)
     if (
         wanted is not None

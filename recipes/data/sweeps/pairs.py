@@ -84,7 +84,8 @@ def _read_archive(path: Path) -> Pair:
             ego_motion = require_rigid(arrays[names["source_to_target"]].reshape(4, 4))
         if {"av2_classes", "is_ground"} <= names.keys():
             classes, ground = (arrays[names[key]].reshape(len(source)) for key in ("av2_classes", "is_ground"))
-            classes, ground = classes.astype(int), ground.astype(bool)
+            classes = classes.astype(int)
+            ground = ground.astype(bool)
         has_ground = "has_ground" not in names or bool(arrays[names["has_ground"]].all())
     pair = Pair(blanked(path, source), blanked(path, target), flow[0] if flow else None, moving)
     return replace(pair, has_ground=has_ground, ego_motion=ego_motion, classes=classes, ground=ground)
@@ -99,7 +100,8 @@ def with_labels(pair: Pair, first: Path, second: Path) -> Pair:
             return replace(pair, flow=pair.target.astype(np.float32) - pair.source, aligned=True)
     if first.suffix.lower() == ".feather" and len((sweeps := first.resolve().parent).parents) > 1:
         # Argoverse 2's test data has labels for the first sweep of a log.
-        file, names = sweeps.parents[1] / "flow_labels.feather", (*FLOW_COLUMNS, "dynamic")
+        file = sweeps.parents[1] / "flow_labels.feather"
+        names = (*FLOW_COLUMNS, "dynamic")
         if file.is_file() and [first.name, second.name] == sorted(x.name for x in sweeps.glob("[!.]*.feather"))[:2]:
             with reading(file, "Argoverse 2's flow labels"):
                 labels = feather_columns(file, names, MAX_POINTS)

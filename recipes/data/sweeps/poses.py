@@ -52,7 +52,8 @@ def ego_motions(pairs: list[Files], choice: Path | str | None) -> tuple[dict[Fil
             folders[first].append(files)
     if isinstance(choice, Path) and pairs and [*map(len, folders.values())] != [len(pairs)]:
         raise UserError(f"poses names {choice}, which is for the sweeps of one folder. Give only those, {WITHOUT}.")
-    motions, sources = dict[Files, np.ndarray](), list[Path]()
+    motions = dict[Files, np.ndarray]()
+    sources = list[Path]()
     for folder, members in folders.items():
         sweeps = list(dict.fromkeys(file for files in members for file in files))
         calibration = _first_file(any_case(x, "calib.txt") for x in (folder, drive_of(folder)))
@@ -116,7 +117,8 @@ def _matrices(positions: np.ndarray, quaternions: np.ndarray) -> np.ndarray:
     if not np.allclose(np.linalg.norm(quaternions, axis=1), 1, atol=1e-2):
         raise ValueError("a quaternion in it does not have length 1")
     poses = np.tile(np.eye(4), (len(positions), 1, 1))
-    poses[:, :3, :3], poses[:, :3, 3] = Rotation.from_quat(quaternions).as_matrix(), positions
+    poses[:, :3, :3] = Rotation.from_quat(quaternions).as_matrix()
+    poses[:, :3, 3] = positions
     return require_rigid(poses)
 
 
@@ -134,7 +136,8 @@ def _by_time(file: Path, sweeps: list[Path]) -> np.ndarray:
             before = after - (times[after] != time)
             if (gap := times[after] - times[before]) > MAX_GAP:
                 raise UserError(f"{file} has no pose for {gap / 1e9:.1f} s around {sweep}. Check both, {WITHOUT}.")
-            first, second = rows[before], rows[after].copy()
+            first = rows[before]
+            second = rows[after].copy()
             second[3:] *= np.sign(first[3:] @ second[3:])
             found.append(first + (second - first) * ((time - times[before]) / max(gap, 1)))
         return _matrices(*np.split(np.array(found), [3], axis=1))

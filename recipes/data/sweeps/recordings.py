@@ -37,7 +37,8 @@ def sweeps_among(files: list[Path]) -> list[Path]:
     kinds = {(file.parent, file.suffix.lower()) for file in clouds if _has_number(file)}
     kept: dict[object, Path] = {}
     for file in clouds:
-        name, suffix = (file.parent, _bare(file)), file.suffix.lower()
+        name = (file.parent, _bare(file))
+        suffix = file.suffix.lower()
         is_outlier = numbered[file.parent] > 1 and not _has_number(file)
         if suffix in BINARY_SUFFIXES:
             if suffix == binary[name] and (not is_outlier or (file.parent, suffix) in kinds):
@@ -136,7 +137,8 @@ def with_key_frames(files: list[Path]) -> tuple[list[Path], dict[Path, Path]]:
         if file.parent.parent.name == "sweeps" and (stamp := STAMPED.fullmatch(_bare(file))):
             spans[file.parent, stamp[1]].append(int(stamp[2]))
     real: dict[Path, Path] = {}
-    given, ends = set(files), {key: (min(times), max(times)) for key, times in spans.items()}
+    given = set(files)
+    ends = {key: (min(times), max(times)) for key, times in spans.items()}
     for folder in dict.fromkeys(folder for folder, _ in spans):
         for file in sorted((folder.parents[1] / "samples" / folder.name).glob("[!.]*")):
             if (stamp := STAMPED.fullmatch(_bare(file))) and (span := ends.get((folder, stamp[1]))):

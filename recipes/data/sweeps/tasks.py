@@ -45,7 +45,8 @@ class Task:
     def of(cls, spec: TaskSpec, pair: Pair, device: torch.device, aligned: Aligned | None = None) -> "Task":
         """Unless it is `aligned` already, that is done by the pair's poses, or else by ICP."""
         everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
-        rigid, non_ground = np.zeros_like(pair.source), everything
+        rigid = np.zeros_like(pair.source)
+        non_ground = everything
         if spec.needs_ground:
             if aligned is None and (pair.ego_motion is not None or spec.network.kind == "pillars"):
                 aligned = register(pair, refine=False)

@@ -90,8 +90,10 @@ def offsets_of(times: np.ndarray, period: float, is_measured: bool) -> np.ndarra
 
 def share_of_step(first: np.ndarray, second: np.ndarray) -> float | None:
     """How much of the time from one sweep to the next the first one took, if their points' times are of one clock."""
-    first, second = _without_outliers(first), _without_outliers(second)
-    span, step = np.ptp(first), abs(second.min() - first.min())
+    first = _without_outliers(first)
+    second = _without_outliers(second)
+    span = np.ptp(first)
+    step = abs(second.min() - first.min())
     return float(span / step) if 0 < span < LONG * step else None
 
 

@@ -4,6 +4,7 @@ COLMAP's process imports this, so it must not import torch.
 """
 
 import mmap
+import re
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import Any
 
 from common.errors import require_at_most
 from recipes.io.photo_folders import IMAGE_SUFFIXES
+from recipes.io.text import text_of
 
 MAX_MODEL_BYTES = 8 << 30
 PARTS = ("cameras", "images", "points3D", "rigs", "frames")
@@ -38,11 +40,8 @@ def _read_text(pycolmap: ModuleType, files: list[Path]) -> Any:
     names = {}
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
-            with (
-                file.open(encoding="utf-8-sig", errors="replace", newline="\n") as lines,
-                Path(folder, file.name).open("wb") as copy,
-            ):
-                for line in lines:
+            with Path(folder, file.name).open("wb") as copy:
+                for line in re.findall(r".*\n|.+", text_of(file.read_bytes())):
                     copy.write(line.encode())
                     if line[0].isdecimal() and line.rstrip().lower().endswith(IMAGE_SUFFIXES):
                         image_id, *_, name = line.rstrip().split(maxsplit=9)
@@ -63,9 +62,11 @@ def _is_a_point(line: str) -> bool:
 def _require_whole(file: Path, fixed: int, named: bool, entry: int) -> None:
     """After a count, each record has `fixed` bytes, perhaps a name, and a counted list of `entry` bytes each."""
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        at, left = 8, int.from_bytes(content[:8], "little")
+        at = 8
+        left = int.from_bytes(content[:8], "little")
         while left and at < len(content):
             at = (content.find(b"\0", at + fixed) + 1 or len(content)) if named else at + fixed
-            at, left = at + 8 + entry * int.from_bytes(content[at : at + 8], "little"), left - 1
+            at = at + 8 + entry * int.from_bytes(content[at : at + 8], "little")
+            left = left - 1
         if left or at > len(content):
             raise ValueError(f"{file.name} is cut short")

@@ -12,6 +12,7 @@ from typing import Any
 
 from common.console import log, progress
 from common.errors import UserError, needing
+from recipes.io.text import text_of
 
 SECONDS_BETWEEN_LOOKS = 0.25
 
@@ -48,7 +49,10 @@ def ask_colmap(job: dict[str, Any], work: Path, purpose: str, advice: str) -> An
 
 def _wait(worker: subprocess.Popen, reports: Path) -> int:
     """Its exit status. Meanwhile each stage that it reports gets a line in the log, and a progress bar."""
-    stage, shown, unread, status = None, 0, b"", None
+    stage = None
+    shown = 0
+    unread = b""
+    status = None
     with reports.open("rb") as file, ExitStack() as bar:
         while status is None:
             with suppress(subprocess.TimeoutExpired):
@@ -58,7 +62,9 @@ def _wait(worker: subprocess.Popen, reports: Path) -> int:
                 if title != stage:
                     bar.close()
                     log.info(f"{title}: {total:,}" + f", of which {done:,} are done" * bool(done) + ".")
-                    stage, shown, advance = title, done, bar.enter_context(progress(title, total, done))
+                    stage = title
+                    shown = done
+                    advance = bar.enter_context(progress(title, total, done))
                 for _ in range(shown, done):
                     advance()
                 shown = max(shown, done)
@@ -67,7 +73,7 @@ def _wait(worker: subprocess.Popen, reports: Path) -> int:
 
 def _cause(status: int, output: Path) -> str:
     if status >= 0:
-        last = output.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+        last = text_of(output.read_bytes()).strip().rpartition("\n")[2][:300]
         return f"COLMAP ended with status {status}" + (f" ({last})" if last else "")
     name = next((x.name for x in signal.Signals if x == -status), f"signal {-status}")
     return f"COLMAP was ended by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")

@@ -32,8 +32,13 @@ Tell = Callable[[str, int, int], None]
 class Stages:
     def __init__(self, pycolmap: ModuleType, work: Path, names: list[str], threads: int, tell: Tell) -> None:
         """`names` are those of the photos in `work/photos`, each of which has a mask in `work/masks`."""
-        self.pycolmap, self.work, self.names, self.threads, self.tell = pycolmap, work, names, threads, tell
-        self.database, self.photos = work / "features.db", work / "photos"
+        self.pycolmap = pycolmap
+        self.work = work
+        self.names = names
+        self.threads = threads
+        self.tell = tell
+        self.database = work / "features.db"
+        self.photos = work / "photos"
         if not _is_whole(self.database):
             for file in work.glob(f"{self.database.name}*"):
                 file.unlink()
@@ -59,7 +64,8 @@ class Stages:
 
     def match(self, pairs: list[list[int]]) -> None:
         """Each pair has two places in `names`."""
-        ids, listing = self._ids(), self.work / "pairs.txt"
+        ids = self._ids()
+        listing = self.work / "pairs.txt"
         named = [(self.names[first], self.names[second]) for first, second in pairs]
         with self._opened() as database:
             left = [(a, b) for a, b in named if not database.exists_two_view_geometry(ids[a], ids[b])]
@@ -96,7 +102,8 @@ class Stages:
         return sorted([places[a], places[b], count] for (a, b), count in zip(ends, counts, strict=True) if count)
 
     def _in_parts(self, title: str, work: Callable[[list], None], left: list, total: int, per_thread: int) -> None:
-        done, size = total - len(left), per_thread * self.threads
+        done = total - len(left)
+        size = per_thread * self.threads
         for start in range(0, len(left), size):
             self.tell(title, done + start, total)
             work(left[start : start + size])

@@ -66,9 +66,12 @@ def describe(model: Any, file: Path) -> Described:
         [("id", "u8"), ("position", "f8", 3), ("color", "u1", 3), ("track", "u4")],
     )
     rows = rows[rows["id"].argsort()]
-    known, photos, seen = rows["id"].copy(), [], [np.empty(0, np.int64)]
+    known = rows["id"].copy()
+    photos = []
+    seen = [np.empty(0, np.int64)]
     for image in sorted((image for image in model.images.values() if image.has_pose), key=lambda image: image.name):
-        pose, camera = np.linalg.inv(np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])), image.camera
+        pose = np.linalg.inv(np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]]))
+        camera = image.camera
         ids = np.array([x.point3D_id for x in image.get_observation_points2D()], np.uint64)
         indices = known.searchsorted(ids)
         indices = indices[indices < len(known)]

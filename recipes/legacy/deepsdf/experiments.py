@@ -72,7 +72,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     model_file, optimizer_file, codes_file = (folder / kind / _file_name(path) for kind in FOLDERS)
     with reading(model_file, "a DeepSDF decoder"):
         saved = pickles.load(model_file)
-        epoch, weights = int(saved["epoch"]), rename_weights(saved["model_state_dict"])
+        epoch = int(saved["epoch"])
+        weights = rename_weights(saved["model_state_dict"])
     with reading(codes_file, "DeepSDF's latent codes"):
         codes = _of_epoch(pickles.load(codes_file), epoch)["latent_codes"]
         weights["latents"] = codes.detach().flatten(1) if isinstance(codes, Tensor) else codes["weight"]
@@ -83,7 +84,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             adam = _of_epoch(pickles.load(optimizer_file), epoch)["optimizer_state_dict"]
             parameters = {name: tensor for name, tensor in weights.items() if not name.endswith(STATISTICS)}
             if isinstance(codes, Tensor):  # These old files have one parameter for each code; its moments restart.
-                adam["param_groups"], _ = adam["param_groups"][:1], parameters.pop("latents")
+                adam["param_groups"] = adam["param_groups"][:1]
+                _ = parameters.pop("latents")
             moments = pickles.moments_by_name(adam, parameters)
     else:
         log.info(f"There is no {optimizer_file}. Further training would start Adam afresh.")
@@ -130,7 +132,8 @@ def _read_logs(path: Path, last_epoch: int) -> list[Row]:
         return []
     try:
         with reading(path, "DeepSDF's logs"):
-            logs, seconds = pickles.load(path), 0.0
+            logs = pickles.load(path)
+            seconds = 0.0
             rows: list[Row] = []
             per_epoch = len(logs["loss"]) // len(logs["learning_rate"])
             for index, loss in enumerate(logs["loss"][: per_epoch * last_epoch]):
@@ -185,7 +188,8 @@ def write_experiment(folder: Path, checkpoint: Checkpoint, settings: dict[str, A
 
 def _their_weights(ours: dict[str, Tensor], spec: DecoderSpec) -> tuple[dict[str, Tensor], list[str]]:
     """The original's state dict, and our names of its parameters in the order that its Adam numbers them."""
-    last, ours = len(spec.dims), dict(ours)
+    last = len(spec.dims)
+    ours = dict(ours)
     if (mix := first_mix(spec.nonlinearity, 1)) is not None:
         ours[f"decoder.layers.{last}.mix"] = mix
     if last in spec.norm_layers and not spec.weight_norm:

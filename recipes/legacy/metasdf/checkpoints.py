@@ -29,7 +29,8 @@ def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
         spec = saved.settings(inner.rates)
         weights, moments = convert(saved, inner.model_copy(update=spec["inner"]))
     if saved.encoder_kind != "none" and not saved.known and (name := run_name_of(path)):
-        spec["points"], spec["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
+        spec["points"] = int(name["points"])
+        spec["encoder"]["voxels"] = int(name["voxels"])
     step = saved.step or pickles.num_updates(moments) or saved.epoch
     clock = {"step": step, "epochs_done": saved.epoch, "items_done": 0}
     return Checkpoint(weights, moments, {"step": step, "clock": clock, "spec": spec}, path)
@@ -37,7 +38,8 @@ def read_checkpoint(path: Path, inner: InnerSpec) -> Checkpoint:
 
 def convert(saved: Saved, inner: InnerSpec) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Weights and Adam's moments under our names."""
-    architecture, layers = saved.settings()["decoder"], names.layer_names(len(saved.layers) // 2)
+    architecture = saved.settings()["decoder"]
+    layers = names.layer_names(len(saved.layers) // 2)
     theirs = names.encoder_names(saved.encoder_kind)
     if saved.is_meta_trained:
         theirs |= names.meta_names(len(layers) // 2, architecture["kind"] == "pe", inner.rates, inner.steps)
@@ -63,7 +65,8 @@ def convert(saved: Saved, inner: InnerSpec) -> tuple[dict[str, Tensor], dict[str
     )
     if saved.encoder_kind != "none":
         order = names.feature_order(saved.volume_channels)
-        weights, moments = names.reorder_features(weights, order), names.reorder_features(moments, order)
+        weights = names.reorder_features(weights, order)
+        moments = names.reorder_features(moments, order)
     if saved.is_occupancy:
         weights |= {name: -weights[name] for name in layers[-2:]}
     if not saved.is_meta_trained:
@@ -79,8 +82,11 @@ def _trained(weights: dict[str, Any], rates: str, frozen: bool) -> list[str]:
 
 def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> Path:
     """Write a checkpoint that fits `settings`, our spec as JSON, to a file or into a run folder. Returns the file."""
-    encoder, decoder, inner = EncoderSpec(**settings["encoder"]), settings["decoder"], settings["inner"]
-    epoch, plain = checkpoint.state["clock"]["epochs_done"], encoder.kind == "none"
+    encoder = EncoderSpec(**settings["encoder"])
+    decoder = settings["decoder"]
+    inner = settings["inner"]
+    epoch = checkpoint.state["clock"]["epochs_done"]
+    plain = encoder.kind == "none"
     if not names_a_file(output, SUFFIXES):
         output = output / (f"{epoch:04}.pth" if plain else f"checkpoints/checkpoint_epoch_{epoch}.tar")
     require_writable(output)
@@ -89,10 +95,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     if not plain and settings["extent"] != 1:
         log.info(f"This model expects clouds whose longest side is {settings['extent']}, where FS-SDF gives it 1.")
 
-    weights, moments = (
-        {"inner_sigma": torch.ones(2), "outer_sigma": torch.ones(2)} | checkpoint.model,
-        checkpoint.optimizer,
-    )
+    weights = {"inner_sigma": torch.ones(2), "outer_sigma": torch.ones(2)} | checkpoint.model
+    moments = checkpoint.optimizer
     if not weights.pop("meta_trained"):
         weights |= {
             name: 0 * x for name, x in weights.items() if name.startswith("rates.")
@@ -111,7 +115,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
             f"FS-SDF's flags for it: -res {encoder.voxels} -pc_samples {settings['points']} -batch_size {divisor:g}"
         )
         order = names.feature_order(encoder.volume_channels).argsort()
-        weights, moments = names.reorder_features(weights, order), names.reorder_features(moments, order)
+        weights = names.reorder_features(weights, order)
+        moments = names.reorder_features(moments, order)
     meta = names.meta_names(len(decoder["dims"]) + 1, decoder["kind"] == "pe", inner["rates"], inner["steps"])
     theirs = {ours: f"encoder.{name}" for ours, name in names.encoder_names(encoder.kind).items()}
     theirs |= {ours: f"{'module' if plain else 'decoder'}.{name}" for ours, name in meta.items()}

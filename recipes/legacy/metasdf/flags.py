@@ -57,7 +57,8 @@ def translate_flags(args: argparse.Namespace) -> None:
         _take_spec_from_checkpoint(args)
         as_the_original = True
     elif not has_a_spec and given and not _resumes_ours(args) and _take_spec_from_flags(args, flags):
-        given, as_the_original = {key: value for key, value in flags.items() if value != ""}, True
+        given = {key: value for key, value in flags.items() if value != ""}
+        as_the_original = True
     if args.fs_checkpoint is not None and "exp" not in given and args.command != "train":
         args.resume = _checkpoint_of_epoch(args, args.fs_checkpoint)
     if as_the_original and "batch_size" in given:

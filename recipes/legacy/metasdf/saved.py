@@ -50,15 +50,14 @@ class Saved:
         inner = {}
         if isinstance(model := content.get("model"), nn.Module):
             model = getattr(model, "module", model)
-            state, keys = (
-                model.state_dict(),
-                {"num_meta_steps": "steps", "lr_type": "rates", "first_order": "first_order"},
-            )
+            state = model.state_dict()
+            keys = {"num_meta_steps": "steps", "lr_type": "rates", "first_order": "first_order"}
             inner = {ours: getattr(model, theirs) for theirs, ours in keys.items() if hasattr(model, theirs)}
         elif (state := content.get("model_state_dict")) is None:
             raise ValueError(f"it has neither model_state_dict nor model, only {some(content)}")
         tensors = {re.sub(r"^(module\.)?(encoder\.|decoder\.)?", "", name): x.detach() for name, x in state.items()}
-        optimizer, epoch = content.get("optimizer_state_dict"), int(content["epoch"])
+        optimizer = content.get("optimizer_state_dict")
+        epoch = int(content["epoch"])
         extras = content.get("step"), content.get("settings", {})
         return cls(tensors, optimizer, epoch, *extras, "fc_out.bias" in state, inner)
 

@@ -47,7 +47,8 @@ def read_spec(path: Path) -> dict[str, Any] | None:
         return FS_SDF | releases.metasdf_settings(settings)
     settings = FS_SDF | settings
     if name := run_name_of(path):
-        settings["points"], settings["encoder"]["voxels"] = int(name["points"]), int(name["voxels"])
+        settings["points"] = int(name["points"])
+        settings["encoder"]["voxels"] = int(name["voxels"])
         settings["epochs"] = int(name["epochs"] or settings["epochs"])
     settings["encoder"]["norm"] = "batch" if settings["encoder"].get("voxels", 32) >= 32 else "fixed"
     return settings

@@ -70,7 +70,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _from_fovnerf(content: dict[str, Any], path: Path) -> Checkpoint:
-    states, settings = content["states"], checked(FovNerf, entries_of(content), path).settings(path.parent)
+    states = content["states"]
+    settings = checked(FovNerf, entries_of(content), path).settings(path.parent)
     weights = {_rename(_rename(name, CORES.items()), FOVNERF.items()): x for name, x in states["model"].items()}
     moments = pickles.moments_by_name(states["optimizer"], weights) if states.get("optimizer") else {}
     step = states.get("iters") or pickles.num_updates(moments)
@@ -88,7 +89,8 @@ def _from_nerf_pytorch(content: dict[str, Any], path: Path) -> Checkpoint:
     adam = content.get("optimizer_state_dict")
     moments = pickles.moments_by_name(adam, weights) if adam else {}
     if "coarse.output.weight" in weights:
-        weights, moments = _split_output(weights), _split_output(moments)
+        weights = _split_output(weights)
+        moments = _split_output(moments)
     return Checkpoint(
         weights, moments, _state(content["global_step"] + 1, 0, {"model": "nerf", "pixel_center": 0.0}), path
     )
@@ -132,7 +134,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
         raise UserError("Neither original has the grid, so it cannot be exported. `predict` gives its mesh.")
     if settings["pixel_center"]:
         log.info(f"pixel_center is {settings['pixel_center']}: the originals' renders will be shifted by that much.")
-    to_fovnerf, step = settings["model"] == "spheres" or settings["nerf"]["variant"] == "fovnerf", checkpoint.step
+    to_fovnerf = settings["model"] == "spheres" or settings["nerf"]["variant"] == "fovnerf"
+    step = checkpoint.step
     if not names_a_file(output, [".tar"]):
         number = checkpoint.state["clock"]["epochs_done"] if settings["epochs"] else step
         output = output / (f"checkpoint_{number}.tar" if to_fovnerf else f"{step:06}.tar")
@@ -146,10 +149,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     if to_fovnerf:
         pickles.save(output, _to_fovnerf(checkpoint, settings, scene, decay) | origin)
     else:
-        content, config = (
-            _to_nerf_pytorch(checkpoint, settings, lr.initial * decay**step),
-            _config(settings, scene, output),
-        )
+        content = _to_nerf_pytorch(checkpoint, settings, lr.initial * decay**step)
+        config = _config(settings, scene, output)
         pickles.save(output, content | origin)
         if not output.with_name("config.txt").exists() or is_own(output.with_name("config.txt")):
             write_bytes(output.with_name("config.txt"), config.encode())
@@ -170,7 +171,8 @@ def _in_their_order(weights: Tensors, names: dict[str, str]) -> list[str]:
 
 
 def _to_fovnerf(checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene, decay: float) -> dict[str, Any]:
-    ours, kind = settings[settings["model"]], "NeRF" if settings["model"] == "nerf" else "FovNeRF"
+    ours = settings[settings["model"]]
+    kind = "NeRF" if settings["model"] == "nerf" else "FovNeRF"
     if ours.get("ndc") or ours.get("sampling") == "lindisp":
         raise UserError("FoV-NeRF has neither nerf.ndc nor lindisp. Export with nerf.variant=nerf-pytorch.")
     if settings["background"] == "white" and not ours.get("fine_samples"):
@@ -187,7 +189,9 @@ def _to_fovnerf(checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene, 
         model_args["color_decoder"] = "NeRF" if ours["view_directions"] else "Basic"
         model_args["white_bg"] = settings["background"] == "white"
     back = [(new, old) for old, new in FOVNERF.items()][:: 1 if ours.get("view_directions") else -1]
-    order, step, initial = _in_their_order(checkpoint.model, FOVNERF), checkpoint.step, settings["lr"]["initial"]
+    order = _in_their_order(checkpoint.model, FOVNERF)
+    step = checkpoint.step
+    initial = settings["lr"]["initial"]
     theirs = {name: _rename(_rename(name, back), ((new, old) for old, new in CORES.items())) for name in order}
     adam = pickles.adam_state(checkpoint.optimizer, [(order, initial * decay**step)])
     adam["param_groups"][0]["initial_lr"] = initial
@@ -208,7 +212,9 @@ def _to_fovnerf(checkpoint: Checkpoint, settings: dict[str, Any], scene: Scene, 
 
 
 def _to_nerf_pytorch(checkpoint: Checkpoint, settings: dict[str, Any], rate: float) -> dict[str, Any]:
-    nerf, weights, moments = settings["nerf"], checkpoint.model, checkpoint.optimizer
+    nerf = settings["nerf"]
+    weights = checkpoint.model
+    moments = checkpoint.optimizer
     networks = [("coarse", ""), ("fine", "fine_")][: 1 + bool(nerf["fine_samples"])]
     for _, key in networks:
         depth = nerf[f"{key}depth"]
@@ -226,7 +232,8 @@ def _to_nerf_pytorch(checkpoint: Checkpoint, settings: dict[str, Any], rate: flo
                 f"{network}.view.weight": torch.zeros(half, nerf[f"{key}width"]),
                 f"{network}.view.bias": torch.zeros(half),
             }
-    order, back = _in_their_order(weights, NERF_PYTORCH), [(new, old) for old, new in NERF_PYTORCH.items()]
+    order = _in_their_order(weights, NERF_PYTORCH)
+    back = [(new, old) for old, new in NERF_PYTORCH.items()]
     states = {
         key: {_rename(name.removeprefix(prefix), back): weights[name] for name in order if name.startswith(prefix)}
         for key, prefix in NETWORKS.items()
@@ -237,7 +244,9 @@ def _to_nerf_pytorch(checkpoint: Checkpoint, settings: dict[str, Any], rate: flo
 
 def _config(settings: dict[str, Any], scene: Scene, file: Path) -> str:
     """A config with which nerf-pytorch finds and continues `file`, which holds no settings itself."""
-    nerf, lr, folder = settings["nerf"], settings["lr"], file.resolve().parent
+    nerf = settings["nerf"]
+    lr = settings["lr"]
+    folder = file.resolve().parent
     data = Path(settings["data"] or "data")
     data = data.parent if data.is_file() else data
     blender = not (data / "poses_bounds.npy").exists()

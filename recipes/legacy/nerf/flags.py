@@ -61,10 +61,13 @@ def translate_flags(args: argparse.Namespace) -> None:
             f"--{next(iter(given), 'config')} is for the originals' configs. With ours, use --spec and --set."
         )
     else:
-        kind, entries, args.spec = FovNerf if {"model", "trainset"} & given.keys() else NerfPytorch, {}, "paper"
+        kind = FovNerf if {"model", "trainset"} & given.keys() else NerfPytorch
+        entries = {}
+        args.spec = "paper"
     if unused := [f"--{name}" for name in given if name not in kind.model_fields]:
         log.warning(f"{some(unused, 20)}: no effect.")
-    beside, options = config.parent if config else Path(), checked(kind, entries | given, config or "the flags")
+    beside = config.parent if config else Path()
+    options = checked(kind, entries | given, config or "the flags")
     before = flatten(checked(kind, entries, config).settings(beside)) if config else {}
     changed = {key: x for key, x in flatten(options.settings(beside)).items() if key not in before or before[key] != x}
     args.set[:0] = [f"{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in changed.items()]

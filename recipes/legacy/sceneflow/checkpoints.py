@@ -42,7 +42,9 @@ def layout(spec: NetworkSpec) -> list[Slot]:
 
     slots = list(stack("embed", "conv1", 1))
     for index in range(len(spec.rows)):
-        ours, bcn, corr = f"stages.{index}", f"bcn{index + 1}", f"corr{index + 1 - FIRST_CORRELATED}"
+        ours = f"stages.{index}"
+        bcn = f"bcn{index + 1}"
+        corr = f"corr{index + 1 - FIRST_CORRELATED}"
         _, width, inputs = shapes[f"{ours}.up.0.weight"]
         slots += [(f"{bcn}.feat_indices", 68, ()), *stack(f"{ours}.down", f"{bcn}.blur_conv", 2)]
         slots += [(f"{bcn}_.bias", f"{ours}.bias", (width,))] * spec.slice_bias
@@ -116,7 +118,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, network: NetworkSpec,
         f"module.{name}": to_theirs(ours, checkpoint.model[ours]) if isinstance(ours, str) else torch.arange(ours)
         for name, ours, _ in slots
     }
-    rows, moments = checkpoint.rows(), {name: to_theirs(name, x) for name, x in checkpoint.optimizer.items()}
+    rows = checkpoint.rows()
+    moments = {name: to_theirs(name, x) for name, x in checkpoint.optimizer.items()}
     rate = next((row["lr"] for row in reversed(rows) if "lr" in row), first_rate)
     content = {
         "epoch": checkpoint.state["clock"]["epochs_done"],

@@ -86,7 +86,8 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     if config["arch"] not in SIZES or config.get("dim", 3) != 3:
         raise ValueError(f"arch must be {' or '.join(SIZES)}, and dim must be 3")
     dataset, val_dataset = (_dataset(config.get(key)) for key in ("dataset", "val_dataset"))
-    process, points = config.get("data_process") or {}, config.get("num_points", 8192)
+    process = config.get("data_process") or {}
+    points = config.get("num_points", 8192)
     is_dca = "val_dataset" in config
     settings: dict[str, Any] = {
         "data": config.get("data_root"),

@@ -53,7 +53,10 @@ class ConvolveActivateSlice(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, links: Links, level: Level, slope: float
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
-        ctx.links, ctx.level, ctx.slope, ctx.signs = links, level, slope, []
+        ctx.links = links
+        ctx.level = level
+        ctx.slope = slope
+        ctx.signs = []
         result = level.weights.new_zeros(len(level.corners), len(bias))
         for block in _blocks(links, level):
             hidden = bias.to(features.dtype).repeat(block.size, 1)
@@ -69,8 +72,10 @@ class ConvolveActivateSlice(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
-        (features, weight), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_features, of_weight = torch.zeros_like(features), torch.zeros_like(weight)
+        features, weight = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        of_features = torch.zeros_like(features)
+        of_weight = torch.zeros_like(weight)
         of_bias = gradient.new_zeros(gradient.shape[1])
         for block, signs in zip(_blocks(ctx.links, ctx.level), ctx.signs, strict=True):
             of_hidden = F.embedding_bag(
@@ -125,16 +130,15 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, function: Callable[..., Tensor], rows: Tensor, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(rows, *weights)
         device = rows.device.type
-        ctx.function, ctx.autocast = (
-            function,
-            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)),
-        )
+        ctx.function = function
+        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return torch.cat([function(block, *weights) for block in rows.split(block_rows(rows))])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = (x.detach() for x in ctx.saved_tensors)
-        of_rows, totals = torch.empty_like(rows), [torch.zeros_like(x.requires_grad_()) for x in weights]
+        of_rows = torch.empty_like(rows)
+        totals = [torch.zeros_like(x.requires_grad_()) for x in weights]
         for block, of_result, of_block in zip(
             *(x.split(block_rows(x)) for x in (rows, gradient, of_rows)), strict=True
         ):

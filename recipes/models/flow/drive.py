@@ -80,11 +80,15 @@ def follow(
         scans_from: gives the scans from a number on.
         level: that of the first usable scan.
     """
-    odometry, tracks, recent, start = Odometry(level), Tracks([], 0), deque[Placement](maxlen=BEHIND), 0
+    odometry = Odometry(level)
+    tracks = Tracks([], 0)
+    recent = deque[Placement](maxlen=BEHIND)
+    start = 0
     for step in done:
         odometry.remember(step.placement)
         recent.append(step.placement)
-        tracks, start = step.tracks, start + 1
+        tracks = step.tracks
+        start = start + 1
 
     def placed(scan: Scan, placement: Placement) -> Placed:
         sweep = Sweep(placement.points(scan), placement.fix.pose, scan.time, level.has_ground, spec.reach)
@@ -110,9 +114,12 @@ def follow(
 
 
 def _outcome(behind: list[Placed], source: Placed, ahead: list[Placed], tracks: Tracks, spec: LabelFreeSpec) -> Outcome:
-    target, sweep, frame = ahead[0], source.sweep, source.placement.frame
+    target = ahead[0]
+    sweep = source.sweep
+    frame = source.placement.frame
     earlier, later = ([x.sweep for x in part if x.scan.is_usable] for part in (behind, ahead))
-    segments, seconds = Segments.still(sweep), target.scan.time - source.scan.time
+    segments = Segments.still(sweep)
+    seconds = target.scan.time - source.scan.time
     if source.scan.is_usable and later:
         window = Window(sweep, later[0], earlier + later[1:])
         clusters, expected = tracks.split(sweep, sweep.clusters(spec.link), earlier[-1] if earlier else None)
@@ -122,7 +129,8 @@ def _outcome(behind: list[Placed], source: Placed, ahead: list[Placed], tracks: 
     motion = sweep.motion_to(target.sweep)
     into_target = np.linalg.inv(target.placement.frame)
     fitted = ego_motion = into_target @ motion @ frame
-    points, sample = source.scan.points, evenly(source.scan.points, 200)
+    points = source.scan.points
+    sample = evenly(source.scan.points, 200)
     disagreement = 0.0
     if (given := source.scan.motion_to(target.scan)) is not None:
         ego_motion = given
@@ -133,7 +141,8 @@ def _outcome(behind: list[Placed], source: Placed, ahead: list[Placed], tracks: 
         ego_motion = into_target @ refitted(sweep.points, target.sweep.points, motion, segments.rows) @ frame
 
     # Objects were fitted after ICP's motion, so poses that are a little off do not set them moving.
-    rigid, rows = flow_of(points, ego_motion), segments.rows
+    rigid = flow_of(points, ego_motion)
+    rows = segments.rows
     flow = rigid.copy()
     flow[rows] = transform(points[rows] + segments.shifts @ frame[:3, :3], fitted) - points[rows]
     flow[segments.own_vehicle] = 0

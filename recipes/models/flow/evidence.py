@@ -19,7 +19,8 @@ EACH_WAY = 0.4
 """The share of them that the earlier sweeps, and the later ones, must give by themselves."""
 NOISE = 0.01
 """Metres of gap between two sweeps of a wall that say nothing of their misfit."""
-LEAST_BENT, MOST_BENT = 0.001, 0.025
+LEAST_BENT = 0.001
+MOST_BENT = 0.025
 MISFITS = 25
 """A motion must be this many times the median misfit. Most walls hide most of it, as it runs along them."""
 
@@ -28,10 +29,13 @@ def has_moved(
     probes: list[Probes], middle: np.ndarray, motion: np.ndarray, resting: np.ndarray, min_gain: float, doubt: float
 ) -> bool:
     """Whether `motion` explains the probes better than `resting` does. `doubt` is a factor on the evidence needed."""
-    losses, in_sight, each_way = np.zeros(2), np.zeros(2), np.zeros((2, 2))
+    losses = np.zeros(2)
+    in_sight = np.zeros(2)
+    each_way = np.zeros((2, 2))
     for some in probes:
         still, moving = (some.compare(middle, x)[0] for x in (resting, motion))
-        gains, blocks = still - moving, thin(some.points * SQUASH, BLOCK)[1]
+        gains = still - moving
+        blocks = thin(some.points * SQUASH, BLOCK)[1]
         is_hidden = some.other.range_image.hides(transform(some.points, some.to_other))
         losses += still.mean(), moving.mean()
         each_way[int(some.steps > 0)] += _sums(gains, blocks)
@@ -55,7 +59,8 @@ def bending(source: Sweep, target: Sweep, clusters: np.ndarray, still: np.ndarra
     sharpness, axes = np.linalg.eigh(source.precisions(rows))
     matches = target.match(transform(source.cells[rows], source.motion_to(target)))[1]
     walls = (sharpness[:, 2] > 16 * sharpness[:, 1]) & (np.abs(axes[:, 1, 2]) < 0.5) & (matches >= 0)
-    rows, normals = rows[walls], axes[walls, :, 2]
+    rows = rows[walls]
+    normals = axes[walls, :, 2]
     if len(rows) < 30 or len(np.unique(clusters[rows])) < 6:
         return LEAST_BENT
     gaps = transform(target.cells[matches[walls]], target.motion_to(source)) - source.cells[rows]

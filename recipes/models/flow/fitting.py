@@ -87,7 +87,8 @@ def _step(equations: np.ndarray, wanted: np.ndarray, spread: np.ndarray, last: n
             factor = equations[row, part] / equations[part, part] * (row != part)
             for column in range(5):
                 equations[row, column] -= factor * equations[part, column]
-    step, agreement = np.empty(4), 0.0
+    step = np.empty(4)
+    agreement = 0.0
     for part in range(4):
         step[part] = OVERSHOOT * equations[part, 4] / equations[part, part]
         agreement += step[part] * last[part]
@@ -101,15 +102,21 @@ def _moved(
     points: np.ndarray, middle: np.ndarray, motion: np.ndarray, steps: float, frame: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where the points go along an arc, in another frame; and x and z of each one's turned arm from the middle."""
-    cos, sin = math.cos((steps - 1) * motion[3] / 2), math.sin((steps - 1) * motion[3] / 2)
+    cos = math.cos((steps - 1) * motion[3] / 2)
+    sin = math.sin((steps - 1) * motion[3] / 2)
     middle_x = middle[0] + steps * (cos * motion[0] + sin * motion[2])
     middle_z = middle[2] + steps * (cos * motion[2] - sin * motion[0])
-    cos, sin = math.cos(steps * motion[3]), math.sin(steps * motion[3])
-    places, arms = np.empty_like(points), np.empty((len(points), 2))
+    cos = math.cos(steps * motion[3])
+    sin = math.sin(steps * motion[3])
+    places = np.empty_like(points)
+    arms = np.empty((len(points), 2))
     for at in range(len(points)):
         x, z = points[at, 0] - middle[0], points[at, 2] - middle[2]
-        arms[at, 0], arms[at, 1] = cos * x + sin * z, cos * z - sin * x
-        x, y, z = middle_x + arms[at, 0], points[at, 1] + steps * motion[1], middle_z + arms[at, 1]
+        arms[at, 0] = cos * x + sin * z
+        arms[at, 1] = cos * z - sin * x
+        x = middle_x + arms[at, 0]
+        y = points[at, 1] + steps * motion[1]
+        z = middle_z + arms[at, 1]
         for axis in range(3):
             places[at, axis] = frame[axis, 0] * x + frame[axis, 1] * y + frame[axis, 2] * z + frame[axis, 3]
     return places, arms
@@ -125,19 +132,20 @@ def _compared(
     steps: float,
     frame: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    costs, equations = np.full(len(places), math.log1p(MISS)), np.zeros((4, 5))
-    slopes, weighed = np.zeros((5, 3)), np.empty((5, 3))  # By each part of the motion, and then the gap.
+    costs = np.full(len(places), math.log1p(MISS))
+    equations = np.zeros((4, 5))
+    slopes = np.zeros((5, 3))  # By each part of the motion, and then the gap.
+    weighed = np.empty((5, 3))
     for axis in range(3):
         slopes[axis, axis] = steps
     for at in range(len(places)):
         if rows[at] < 0:
             continue
-        x, y, z = (
-            cells[rows[at], 0] - places[at, 0],
-            cells[rows[at], 1] - places[at, 1],
-            cells[rows[at], 2] - places[at, 2],
-        )
-        slopes[3, 0], slopes[3, 2] = steps * arms[at, 1], -steps * arms[at, 0]
+        x = cells[rows[at], 0] - places[at, 0]
+        y = cells[rows[at], 1] - places[at, 1]
+        z = cells[rows[at], 2] - places[at, 2]
+        slopes[3, 0] = steps * arms[at, 1]
+        slopes[3, 2] = -steps * arms[at, 0]
         for axis in range(3):
             slopes[4, axis] = frame[0, axis] * x + frame[1, axis] * y + frame[2, axis] * z
         for part in range(5):
@@ -150,7 +158,9 @@ def _compared(
         costs[at] = math.log1p(min(square, MISS))
         weight = 1 / (1 + square + square**2 / MISS)
         for part in range(4):
-            x, y, z = weight * slopes[part, 0], weight * slopes[part, 1], weight * slopes[part, 2]
+            x = weight * slopes[part, 0]
+            y = weight * slopes[part, 1]
+            z = weight * slopes[part, 2]
             for other in range(5):
                 equations[part, other] += x * weighed[other, 0] + y * weighed[other, 1] + z * weighed[other, 2]
     return costs, equations

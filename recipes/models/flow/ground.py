@@ -35,7 +35,8 @@ def heights_above_ground(points: np.ndarray) -> np.ndarray:
     ranges = np.hypot(*(places + 0.5).T)
     level = _usual_level(places, lowest, ranges <= np.median(ranges))
     around = _around(lowest - level, places, table)
-    counts, around = np.isfinite(around).sum(axis=1), np.sort(around, axis=1)
+    counts = np.isfinite(around).sum(axis=1)
+    around = np.sort(around, axis=1)
     quartiles, medians = (around[np.arange(len(places)), counts // part] for part in (4, 2))
     depths = np.clip(2 * (medians - quartiles), ECHO, 3 * ECHO)  # Where they disagree, few of them are ground.
     lowest = _lowest(points, cells, level + np.minimum(quartiles, 0) - depths)
@@ -49,11 +50,15 @@ def feet_of(points: np.ndarray, heights: np.ndarray, moving: np.ndarray) -> tupl
     cells, places, table = _cells(np.ascontiguousarray(points, float))
     around_legs = (places[np.unique(cells[legs]), None] + AROUND[np.abs(AROUND).max(axis=1) <= 1]) % SIDE
     is_near = np.isin(np.arange(len(places)), table[around_legs[..., 0], around_legs[..., 1]])
-    low, plan = np.flatnonzero((heights <= GROUND_THICKNESS) & is_near.take(cells)), np.array([1.0, 0.0, 1.0])
+    low = np.flatnonzero((heights <= GROUND_THICKNESS) & is_near.take(cells))
+    plan = np.array([1.0, 0.0, 1.0])
     distances, above = Grid(points[legs] * plan, 0.3).nearest(points[low] * plan, 2 * GROUND_THICKNESS)
     # Heights are over the lowest point nearby, so a rough or sloping road has some too.
-    road, near = low[distances > GROUND_THICKNESS], distances < np.inf
-    low, above, distances = low[near], legs[above[near]], distances[near]
+    road = low[distances > GROUND_THICKNESS]
+    near = distances < np.inf
+    low = low[near]
+    above = legs[above[near]]
+    distances = distances[near]
     around = Grid(points[road] * plan, 0.3).neighbours(points[low] * plan, 2.0, 15)
     raised = heights[low] - np.median(np.append(heights[road], 0)[around], axis=1).clip(0, GROUND_THICKNESS / 2)
     under = (raised > GROUND_THICKNESS / 8) & (distances < 3 * raised)
@@ -62,7 +67,8 @@ def feet_of(points: np.ndarray, heights: np.ndarray, moving: np.ndarray) -> tupl
 
 def _usual_level(places: np.ndarray, lowest: np.ndarray, is_near: np.ndarray) -> np.ndarray:
     """For each cell, the height of the plane that the lowest points of most near ones lie in."""
-    terms, plane = np.column_stack([places, np.ones(len(places))]), np.array([0, 0, np.median(lowest[is_near])])
+    terms = np.column_stack([places, np.ones(len(places))])
+    plane = np.array([0, 0, np.median(lowest[is_near])])
     for _ in range(4):
         rows = is_near & (np.abs(lowest - terms @ plane) < GROUND_THICKNESS)
         plane += np.linalg.solve(terms[rows].T @ terms[rows] + np.eye(3), (lowest - terms @ plane)[rows] @ terms[rows])
@@ -72,12 +78,16 @@ def _usual_level(places: np.ndarray, lowest: np.ndarray, is_near: np.ndarray) ->
 @kernel
 def _cells(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each point's cell, each cell's x and z, and the table that finds a cell by those."""
-    table, cells = np.full((SIDE, SIDE), -1, np.int32), np.empty(len(points), np.int64)
-    places, count = np.empty((min(len(points), SIDE * SIDE), 2), np.int64), 0
+    table = np.full((SIDE, SIDE), -1, np.int32)
+    cells = np.empty(len(points), np.int64)
+    places = np.empty((min(len(points), SIDE * SIDE), 2), np.int64)
+    count = 0
     for row in range(len(points)):
         i, j = math.floor(points[row, 0]), math.floor(points[row, 2])
         if table[i % SIDE, j % SIDE] < 0:
-            table[i % SIDE, j % SIDE], places[count, 0], places[count, 1] = count, i, j
+            table[i % SIDE, j % SIDE] = count
+            places[count, 0] = i
+            places[count, 1] = j
             count += 1
         cells[row] = table[i % SIDE, j % SIDE]
     return cells, places[:count], table

@@ -96,10 +96,16 @@ class Stage(nn.Module):
 
     def __init__(self, spec: NetworkSpec, index: int) -> None:
         super().__init__()
-        full, slope, closed = spec.size == "full", 0.1 * spec.leaky, spec.last_activation
+        full = spec.size == "full"
+        slope = 0.1 * spec.leaky
+        closed = spec.last_activation
         _, self.radius, displacement, patch = spec.rows[index]
-        widths, wide, narrow = [spec.channels(x) for x in UP_WIDTHS[spec.size]], spec.channels(64), spec.channels(32)
-        correlated, last, depth = index >= FIRST_CORRELATED, index == len(widths) - 1, 1 + full
+        widths = [spec.channels(x) for x in UP_WIDTHS[spec.size]]
+        wide = spec.channels(64)
+        narrow = spec.channels(32)
+        correlated = index >= FIRST_CORRELATED
+        last = index == len(widths) - 1
+        depth = 1 + full
         self.down = Stack([4 + wide] + [wide] * depth, slope, closed, self.radius)
         inputs = (0 if last else 4 + widths[index + 1]) + wide * correlated + wide
         self.up = Stack([inputs] + [widths[index]] * depth, slope, closed, self.radius)
@@ -138,7 +144,8 @@ class HPLFlowNet(nn.Module):
 
     def forward(self, sources: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """The [N, 3] flow of each [N, 3] source towards its target. Clouds may have any sizes but 0."""
-        spec, sizes = self.spec, [len(cloud) for cloud in sources + targets]
+        spec = self.spec
+        sizes = [len(cloud) for cloud in sources + targets]
         points = torch.cat(sources + targets)
         clouds = torch.repeat_interleave(torch.tensor(sizes, device=points.device), output_size=len(points))
         both = build_levels(points, clouds, spec.scales)
@@ -149,7 +156,9 @@ class HPLFlowNet(nn.Module):
         onward = [[level.residuals] for level in levels[1:]] + [[]]  # Of a level's vertices, in the next level.
 
         with torch.autocast(points.device.type, enabled=False):  # bfloat16 would round a point 30 m away by 6 cm.
-            features, compared, skips = self.embed(points), None, []
+            features = self.embed(points)
+            compared = None
+            skips = []
         stages: list[Stage] = list(self.stages)  # type: ignore[arg-type]
         for stage, level, source, residuals in zip(stages, both, levels, onward, strict=True):
             features = splat(torch.cat([level.residuals, features], dim=1), level, spec.normalize)
@@ -183,6 +192,7 @@ def _initialize(layer: Kernel | nn.Linear, spec: NetworkSpec) -> None:
     if spec.init == "orthogonal":
         weight.copy_(nn.init.orthogonal_(torch.empty(outputs, size, inputs), spec.gain).transpose(0, 1))
     else:
-        xavier, kaiming = spec.gain * math.sqrt(2 / (size * (inputs + outputs))), math.sqrt(2 / (size * inputs))
+        xavier = spec.gain * math.sqrt(2 / (size * (inputs + outputs)))
+        kaiming = math.sqrt(2 / (size * inputs))
         weight.normal_(std={"xavier": xavier, "kaiming": kaiming, "normal": spec.gain}[spec.init])
     layer.bias.zero_()

@@ -22,7 +22,8 @@ def join_images(window: Window, objects: list[Object], steps: int) -> None:
     Two LiDARs that look out of step, as Argoverse 2's do, see a fast object twice. Alone, each image of it fits
     either of the next sweep's.
     """
-    fast, joined = sorted((x for x in objects if x.distance > FAST), key=lambda x: -len(x.rows)), list[Object]()
+    fast = sorted((x for x in objects if x.distance > FAST), key=lambda x: -len(x.rows))
+    joined = list[Object]()
     for first, second in combinations(fast, 2):
         if first in joined or second in joined or np.linalg.norm(first.middle - second.middle) > 4 * NEAR:
             continue
@@ -81,7 +82,8 @@ def _may_join(window: Window, part: Object, whole: Object) -> bool:
 
 def _join(part: Object, whole: Object) -> None:
     whole.track = max((x.track for x in (whole, part) if x.track), key=lambda x: x.times_moving, default=None)
-    whole.rows, part.rows = np.concatenate([whole.rows, part.rows]), part.rows[:0]
+    whole.rows = np.concatenate([whole.rows, part.rows])
+    part.rows = part.rows[:0]
 
 
 def _hardly_worse(cost: float) -> float:

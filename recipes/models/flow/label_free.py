@@ -76,7 +76,8 @@ def pseudo_labels(
     registration: Registration, target: np.ndarray, has_ground: bool, flow: np.ndarray, spec: LabelFreeSpec
 ) -> np.ndarray:
     """A teacher's [N, 3] flow, made rigid in each cluster, fitted to the target, and dropped where it does not fit."""
-    frame, turn = Level.of(registration.source, has_ground).frame, registration.fitted[:3, :3]
+    frame = Level.of(registration.source, has_ground).frame
+    turn = registration.fitted[:3, :3]
     poses = registration.fitted @ np.linalg.inv(frame), np.linalg.inv(frame)
     first = Sweep(transform(registration.source, frame), poses[0], 0, has_ground, spec.reach)
     second = Sweep(transform(target, frame), poses[1], PERIOD, has_ground, spec.reach)

@@ -24,7 +24,9 @@ MAX_KEY = (1 << BITS - 1) - 1024
 """The rest of the range is room for neighbours."""
 
 SPREAD = 4 * math.sqrt(2 / 3)
-_A, _B, _C = 0.7071067690849304, 0.40824827551841736, 0.28867512941360474
+_A = 0.7071067690849304
+_B = 0.40824827551841736
+_C = 0.28867512941360474
 ELEVATION = ((_A, _B, _C), (-_A, _B, _C), (0, -2 * _B, _C), (0, 0, -0.8660253882408142))
 """Lays space into the lattice's plane. These are HPLFlowNet's float32 values, to the last bit."""
 
@@ -71,16 +73,20 @@ def build_levels(points: Tensor, clouds: Tensor, scales: list[float]) -> list[Le
     if points.is_mps:  # It has no float64.
         levels = build_levels(points.cpu(), clouds.cpu(), scales)
         return [Level(*(x.to(points.device) for x in vars(level).values())) for level in levels]
-    levels, positions, elevation = [], points.float(), points.new_tensor(ELEVATION, dtype=torch.float32)
+    levels = []
+    positions = points.float()
+    elevation = points.new_tensor(ELEVATION, dtype=torch.float32)
     for scale in scales:
-        scaled, elevated = (positions * scale).double(), positions.new_zeros(len(positions), 4)
+        scaled = (positions * scale).double()
+        elevated = positions.new_zeros(len(positions), 4)
         for axis in range(3):  # A fused multiply-add.
             elevated = (elevated.double() + elevation[:, axis].double() * scaled[:, axis, None]).float()
         levels.append(_level(elevated * SPREAD, clouds))
         keys = levels[-1].keys
         coordinates = [(keys >> shift * BITS) % (1 << BITS) - (1 << BITS - 1) for shift in (2, 1, 0)]
         divisor = elevation.new_tensor([SPREAD * scale])  # Dividing by a Python number may multiply by its inverse.
-        positions, clouds = elevation.new_zeros(len(keys), 3), keys // CLOUD
+        positions = elevation.new_zeros(len(keys), 3)
+        clouds = keys // CLOUD
         for row, coordinate in zip(elevation, [*coordinates, -sum(coordinates)], strict=True):
             positions = positions + (coordinate / divisor)[:, None] * row
     return levels
@@ -91,7 +97,8 @@ def _level(elevated: Tensor, clouds: Tensor) -> Level:
     rank = (elevated - nearest).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
     rank += (nearest.sum(dim=1, keepdim=True) / 4).long()
     wrap = 4 * rank.div(4, rounding_mode="floor")
-    rank, nearest = rank - wrap, nearest - wrap
+    rank = rank - wrap
+    nearest = nearest - wrap
     residuals = elevated - nearest
     ranked = torch.empty_like(residuals).scatter_(1, rank, residuals) / 4
     weights = torch.cat([ranked[:, 3:] + (1 - ranked[:, :1]), ranked.flip(1).diff(dim=1)], dim=1)
@@ -118,7 +125,9 @@ def offsets(radius: int, device: torch.device) -> Tensor:
 
 def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     """Which of the vertices `keys` are around each of `places`, which need not be vertices themselves."""
-    device, places, keys = keys.device, _searchable(places), _searchable(keys)
+    device = keys.device
+    places = _searchable(places)
+    keys = _searchable(keys)
     wanted = offsets(radius, keys.device)[:, None] + places  # [F, places]
     found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     exists = keys[found] == wanted

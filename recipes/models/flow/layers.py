@@ -30,7 +30,8 @@ class SparseConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, links: Links, count: int) -> Tensor:
         ctx.save_for_backward(features, weight)
-        ctx.links, result = links, features.new_zeros(count, weight.shape[1])
+        ctx.links = links
+        result = features.new_zeros(count, weight.shape[1])
         for offset, places, vertices in _pieces(links):
             result.index_add_(0, places, linear(features.index_select(0, vertices), weight[offset]))
         return result
@@ -38,7 +39,8 @@ class SparseConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         features, weight = ctx.saved_tensors
-        of_features, of_weight = torch.zeros_like(features), torch.zeros_like(weight)
+        of_features = torch.zeros_like(features)
+        of_weight = torch.zeros_like(weight)
         for offset, places, vertices in _pieces(ctx.links):
             rows = gradient.index_select(0, places)
             of_features.index_add_(0, vertices, linear(rows, weight[offset].T))
@@ -130,7 +132,8 @@ class Stack(nn.ModuleList):
     def __init__(self, widths: Sequence[int], slope: float, closed: bool, radius: int | None = None) -> None:
         first = Linear(*widths[:2]) if radius is None else Kernel(radius, *widths[:2])  # type: ignore[arg-type]
         super().__init__([first, *(Linear(a, b) for a, b in pairwise(widths[1:]))])
-        self.slope, self.closed = slope, closed
+        self.slope = slope
+        self.closed = closed
 
     @property
     def kernel(self) -> Kernel:
@@ -188,7 +191,10 @@ class Correlation(nn.Module):
 
     def __init__(self, match: Stack, blur: Stack, displacement: int, patch: int) -> None:
         super().__init__()
-        self.match, self.blur, self.displacement, self.patch = match, blur, displacement, patch
+        self.match = match
+        self.blur = blur
+        self.displacement = displacement
+        self.patch = patch
 
     def forward(self, source: Tensor, source_keys: Tensor, target: Tensor, target_keys: Tensor) -> Tensor:
         """[H, C] on the source's vertices. A pair's two clouds must have the same number in their keys.
@@ -196,7 +202,8 @@ class Correlation(nn.Module):
         The first layer is linear, so it is a convolution of each cloud alone: of the source at its vertices, and of
         the target at the places that some displacement leads to. No patch is gathered once for each displacement.
         """
-        kernel, count = self.match.kernel, len(source)
+        kernel = self.match.kernel
+        count = len(source)
         of_source, of_target = kernel.weight.split([source.shape[1], target.shape[1]], dim=2)
         places, which = displaced(source_keys, self.displacement)
         here = convolve(source, of_source, link(source_keys, source_keys, self.patch), count) + kernel.bias

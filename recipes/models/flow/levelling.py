@@ -10,7 +10,8 @@ from recipes.models.flow.motions import homogeneous, transform
 from recipes.models.flow.neighbours import evenly, thin
 
 UP = np.array([0.0, 1.0, 0.0])
-MIN_POINTS, SAMPLE = 100, 6000
+MIN_POINTS = 100
+SAMPLE = 6000
 NUM_PLANES = 800
 THICKNESS = 1 / 100
 """Of a plane, as a share of the scene's radius. No length here is in metres, as the unit is not yet known."""
@@ -43,7 +44,8 @@ class Level:
         plane = _ground_plane(sample - sensor, is_sure) if has_ground and len(sample) >= MIN_POINTS else None
         if plane is None:
             return cls(homogeneous(np.eye(3), -sensor), None, has_ground, in_world)
-        rotation, height = _upright(plane[0]), plane[1]
+        rotation = _upright(plane[0])
+        height = plane[1]
         sensor = rotation @ sensor
         # No sensor looks down so little that it sees no ground within ten times its height. So this is a vehicle's
         # frame, which lies on the road.
@@ -110,7 +112,8 @@ def _ground_plane(points: np.ndarray, is_sure: bool) -> tuple[np.ndarray, float,
     It is the plane that much of the scene lies in, with the rest close above and next to nothing below. A wall can be
     such a plane too, but sensors see walls head-on and the ground at a slant.
     """
-    seen, (radius, points) = evenly(points, 1500), _scene(points)
+    seen = evenly(points, 1500)
+    radius, points = _scene(points)
     first, second, third = points[np.random.default_rng(0).integers(len(points), size=(3, NUM_PLANES))]
     normals = np.cross(second - first, third - first)
     normals[: NUM_PLANES // 8] = UP  # Three points seldom all lie on a floor of which little shows.
@@ -119,11 +122,14 @@ def _ground_plane(points: np.ndarray, is_sure: bool) -> tuple[np.ndarray, float,
     normals, offsets = normals[tried], -(normals * first).sum(axis=1)[tried]
     heights = (normals @ points.T + offsets[:, None]).astype(np.float32)  # [H, N]
     signs = np.sign(normals[:, 1]) if is_sure else np.where(heights.mean(axis=1) < 0, -1, 1)
-    normals, offsets, heights = normals * signs[:, None], offsets * signs, heights * signs[:, None].astype(np.float32)
+    normals = normals * signs[:, None]
+    offsets = offsets * signs
+    heights = heights * signs[:, None].astype(np.float32)
 
     shares = (np.abs(heights) < THICKNESS).mean(axis=1)
     scores = shares * (1 - 4 * (heights < -5 * THICKNESS).mean(axis=1)) / (np.abs(heights).mean(axis=1) + THICKNESS)
-    depths, ranges = -normals @ seen.T / radius, np.linalg.norm(seen, axis=1) / radius
+    depths = -normals @ seen.T / radius
+    ranges = np.linalg.norm(seen, axis=1) / radius
     head_on = ((np.abs(depths - offsets[:, None]) < offsets[:, None] / 6) & (ranges < 1.06 * depths)).any(axis=1)
     beliefs = np.where(normals[:, 1] > ABOUT_UP, np.where(head_on, 0.5, 2), np.where(head_on, 0.1, 1))
     scores *= beliefs * (shares > LEAST_SHARE)

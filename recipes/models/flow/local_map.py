@@ -12,7 +12,8 @@ from recipes.models.flow.neighbours import thin
 from recipes.models.flow.odometry import CELL, FINE, MANY, MISFIT, MOST, NEAR, SOME, Sample, Surface, robust_weights
 
 NUM_KEYFRAMES = 5
-KEYFRAME_METRES, KEYFRAME_RADIANS = 3.0, 0.15
+KEYFRAME_METRES = 3.0
+KEYFRAME_RADIANS = 0.15
 CONE_PRIOR = 100.0
 """The square metres of evidence for a cone that count as much as the belief that there is none."""
 MAX_CONE = 0.01
@@ -43,7 +44,8 @@ class LocalMap:
         self._keyframes: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=NUM_KEYFRAMES)
         self._merged: tuple[Surface, np.ndarray] | None = None
         self._last_fit = self._first_fit = np.inf
-        self._evidence, self._cone = np.array([CONE_PRIOR, 0]), 0.0
+        self._evidence = np.array([CONE_PRIOR, 0])
+        self._cone = 0.0
 
     def add(self, cells: np.ndarray, fix: Fix) -> None:
         """Take note of a sweep. It is kept if the sensor has moved on, or the scene has changed.
@@ -63,13 +65,15 @@ class LocalMap:
                 return
         self._keyframes.append((cells, fix.pose))
         self._cone = np.clip(self._evidence[1] / self._evidence[0], -MAX_CONE, MAX_CONE)
-        self._merged, self._first_fit = None, np.inf
+        self._merged = None
+        self._first_fit = np.inf
 
     def locate(self, cells: np.ndarray, expected: np.ndarray, is_known: bool = False) -> Fix:
         """Place a sweep near its `expected` pose. Unless that `is_known` or fits well, other starts are tried too."""
         if not self._keyframes:
             return Fix(expected)
-        origin, (surface, ranges) = self._keyframes[-1][1], self._merge()
+        origin = self._keyframes[-1][1]
+        surface, ranges = self._merge()
         start = np.linalg.inv(origin) @ expected
         for count in (MANY, MOST) if self._last_fit < np.inf else (MOST,):  # A bare scene needs all that it has.
             sample = Sample.of(self._calibrated(cells), surface, count)
@@ -88,7 +92,8 @@ class LocalMap:
         if self._merged is None:
             to_newest = np.linalg.inv(self._keyframes[-1][1])
             parts = [transform(self._calibrated(cells), to_newest @ pose) for cells, pose in self._keyframes]
-            points, ranges = np.vstack(parts), np.concatenate([_ranges(cells) for cells, _ in self._keyframes])
+            points = np.vstack(parts)
+            ranges = np.concatenate([_ranges(cells) for cells, _ in self._keyframes])
             if len(parts) > 1:
                 points, rows = thin(points, CELL)
                 ranges = np.bincount(rows, ranges) / np.bincount(rows)

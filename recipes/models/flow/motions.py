@@ -14,13 +14,15 @@ MOVING = 0.05
 
 def homogeneous(matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
     motion = np.eye(4)
-    motion[:3, :3], motion[:3, 3] = matrix, shift
+    motion[:3, :3] = matrix
+    motion[:3, 3] = shift
     return motion
 
 
 def rotation_about(vector: np.ndarray) -> np.ndarray:
     """[3, 3] the rotation about a vector, by its length in radians."""
-    (x, y, z), angle = vector, math.hypot(*vector) + 1e-30
+    x, y, z = vector
+    angle = math.hypot(*vector) + 1e-30
     cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]]) / angle
     return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
 
@@ -54,7 +56,9 @@ def in_other_axes(motion: np.ndarray, axes: np.ndarray) -> np.ndarray:
 
 def turned(points: np.ndarray, yaws: np.ndarray) -> np.ndarray:
     """[N, 3] points, each turned about the up axis by its own angle: from z towards x."""
-    (x, y, z), cos, sin = points.T, np.cos(yaws), np.sin(yaws)
+    x, y, z = points.T
+    cos = np.cos(yaws)
+    sin = np.sin(yaws)
     return np.stack([cos * x + sin * z, y, cos * z - sin * x], axis=1)
 
 
@@ -74,7 +78,8 @@ def require_rigid(motions: np.ndarray) -> np.ndarray:
 
 def rigid_fit(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """[4, 4] that takes [N, 3] points nearest to their ends, by least squares."""
-    first, second = start.mean(axis=0, dtype=float), end.mean(axis=0, dtype=float)
+    first = start.mean(axis=0, dtype=float)
+    second = end.mean(axis=0, dtype=float)
     left, _, right = np.linalg.svd((end - second).T @ (start - first))
     rotation = left * [1, 1, np.linalg.det(left @ right)] @ right
     return homogeneous(rotation, second - rotation @ first)

@@ -67,8 +67,10 @@ def _voxels(points: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray, np
     while size < 2 * len(points):
         size *= 2
     table = np.full(size, -1, np.int32)
-    keys, rows = np.empty(len(points), np.int64), np.empty(len(points), np.int64)
-    sums, count = np.empty((len(points), 4)), 0
+    keys = np.empty(len(points), np.int64)
+    rows = np.empty(len(points), np.int64)
+    sums = np.empty((len(points), 4))
+    count = 0
     for row in range(len(points)):
         key = 0
         for axis in range(3):
@@ -77,7 +79,8 @@ def _voxels(points: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray, np
         while table[slot] >= 0 and keys[table[slot]] != key:
             slot = (slot + 1) & (size - 1)
         if table[slot] < 0:
-            table[slot], keys[count] = count, key
+            table[slot] = count
+            keys[count] = key
             for axis in range(4):
                 sums[count, axis] = 0
             count += 1
@@ -99,7 +102,8 @@ def _column(i: int, j: int, side: int) -> int:
 
 @kernel
 def _columns(points: np.ndarray, by_height: np.ndarray, cell: float, side: int) -> tuple[np.ndarray, np.ndarray]:
-    columns, starts = np.empty(len(points), np.int64), np.zeros(side * side + 2, np.int32)
+    columns = np.empty(len(points), np.int64)
+    starts = np.zeros(side * side + 2, np.int32)
     for row in range(len(points)):
         columns[row] = _column(math.floor(points[row, 0] / cell), math.floor(points[row, 2] / cell), side)
         starts[columns[row] + 2] += 1
@@ -124,10 +128,13 @@ def _nearest(
     count: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Columns are visited in growing squares, and each is read up and down from the place's height."""
-    squares, rows = np.full((len(places), count), np.inf), np.full((len(places), count), -1, np.int64)
+    squares = np.full((len(places), count), np.inf)
+    rows = np.full((len(places), count), -1, np.int64)
     for query in range(len(places)):
         x, y, z = places[query, 0], places[query, 1], places[query, 2]
-        home_i, home_j, bound = math.floor(x / cell), math.floor(z / cell), reach * reach
+        home_i = math.floor(x / cell)
+        home_j = math.floor(z / cell)
+        bound = reach * reach
         to_edge = cell / 2 - max(abs(x - (home_i + 0.5) * cell), abs(z - (home_j + 0.5) * cell))
         for ring in range(side // 2):
             if ring and ((ring - 1) * cell + to_edge) ** 2 >= bound:
@@ -136,12 +143,14 @@ def _nearest(
                 across = max(i * cell - x, x - (i + 1) * cell, 0.0) ** 2
                 if across >= bound:
                     continue
-                j, stride = home_j - ring, 1 if abs(i - home_i) == ring else 2 * ring
+                j = home_j - ring
+                stride = 1 if abs(i - home_i) == ring else 2 * ring
                 while j <= home_j + ring:
                     aside = across + max(j * cell - z, z - (j + 1) * cell, 0.0) ** 2
                     column = _column(i, j, side)
                     j += stride
-                    first, end = starts[column], starts[column + 1]
+                    first = starts[column]
+                    end = starts[column + 1]
                     if first == end or aside >= bound:
                         continue
                     low, high = first, end
@@ -158,7 +167,8 @@ def _nearest(
                                     squares[query, rank] = squares[query, rank - 1]
                                     rows[query, rank] = rows[query, rank - 1]
                                     rank -= 1
-                                squares[query, rank], rows[query, rank] = square, order[at]
+                                squares[query, rank] = square
+                                rows[query, rank] = order[at]
                                 bound = min(bound, squares[query, count - 1])
                             at += way
         for rank in range(count):
@@ -169,12 +179,15 @@ def _nearest(
 @kernel
 def _principal_axes(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """By Jacobi's rotations, which take a tenth of LAPACK's time on so small a matrix."""
-    variances, axes = np.zeros((len(rows), 3)), np.zeros((len(rows), 3, 3))
-    sums, matrix = np.empty(3), np.empty((3, 3))
+    variances = np.zeros((len(rows), 3))
+    axes = np.zeros((len(rows), 3, 3))
+    sums = np.empty(3)
+    matrix = np.empty((3, 3))
     for query in range(len(rows)):
         sums.fill(0)
         matrix.fill(0)
-        count, origin = 0, rows[query, 0]
+        count = 0
+        origin = rows[query, 0]
         while count < rows.shape[1] and rows[query, count] >= 0:
             row = rows[query, count]
             for a in range(3):
@@ -187,21 +200,26 @@ def _principal_axes(points: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, n
             for b in range(3):
                 matrix[a, b] = (matrix[a, b] - sums[a] * sums[b] / max(count, 1)) / max(count, 1)
         for turn in range(15):
-            a, b = turn % 3, (turn + 1) % 3
+            a = turn % 3
+            b = (turn + 1) % 3
             if abs(matrix[a, b]) <= 1e-9 * (abs(matrix[a, a]) + abs(matrix[b, b])):
                 continue
             ratio = (matrix[b, b] - matrix[a, a]) / (2 * matrix[a, b])
             tan = math.copysign(1, ratio) / (abs(ratio) + math.sqrt(ratio * ratio + 1))
-            cos, c = 1 / math.sqrt(tan * tan + 1), 3 - a - b
+            cos = 1 / math.sqrt(tan * tan + 1)
+            c = 3 - a - b
             matrix[a, a] -= tan * matrix[a, b]
             matrix[b, b] += tan * matrix[a, b]
             matrix[a, b] = matrix[b, a] = 0
-            first, second = matrix[c, a], matrix[c, b]
+            first = matrix[c, a]
+            second = matrix[c, b]
             matrix[c, a] = matrix[a, c] = cos * (first - tan * second)
             matrix[c, b] = matrix[b, c] = cos * (second + tan * first)
             for c in range(3):
-                first, second = axes[query, c, a], axes[query, c, b]
-                axes[query, c, a], axes[query, c, b] = cos * (first - tan * second), cos * (second + tan * first)
+                first = axes[query, c, a]
+                second = axes[query, c, b]
+                axes[query, c, a] = cos * (first - tan * second)
+                axes[query, c, b] = cos * (second + tan * first)
         for a in range(3):
             variances[query, a] = max(matrix[a, a], 0)
         for a in (0, 1, 0):
@@ -226,7 +244,10 @@ def _components(
 ) -> np.ndarray:
     parents = np.arange(len(points))
     for own in range(len(points)):
-        x, y, z, link = points[own, 0], points[own, 1], points[own, 2], links[order[own]]
+        x = points[own, 0]
+        y = points[own, 1]
+        z = points[own, 2]
+        link = links[order[own]]
         root = _root(parents, order[own])
         for i in range(math.floor((x - link) / cell), math.floor((x + link) / cell) + 1):
             for j in range(math.floor((z - link) / cell), math.floor((z + link) / cell) + 1):

@@ -24,7 +24,9 @@ AT_REST = 0.5
 SLIDES = (0, -0.35, 0.35, 0.7)
 """Metres a sweep by which a long object is tried faster."""
 LONG = 2.5
-MIN_HEIGHT, MAX_HEIGHT, MAX_CLEARANCE = 0.2, 4.5, 1.2
+MIN_HEIGHT = 0.2
+MAX_HEIGHT = 4.5
+MAX_CLEARANCE = 1.2
 
 
 class LabelFreeSpec(Settings):
@@ -54,22 +56,26 @@ def find_objects(
         tracks: by cluster, the track that is expected there.
         guess: [C, 3] flow that takes the place of the search. An object that it moves needs half the evidence.
     """
-    source, first_steps = window.source, min(spec.steps, FIRST_STEPS)
+    source = window.source
+    first_steps = min(spec.steps, FIRST_STEPS)
     parts, upright = _parts(source, clusters, tracks, spec.max_size)
     may_move = window.may_move(np.concatenate([np.zeros(0, int), *(x.rows for x in upright)]))
     candidates = [x for x in upright if x.track or may_move[x.rows].sum() > min(0.03 * len(x.rows), 5)]
     if window.is_long:
         candidates = [x for x in candidates if x.track or cost(window.probes(x), x.middle, REST) > AT_REST]
-    is_lost, may_be_still = np.zeros(len(clusters), bool), clusters >= 0
+    is_lost = np.zeros(len(clusters), bool)
+    may_be_still = clusters >= 0
     for found in candidates:
         places = transform(source.cells[evenly(found.rows, PROBES)], window.to_target)
         is_lost[found.rows] = np.mean(window.target.match(places)[0] > spec.reach / 2) > 0.05
 
     resting = {}
     for found in candidates:
-        probes, expected = window.probes(found), window.expected(found)
+        probes = window.probes(found)
+        expected = window.expected(found)
         if found.is_confirmed and np.hypot(expected[0], expected[2]) > 2 * MOVING:
-            found.motion, resting[found] = fit(probes[:1], found.middle, expected, first_steps), REST
+            found.motion = fit(probes[:1], found.middle, expected, first_steps)
+            resting[found] = REST
             may_be_still[found.rows] = False
             continue
         starts = _searched(window, found, is_lost, spec) if guess is None else _guessed(guess[found.rows])
@@ -81,7 +87,8 @@ def find_objects(
         best = motions[costs.argmin()]
         may_be_still[found.rows] = np.hypot(best[0], best[2]) < MOST_BENT * np.linalg.norm(found.middle)
         if found.track or costs.min() < (1 - spec.min_gain / 2) * cost(probes, found.middle, REST):
-            found.motion, resting[found] = best, motions[0]
+            found.motion = best
+            resting[found] = motions[0]
 
     for found in resting:
         _slide(window, found, first_steps)
@@ -95,7 +102,8 @@ def find_objects(
             found.motion = REST
     for found in set(parts) - set(upright):
         if found.is_confirmed:  # Too little of it shows to fit a motion.
-            probes, expected = window.probes(found), window.expected(found)
+            probes = window.probes(found)
+            expected = window.expected(found)
             if cost(probes, found.middle, expected) < cost(probes, found.middle, REST):
                 found.motion = expected
     join_parts(window, parts, spec.steps)
@@ -110,12 +118,12 @@ def _parts(
     if not len(rows):
         return [], []
     starts = np.flatnonzero(np.diff(clusters[rows], prepend=-1))
-    columns, sizes = (
-        np.column_stack([sweep.cells, sweep.cell_heights]).take(rows, axis=0),
-        np.diff([*starts, len(rows)]),
-    )
-    low, high = np.minimum.reduceat(columns, starts), np.maximum.reduceat(columns, starts)
-    middles, (width, height, length, _) = np.add.reduceat(columns[:, :3], starts) / sizes[:, None], (high - low).T
+    columns = np.column_stack([sweep.cells, sweep.cell_heights]).take(rows, axis=0)
+    sizes = np.diff([*starts, len(rows)])
+    low = np.minimum.reduceat(columns, starts)
+    high = np.maximum.reduceat(columns, starts)
+    middles = np.add.reduceat(columns[:, :3], starts) / sizes[:, None]
+    width, height, length, _ = (high - low).T
     is_small = (np.hypot(width, length) <= max_size) & (height <= MAX_HEIGHT)
     is_upright = (low[:, 3] <= MAX_CLEARANCE) & (high[:, 3] >= 2 * GROUND_THICKNESS) & (height >= MIN_HEIGHT)
     parts = {

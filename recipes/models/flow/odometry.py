@@ -11,7 +11,8 @@ from recipes.models.flow.neighbours import Grid, thin
 from recipes.models.kernels import kernel
 
 CELL = 0.25
-NUM_NEIGHBOURS, NEIGHBOURHOOD = 16, 3.0
+NUM_NEIGHBOURS = 16
+NEIGHBOURHOOD = 3.0
 FAR, NEAR, FINE = (3.0, 1.5, 0.7), (0.3, 0.15), (0.08, 0.05)
 """In turn, the gap at which a match counts a quarter as much as a perfect one."""
 FEW, SOME, MANY, MOST = 400, 500, 1500, 10_000
@@ -39,7 +40,8 @@ class Surface:
     def __init__(self, cells: np.ndarray, sensors: np.ndarray | None = None) -> None:
         """`sensors` are the places that they were seen from; by default, the origin."""
         self.sensors = np.zeros((1, 3)) if sensors is None else sensors
-        self.points, self.grid = cells, Grid(cells, 2 * CELL)
+        self.points = cells
+        self.grid = Grid(cells, 2 * CELL)
         self._planes = np.full((len(cells) + 1, 4), np.nan)
         self._planes[-1] = 0
 
@@ -101,7 +103,8 @@ class Sample:
 
     def searched(self, start: np.ndarray) -> np.ndarray:
         """One start may end on the wrong houses in a sharp turn, or follow a lorry that fills the view."""
-        some, few = self.some(slice(SOME)), self.some(slice(FEW))
+        some = self.some(slice(SOME))
+        few = self.some(slice(FEW))
         found = [max((some.fitted(start, x) for x in (NEAR, FAR + NEAR)), key=self.fit)]
         rows, weights = self.matched(found[0], NEAR[0])
         if len(rest := np.flatnonzero((np.abs(rows[:, 6]) > MISFIT) & (weights > 0))[:FEW]):
@@ -113,11 +116,13 @@ class Sample:
 
     def _slid(self, motion: np.ndarray) -> np.ndarray:
         """Moved along the street to where the few surfaces that face that way fit best."""
-        normals, flatness = self.planes[:, :3], self.planes[:, 3]
+        normals = self.planes[:, :3]
+        flatness = self.planes[:, 3]
         along = np.linalg.eigh(np.einsum("n,nd,ne->de", flatness, normals, normals))[1][:, 0]
         if not len(rows := np.flatnonzero(np.abs(np.einsum("nd,d->n", normals, along)) > FACING)[:FEW]):
             return motion
-        facing, others = self.some(rows), [motion @ homogeneous(np.eye(3), shift * along) for shift in SHIFTS]
+        facing = self.some(rows)
+        others = [motion @ homogeneous(np.eye(3), shift * along) for shift in SHIFTS]
         best = self.some(slice(SOME)).fitted(max(others, key=facing.fit), NEAR)
         return best if facing.fit(best) > 1.2 * facing.fit(motion) else motion
 
@@ -130,7 +135,8 @@ class Sample:
         keep their height.
         """
         rows, weights = self.matched(motion := self.fitted(motion, FINE[1:]), MISFIT)
-        weights, normals = robust_weights(weights, rows[:, 6], MISFIT), rows[:, 3:6]
+        weights = robust_weights(weights, rows[:, 6], MISFIT)
+        normals = rows[:, 3:6]
         free = np.zeros((0, 3))
         for direction in np.linalg.eigh(np.einsum("n,nd,ne->de", weights, normals, normals))[1].T:
             facing = weights * (np.abs(np.einsum("nd,d->n", normals, direction)) > FACING)
@@ -155,7 +161,8 @@ def _stand_out(points: np.ndarray, direction: np.ndarray, facing: np.ndarray, we
 
     Far down a corridor, one column of beams meets each wall, and together they look like a plane across it.
     """
-    across, rows = points - np.outer(points @ direction, direction), facing > 0
+    across = points - np.outer(points @ direction, direction)
+    rows = facing > 0
     gaps = Grid(across[~rows & (weights > 0.1)], MISFIT).nearest(across[rows], 1.0)[0]
     is_apart = gaps > MISFIT + 0.006 * np.abs(points[rows] @ direction)  # The direction is no surer than that.
     return bool(facing.sum() > 5 * LEAST_FACING * weights.sum() or facing[rows] @ is_apart > facing.sum() / 10)
@@ -163,7 +170,8 @@ def _stand_out(points: np.ndarray, direction: np.ndarray, facing: np.ndarray, we
 
 def sensor_motion(source: np.ndarray, target: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     """[4, 4] the rigid motion that lays most of the source on the target, found near the `known` one if given."""
-    sample, start = Sample.of(cells_of(source), Surface(cells_of(target)), MOST), np.eye(4) if known is None else known
+    sample = Sample.of(cells_of(source), Surface(cells_of(target)), MOST)
+    start = np.eye(4) if known is None else known
     motion = sample.some(slice(SOME)).fitted(sample.searched(start) if known is None else start, NEAR + FINE[:1])
     return sample.settled(motion, start, known is not None)[0]
 
@@ -179,7 +187,8 @@ def refitted(source: np.ndarray, target: np.ndarray, motion: np.ndarray, movers:
 def contradictions(source: np.ndarray, target: np.ndarray, motions: list[np.ndarray]) -> list[float]:
     """The metres by which each [4, 4] motion is off, if the one that ICP finds fits the clouds much better; else 0."""
     sample = Sample.of(cells_of(source), Surface(cells_of(target)))
-    found, gaps = sample.searched(np.eye(4)), []
+    found = sample.searched(np.eye(4))
+    gaps = []
     for motion in motions:
         nearest = sample.settled(found, motion)[0]
         gap = np.median(np.linalg.norm(transform(sample.points, motion) - transform(sample.points, nearest), axis=1))
@@ -191,17 +200,29 @@ def contradictions(source: np.ndarray, target: np.ndarray, motions: list[np.ndar
 def _residuals(
     moved: np.ndarray, normals: np.ndarray, matches: np.ndarray, planes: np.ndarray, centre: np.ndarray, is_close: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    rows, weights = np.empty((len(moved), 7)), np.empty(len(moved))
+    rows = np.empty((len(moved), 7))
+    weights = np.empty(len(moved))
     for at in range(len(moved)):
-        a, b, c, weights[at] = planes[at, 0], planes[at, 1], planes[at, 2], planes[at, 3]
+        a = planes[at, 0]
+        b = planes[at, 1]
+        c = planes[at, 2]
+        weights[at] = planes[at, 3]
         if is_close:  # The mean of both normals is right on a curved surface too.
             cosine = a * normals[at, 0] + b * normals[at, 1] + c * normals[at, 2]
             half = 0.5 if cosine > 0 else -0.5
-            a, b, c = a / 2 + half * normals[at, 0], b / 2 + half * normals[at, 1], c / 2 + half * normals[at, 2]
+            a = a / 2 + half * normals[at, 0]
+            b = b / 2 + half * normals[at, 1]
+            c = c / 2 + half * normals[at, 2]
             weights[at] *= cosine**8
-        x, y, z = moved[at, 0] - centre[0], moved[at, 1] - centre[1], moved[at, 2] - centre[2]
-        rows[at, 0], rows[at, 1], rows[at, 2] = y * c - z * b, z * a - x * c, x * b - y * a
-        rows[at, 3], rows[at, 4], rows[at, 5] = a, b, c
+        x = moved[at, 0] - centre[0]
+        y = moved[at, 1] - centre[1]
+        z = moved[at, 2] - centre[2]
+        rows[at, 0] = y * c - z * b
+        rows[at, 1] = z * a - x * c
+        rows[at, 2] = x * b - y * a
+        rows[at, 3] = a
+        rows[at, 4] = b
+        rows[at, 5] = c
         rows[at, 6] = (
             a * (matches[at, 0] - moved[at, 0])
             + b * (matches[at, 1] - moved[at, 1])

@@ -57,11 +57,14 @@ class Grid:
         heights = _over_the_floor(points)
         seen = heights < BANDS[-1]
         seen[[0, len(source)]] = True  # So that neither cloud is empty.
-        scaled, in_target = points[seen][:, ::2] / cell, np.flatnonzero(seen) >= len(source)
+        scaled = points[seen][:, ::2] / cell
+        in_target = np.flatnonzero(seen) >= len(source)
         cells = np.floor(scaled).astype(np.int64)
         keys, first, rows = np.unique(_keys(cells) + in_target * ROW**2, return_index=True, return_inverse=True)
         inputs = _describe(rows, scaled - cells - 0.5, heights[seen].clip(max=BANDS[-1] - 1e-6))
-        cells, is_target, side = cells[first], in_target[first], 2 * radius + 1
+        cells = cells[first]
+        is_target = in_target[first]
+        side = 2 * radius + 1
         own = cells[~is_target]
 
         trees = cKDTree(own), cKDTree(cells[is_target])
@@ -69,9 +72,11 @@ class Grid:
         _, first, patches = np.unique(
             _keys(own // PATCH) + pieces * (ROW**2 >> 6), return_index=True, return_inverse=True
         )
-        count, sizes = len(first), np.bincount(patches)
+        count = len(first)
+        sizes = np.bincount(patches)
         pairs = trees[0].sparse_distance_matrix(trees[1], radius + 0.5, output_type="ndarray")
-        voters, matches = pairs["i"], pairs["j"] + len(own)
+        voters = pairs["i"]
+        matches = pairs["j"] + len(own)
         places = cells @ [side, 1]
         ballots = (patches * side**2 - places[: len(own)] + side**2 // 2)[voters] + places[matches]
         nearest = trees[0].query(cells[is_target], distance_upper_bound=2.1)[1]
@@ -80,11 +85,9 @@ class Grid:
         distances, neighbours = cKDTree(middles).query(
             middles, np.arange(2, 2 + NUM_NEIGHBOURS), distance_upper_bound=3 * PATCH
         )
-        exists, neighbours, extents = (
-            neighbours < count,
-            neighbours % count,
-            np.log(np.bincount(pieces))[pieces[first]] / 4,
-        )
+        exists = neighbours < count
+        neighbours = neighbours % count
+        extents = np.log(np.bincount(pieces))[pieces[first]] / 4
         same = pieces[first][neighbours] == pieces[first][:, None]
         relations = exists, same, np.where(exists, distances, 0) / PATCH, extents[:, None], extents[neighbours]
 

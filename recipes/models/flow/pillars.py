@@ -55,14 +55,18 @@ class Votes:
 
     def losses(self, true_flow: Tensor) -> dict[str, Tensor]:
         """From the [N, 3] flow without the sensor's motion. Each patch counts by the root of its number of points."""
-        count, radius = len(self.moves), self.spec.radius
+        count = len(self.moves)
+        radius = self.spec.radius
         sums = true_flow.new_zeros(count + 1, 4).index_add_(0, self.patches, F.pad(true_flow, (0, 1), value=1))[:-1]
-        truth, weights = sums[:, [0, 2]] / sums[:, 3:], sums[:, 3].sqrt()
+        truth = sums[:, [0, 2]] / sums[:, 3:]
+        weights = sums[:, 3].sqrt()
         speeds = truth.norm(dim=1)
         moving = speeds > MOVING
         # Objects that move are few, and they are what there is to learn from.
-        of_moving, weights = weights * moving, weights * (1 + moving)
-        of_moving, weights = of_moving / (of_moving.sum() + 20), weights / weights.sum().clamp(min=1)
+        of_moving = weights * moving
+        weights = weights * (1 + moving)
+        of_moving = of_moving / (of_moving.sum() + 20)
+        weights = weights / weights.sum().clamp(min=1)
         steps = torch.arange(-radius, radius + 1, device=truth.device)
         x, z = (1 - ((truth / self.spec.cell).clamp(-radius, radius)[..., None] - steps).abs()).relu().unbind(dim=1)
         missed = F.cross_entropy(self.logits, (x[:, :, None] * z[:, None]).flatten(1), reduction="none")
@@ -92,7 +96,8 @@ class Convolution(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.linear, self.norm = nn.Linear(9 * inputs, outputs), nn.LayerNorm(outputs)
+        self.linear = nn.Linear(9 * inputs, outputs)
+        self.norm = nn.LayerNorm(outputs)
 
     def forward(self, features: Tensor, around: Tensor) -> Tensor:
         return F.leaky_relu(self.norm(self.linear(gather(F.pad(features, (0, 0, 0, 1)), around).flatten(1))), 0.1)
@@ -109,10 +114,14 @@ def _in_each_scope(rows: Tensor, attention: Tensor, grid: Grid) -> Tensor:
 class PillarFlow(nn.Module):
     def __init__(self, spec: PillarSpec) -> None:
         super().__init__()
-        self.spec, width = spec, spec.width
-        self.own, self.own_wider = Convolution(NUM_INPUTS, width), Convolution(width, width)
-        self.change, self.change_wider = Convolution(2 * NUM_INPUTS, width), Convolution(width, width)
-        self.embed, self.describe = mlp(4 * width, 2 * width, 12), mlp(4 * width + 1, 2 * width, width)
+        self.spec = spec
+        width = spec.width
+        self.own = Convolution(NUM_INPUTS, width)
+        self.own_wider = Convolution(width, width)
+        self.change = Convolution(2 * NUM_INPUTS, width)
+        self.change_wider = Convolution(width, width)
+        self.embed = mlp(4 * width, 2 * width, 12)
+        self.describe = mlp(4 * width + 1, 2 * width, width)
         self.attend = mlp(2 * width + 5, width, 1)
         self.mix = mlp(SCOPES * (width + 1), 2 * width, SCOPES)
         self.head = mlp(SCOPES * (width + 1 + 10) + 6, 4 * width, 3)
@@ -125,7 +134,8 @@ class PillarFlow(nn.Module):
     def _vote(self, source: Tensor, target: Tensor) -> Votes:
         clouds: list[np.ndarray] = [x.detach().float().cpu().numpy() for x in (source, target)]
         grid = Grid.of(clouds[0], clouds[1], self.spec.cell, self.spec.radius, source.device)
-        count, side = len(grid.pieces), 2 * self.spec.radius + 1
+        count = len(grid.pieces)
+        side = 2 * self.spec.radius + 1
 
         # What each pillar looks like, and how its surroundings differ in the other cloud.
         own = self.own(grid.inputs, grid.around)

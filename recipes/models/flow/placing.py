@@ -66,7 +66,8 @@ class Placement:
         """[N, 3] level, with the sensor at the origin."""
         points = scan.points
         if scan.offsets is not None and self.twist.any():
-            seconds, velocities = (scan.offsets - self.middle)[:, None], transform(points, self.twist)
+            seconds = (scan.offsets - self.middle)[:, None]
+            velocities = transform(points, self.twist)
             turning = transform(velocities, self.twist) - self.twist[:3, 3]
             points = points + seconds * (velocities + seconds / 2 * turning)
         return transform(points, self.level.frame)
@@ -77,12 +78,15 @@ class Odometry:
 
     def __init__(self, level: Level) -> None:
         """`level` is that of the first scan."""
-        self._level, self._map, self._last = level, LocalMap(), list[Placement]()
+        self._level = level
+        self._map = LocalMap()
+        self._last = list[Placement]()
 
     def remember(self, placement: Placement) -> None:
         if len(placement.cells):
             self._map.add(placement.cells, placement.fix)
-            self._level, self._last = placement.level, [*self._last[-1:], placement]
+            self._level = placement.level
+            self._last = [*self._last[-1:], placement]
 
     def place(self, scan: Scan, following: Scan | None = None) -> Placement:
         """The `following` scan tells how fast the sensor went in the first one, which its skew depends on."""

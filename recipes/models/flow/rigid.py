@@ -32,10 +32,12 @@ def icp_flow(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 
     center = np.median(source, axis=0).astype(float)
     moving, fixed = (thin(cloud - center, CELL)[0] for cloud in (source, target))
-    moving, tree = moving[:: -(-len(moving) // MAX_POINTS)], cKDTree(fixed)
+    moving = moving[:: -(-len(moving) // MAX_POINTS)]
+    tree = cKDTree(fixed)
     normals, flatness = local_planes(fixed, fixed)
 
-    rotation, shift = Rotation.identity(), np.zeros(3)
+    rotation = Rotation.identity()
+    shift = np.zeros(3)
     for reach in REACHES:
         points = moving[:: max(1, len(moving) // 4000)] if reach > 0.2 else moving
         for _ in range(8):
@@ -46,7 +48,8 @@ def icp_flow(source: np.ndarray, target: np.ndarray) -> np.ndarray:
             slopes = np.hstack([np.cross(moved, normals[nearest]), normals[nearest]])  # [N, 6]
             step = np.linalg.solve((slopes.T * weights) @ slopes + 1e-3 * np.eye(6), slopes.T @ (weights * gaps))
             turn = Rotation.from_rotvec(step[:3])
-            rotation, shift = turn * rotation, turn.apply(shift) + step[3:]
+            rotation = turn * rotation
+            shift = turn.apply(shift) + step[3:]
             if 20 * np.linalg.norm(step[:3]) + np.linalg.norm(step[3:]) < reach / 50:
                 break
     return (rotation.apply(source - center) + shift + center - source).astype(np.float32)

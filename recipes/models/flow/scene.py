@@ -52,7 +52,9 @@ def segments_of(
     guess: np.ndarray | None = None,
 ) -> Segments:
     """See `find_objects`. The `shifts` are those of so many `steps` of the window."""
-    sweep, is_own, of_cells = window.source, window.own_vehicle(clusters), np.full(len(clusters), -1)
+    sweep = window.source
+    is_own = window.own_vehicle(clusters)
+    of_cells = np.full(len(clusters), -1)
     objects = find_objects(window, np.where(is_own, -1, clusters), tracks, spec, guess)
     for number, found in enumerate(objects):
         of_cells[found.rows] = number
@@ -61,7 +63,8 @@ def segments_of(
     feet, legs = feet_of(sweep.points, sweep.heights, owners >= 0)
     owners[feet] = owners[legs]
 
-    rows, shifts = [np.zeros(0, int)], [np.zeros((0, 3))]
+    rows = [np.zeros(0, int)]
+    shifts = [np.zeros((0, 3))]
     for group in groups_of(owners, np.flatnonzero(owners >= 0)):
         if (found := objects[owners[group[0]]]).moves:
             rows.append(group)
@@ -104,7 +107,8 @@ class Scene:
     @classmethod
     def of(cls, ego_motion: np.ndarray, residual_flow: np.ndarray, sweep: Sweep, segments: Segments) -> "Scene":
         numbers = np.array([*(x.track.number if x.track else -1 for x in segments.objects), -1], np.int32)
-        moving, ground = _is_moving(residual_flow), (sweep.heights <= GROUND_THICKNESS) & (segments.owners < 0)
+        moving = _is_moving(residual_flow)
+        ground = (sweep.heights <= GROUND_THICKNESS) & (segments.owners < 0)
         object_id = _by_size(moving, segments.owners[moving] + 1)
         return cls(ego_motion, residual_flow, moving, ground, object_id, numbers[segments.owners])
 

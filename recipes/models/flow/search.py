@@ -37,7 +37,9 @@ def best_shifts(probes: np.ndarray, target: np.ndarray, max_motion: float, count
 def _scores(table: np.ndarray, cells: np.ndarray, radius: int) -> np.ndarray:
     scores = np.zeros((2 * radius + 1, 2 * radius + 1), np.int32)
     for at in range(len(cells)):
-        x, y, z = cells[at, 0] - radius, cells[at, 1], cells[at, 2] - radius
+        x = cells[at, 0] - radius
+        y = cells[at, 1]
+        z = cells[at, 2] - radius
         for i in range(2 * radius + 1):
             for j in range(2 * radius + 1):
                 scores[i, j] += table[x + i, y, z + j]

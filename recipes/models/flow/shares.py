@@ -24,7 +24,8 @@ def flow_in_shares(
 
     The clouds are dealt into random shares, each as dense as a whole cloud of so many `points`.
     """
-    random, flow = draws.generator("shares"), torch.zeros_like(source)
+    random = draws.generator("shares")
+    flow = torch.zeros_like(source)
     counts = [max(1, round(len(cloud) / (points or len(cloud)))) for cloud in (source, target)]
     sources, targets = (rows[random.permutation(len(rows))].chunk(n) for rows, n in zip(shown, counts, strict=True))
     for rows, others in zip(sources, cycle(targets)):
@@ -40,10 +41,13 @@ def _in_slabs(network: nn.Module, source: Tensor, target: Tensor) -> Tensor:
         if len(source) < FEWEST_POINTS or not ran_out_of_memory(error):
             raise
     _tell_once()
-    axis, flow, count = int(source.std(dim=0).argmax()), torch.empty_like(source), len(source)
+    axis = int(source.std(dim=0).argmax())
+    flow = torch.empty_like(source)
+    count = len(source)
     order = source[:, axis].argsort(stable=True)
     for sign, rows in ((1, order[: 5 * count // 8]), (-1, order.flip(0)[: 5 * count // 8])):
-        along, half = sign * target[:, axis], (count + 1) // 2
+        along = sign * target[:, axis]
+        half = (count + 1) // 2
         near = along <= torch.maximum(sign * source[rows[-1], axis] + MARGIN, along.min())
         flow[rows[:half]] = _in_slabs(network, source[rows], target[near])[:half]
     return flow

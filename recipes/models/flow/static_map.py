@@ -51,15 +51,20 @@ class View:
 
 def static_map(views: Callable[[], Iterable[tuple[View, np.ndarray]]]) -> tuple[np.ndarray, np.ndarray]:
     """[M, 3] points and their [M] heights above the ground. `views` gives each with its pose, and is called twice."""
-    voxels, waiting = np.zeros((0, 5)), []
+    voxels = np.zeros((0, 5))
+    waiting = []
     for view, pose in views():
         waiting.append(np.column_stack([transform(view.points, pose), view.heights, np.ones(len(view.points))]))
         if sum(map(len, waiting)) > max(len(voxels), 500_000):  # So each point is merged only a few times.
-            voxels, waiting = _merged(np.vstack([voxels, *waiting])), []
+            voxels = _merged(np.vstack([voxels, *waiting]))
+            waiting = []
     voxels = _merged(np.vstack([voxels, *waiting]))
-    points, heights, hits = np.ascontiguousarray(voxels[:, :3]), voxels[:, 3], voxels[:, 4]
+    points = np.ascontiguousarray(voxels[:, :3])
+    heights = voxels[:, 3]
+    hits = voxels[:, 4]
 
-    suspects, misses = np.flatnonzero((heights > GROUND_THICKNESS) & (heights < MAX_HEIGHT)), np.zeros(len(points))
+    suspects = np.flatnonzero((heights > GROUND_THICKNESS) & (heights < MAX_HEIGHT))
+    misses = np.zeros(len(points))
     centres, tile_of = thin(points[suspects], TILE)
     tiles = [suspects[rows] for rows in groups_of(tile_of, np.arange(len(suspects)))]
     for view, pose in views():

@@ -32,8 +32,11 @@ RING = 0.05
 class Sweep:
     def __init__(self, points: np.ndarray, pose: np.ndarray, time: float, has_ground: bool, reach: float) -> None:
         """`pose` leads to the world's frame. Points further apart than `reach` are never matched."""
-        self.points, self.pose, self.time = points, pose, time
-        self.has_ground, self.reach = has_ground, reach
+        self.points = points
+        self.pose = pose
+        self.time = time
+        self.has_ground = has_ground
+        self.reach = reach
         self.heights = heights_above_ground(points) if has_ground else np.full(len(points), 2 * GROUND_THICKNESS)
         self.non_ground = np.flatnonzero(self.heights > GROUND_THICKNESS)
         self.cells, self.cell_of = thin(points.take(self.non_ground, axis=0), CELL)
@@ -82,7 +85,8 @@ def _precisions(variances: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """[Q, 3, 3] from the neighbours' [Q, 3] variances, the least first, and their axes."""
     precisions = np.zeros((len(axes), 3, 3))
     for at in range(len(axes)):
-        middle, most = variances[at, 1], variances[at, 2]
+        middle = variances[at, 1]
+        most = variances[at, 2]
         is_ring = (1 - axes[at, 1, 2] ** 2) * (1 - middle / (most + 1e-9)) ** 8
         is_upright = (1 - axes[at, 1, 0] ** 2) ** 4 * (1 - is_ring)
         sideways = -axes[at, 2, 0], 0.0, axes[at, 0, 0]

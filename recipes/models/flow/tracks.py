@@ -40,7 +40,8 @@ class Track:
 
     def points_in(self, sweep: Sweep) -> np.ndarray:
         """[N, 3] where it is expected, in that sweep's frame."""
-        seconds, middle = sweep.time - self.time, self.points.mean(axis=0)
+        seconds = sweep.time - self.time
+        middle = self.points.mean(axis=0)
         turn = rotation_about(self.spin * min(seconds, 0.3))
         motion = homogeneous(turn, middle + seconds * self.velocity - turn @ middle)
         return transform(self.points, np.linalg.inv(sweep.pose) @ motion)
@@ -98,17 +99,22 @@ class Tracks:
         nobody = len(self.tracks)
         owners[touched[stood & (distances < gaps[touched])]] = nobody
 
-        clusters, of_tracks, count = clusters.copy(), {}, clusters.max(initial=0) + 1
+        clusters = clusters.copy()
+        of_tracks = {}
+        count = clusters.max(initial=0) + 1
         for rows in groups_of(clusters, touched):
             shares = _shared_out(sweep.cells[rows], owners[rows])
             for owner in np.unique(shares[shares < nobody]):
-                clusters[rows[shares == owner]], of_tracks[count] = count, self.tracks[owner]
+                clusters[rows[shares == owner]] = count
+                of_tracks[count] = self.tracks[owner]
                 count += 1
         return clusters, of_tracks
 
     def after(self, sweep: Sweep, objects: list[Object], seconds: float) -> "Tracks":
         """With the objects of a sweep, whose motions take so many `seconds`. Each is given its own updated track."""
-        free, count, tracks = {x.number: x for x in self.tracks}, self.count, []
+        free = {x.number: x for x in self.tracks}
+        count = self.count
+        tracks = []
         for found in sorted(objects, key=lambda x: (x.track is None, -len(x.rows))):
             points = sweep.cells[evenly(found.rows, MAX_POINTS)]
             velocity = sweep.pose[:3, :3] @ found.motion[:3] / seconds
@@ -119,12 +125,17 @@ class Tracks:
                 found.track = None
                 continue
             if known is None:
-                number, heading, times_moving = count, velocity, 0
+                number = count
+                heading = velocity
+                times_moving = 0
                 count += 1
             else:
-                number, heading, times_moving = free.pop(known.number).number, known.heading, known.times_moving
+                number = free.pop(known.number).number
+                heading = known.heading
+                times_moving = known.times_moving
             heading = velocity if np.linalg.norm(velocity) > FAST else heading
-            spin, points = sweep.pose[:3, 1] * found.motion[3] / seconds, transform(points, sweep.pose)
+            spin = sweep.pose[:3, 1] * found.motion[3] / seconds
+            points = transform(points, sweep.pose)
             found.track = Track(number, sweep.time, points, velocity, spin, heading, times_moving + found.moves)
             tracks.append(found.track)
         unseen = [x for x in free.values() if sweep.time - x.time < min(MAX_UNSEEN, (x.times_moving + 0.5) * seconds)]

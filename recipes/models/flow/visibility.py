@@ -13,7 +13,8 @@ COLUMNS, ROWS = 800, 360
 """All the way round, and from straight down to straight up. A pixel at the horizon is about 0.4° wide and 0.3° high."""
 BEAM_GAP = 10
 """Rows within which the beams above and below a place are looked for."""
-MARGIN, MARGIN_PER_METRE = 0.1, 0.005
+MARGIN = 0.1
+MARGIN_PER_METRE = 0.005
 IN_FRONT = 0.3
 
 
@@ -43,7 +44,8 @@ class RangeImage:
 @kernel
 def _pixel(x: float, y: float, z: float) -> tuple[int, int, float]:
     """Column, row and range. Any measure that grows with the angle will do, and these need no arc tangent."""
-    length, turn = math.sqrt(x * x + y * y + z * z) + 1e-9, x / (abs(x) + abs(z) + 1e-9)
+    length = math.sqrt(x * x + y * y + z * z) + 1e-9
+    turn = x / (abs(x) + abs(z) + 1e-9)
     turn = turn + 1 if z >= 0 else 3 - turn
     return int(turn * (COLUMNS / 4)) % COLUMNS, int((y / length + 1) * (ROWS / 2)) % ROWS, length
 
@@ -62,11 +64,16 @@ def _looked_up(
     image: np.ndarray, first_row: int, places: np.ndarray, gap: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each place's range, that of the nearest return around it, and whether there are some both above and below."""
-    ranges, nearest, is_enclosed = np.empty(len(places)), np.empty(len(places)), np.empty(len(places), np.bool_)
+    ranges = np.empty(len(places))
+    nearest = np.empty(len(places))
+    is_enclosed = np.empty(len(places), np.bool_)
     for at in range(len(places)):
         column, row, ranges[at] = _pixel(places[at, 0], places[at, 1], places[at, 2])
-        left, right, row = (column - 1) % COLUMNS, (column + 1) % COLUMNS, row - first_row
-        least, sides = np.inf, 0
+        left = (column - 1) % COLUMNS
+        right = (column + 1) % COLUMNS
+        row = row - first_row
+        least = np.inf
+        sides = 0
         for way in (1, -1):
             for step in range(int(way < 0), gap + 1):
                 other = row + way * step
@@ -76,5 +83,6 @@ def _looked_up(
                     if step and found < np.inf:
                         sides += 1
                         break
-        nearest[at], is_enclosed[at] = least, sides == 2
+        nearest[at] = least
+        is_enclosed[at] = sides == 2
     return ranges, nearest, is_enclosed

@@ -25,7 +25,9 @@ OWN_VEHICLE = 4.0
 class Window:
     def __init__(self, source: Sweep, target: Sweep, others: list[Sweep]) -> None:
         """`target` is the next sweep. The `others` are earlier or later."""
-        self.source, self.target, self.seconds = source, target, target.time - source.time
+        self.source = source
+        self.target = target
+        self.seconds = target.time - source.time
         self.to_target = source.motion_to(target)
         self._xs = np.maximum.accumulate(target.cells[:, 0])  # They are in the order of x, to within a cell.
         self._sweeps = [(x, source.motion_to(x), (x.time - source.time) / self.seconds) for x in (target, *others)]
@@ -38,14 +40,17 @@ class Window:
 
     def around(self, points: np.ndarray, margin: float) -> np.ndarray:
         """Rows of the target's cells in the box around some points, seen from above."""
-        points, cells = transform(points, self.to_target)[:, ::2], self.target.cells
-        low, high = points.min(axis=0) - margin, points.max(axis=0) + margin
+        points = transform(points, self.to_target)[:, ::2]
+        cells = self.target.cells
+        low = points.min(axis=0) - margin
+        high = points.max(axis=0) + margin
         first, end = np.searchsorted(self._xs, [low[0], high[0]])
         return first + np.flatnonzero((cells[first:end, 2] > low[1]) & (cells[first:end, 2] < high[1]))
 
     def own_vehicle(self, clusters: np.ndarray) -> np.ndarray:
         """[C] flags of the clusters near the sensor that keep their place in its frame while it moves."""
-        cells, flags = self.source.cells, np.zeros(len(clusters), bool)
+        cells = self.source.cells
+        flags = np.zeros(len(clusters), bool)
         is_far = np.bincount(clusters, cells[:, 0] ** 2 + cells[:, 2] ** 2 > OWN_VEHICLE**2) > 0
         for rows in groups_of(clusters, np.flatnonzero(~is_far[clusters])):
             places = cells[rows], transform(cells[rows], self.to_target)
@@ -58,7 +63,8 @@ class Window:
 
         Between two sweeps a walker hardly leaves their place, so in a window that short all cells are flagged.
         """
-        flags, cells = np.full(len(self.source.cells), not self.is_long), self.source.cells.take(rows, axis=0)
+        flags = np.full(len(self.source.cells), not self.is_long)
+        cells = self.source.cells.take(rows, axis=0)
         for other, motion, _ in self._sweeps:
             flags[rows] |= other.range_image.sees_through(transform(cells, motion))
         return flags
@@ -75,7 +81,8 @@ class Window:
     def probes(self, found: Object, most: int = PROBES) -> list[Probes]:
         """For the next sweep, and then for the others that are near in time."""
         rows = evenly(found.rows, most)
-        points, precisions = self.source.cells[rows], self.source.precisions(rows)
+        points = self.source.cells[rows]
+        precisions = self.source.precisions(rows)
         return [Probes(points, precisions, *x) for x in self._sweeps if FITTED_STEPS[0] < x[2] < FITTED_STEPS[1]]
 
     def expected(self, found: Object) -> np.ndarray:
@@ -93,10 +100,12 @@ class Window:
 
     def _landed_on(self, found: Object, most: int) -> list[Probes]:
         """The target's cells that the moved object is nearer to than anything else is, to be moved back."""
-        ends, reach = moved(self.source.cells[found.rows], found.middle, found.motion), self.source.reach
+        ends = moved(self.source.cells[found.rows], found.middle, found.motion)
+        reach = self.source.reach
         rows = self.around(ends, reach)
         distances = Grid(ends * SQUASH, reach / 2).nearest(self.target_cells[rows] * SQUASH, reach)[0]
-        rows, distances = rows[distances < np.inf], distances[distances < np.inf]
+        rows = rows[distances < np.inf]
+        distances = distances[distances < np.inf]
         gaps, others = self.source.match(self.target_cells[rows])
         if not len(rows := evenly(rows[(distances < gaps) | np.isin(others, found.rows)], most)):
             return []

@@ -53,7 +53,8 @@ class ClassicSpec(mlp.MlpSpec):
 class Network(nn.Module):
     def __init__(self, spec: ClassicSpec, depth: int, width: int, skips: tuple[int, ...]) -> None:
         super().__init__()
-        self.spec, self.width = spec, width
+        self.spec = spec
+        self.width = width
         self.trunk = mlp.Trunk(3 + 6 * spec.frequencies, depth, width, skips, spec.activation)
         self.density = nn.Linear(width, 1)
         if spec.view_directions:
@@ -67,13 +68,15 @@ class Network(nn.Module):
 
     def forward(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """[R, S] raw densities and [R, S, 3] colours at [R, S, 3] points, seen along [R, 3] unit directions."""
-        spec, shape = self.spec, points.shape[:2]
+        spec = self.spec
+        shape = points.shape[:2]
         points = points.flatten(0, 1)
         hidden = self.trunk(torch.cat([points, mlp.encode(points, spec.frequencies)], dim=-1))
         density = self.density(hidden).view(shape)
         if spec.view_directions:
             # No activation parts `feature` from `view`, so they are one matrix; and a ray has one direction.
-            of_feature, of_direction = self.view.weight[:, : self.width], self.view.weight[:, self.width :]
+            of_feature = self.view.weight[:, : self.width]
+            of_direction = self.view.weight[:, self.width :]
             directions = torch.cat([directions, mlp.encode(directions, spec.direction_frequencies)], dim=-1)
             per_ray = F.linear(directions, of_direction, self.view.bias + of_feature @ self.feature.bias)
             per_sample = linear(hidden, of_feature @ self.feature.weight).view(*shape, -1)
@@ -84,13 +87,15 @@ class Network(nn.Module):
 class ClassicField(nn.Module):
     def __init__(self, spec: ClassicSpec, scene: Scene) -> None:
         super().__init__()
-        self.spec, self.scene = spec, scene
+        self.spec = spec
+        self.scene = scene
         self.coarse = Network(spec, spec.depth, spec.width, spec.skips)
         self.fine = Network(spec, spec.fine_depth, spec.fine_width, spec.fine_skips) if spec.fine_samples else None
         self.rays_on_a_cpu = max(1, CPU_SAMPLES // (spec.samples + spec.fine_samples))
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
-        spec, jitter = self.spec, draw if self.spec.jitter else None
+        spec = self.spec
+        jitter = draw if self.spec.jitter else None
         rays = rays.relative_to(self.scene.origin)
         near, far = (0.0, 1.0) if spec.ndc else (self.scene.near, self.scene.far)
         ends = (near, far) if spec.sampling == "xyz" else (1 / near, 1 / far)
@@ -113,7 +118,8 @@ class ClassicField(nn.Module):
         self, network: Network, rays: Rays, steps: Tensor, ends: tuple[float, float], draw: Draw | None
     ) -> Rendering:
         """`steps` are depths, or their inverses if the sampling works in those."""
-        spec, marched = self.spec, to_ndc(rays, self.scene) if self.spec.ndc else rays
+        spec = self.spec
+        marched = to_ndc(rays, self.scene) if self.spec.ndc else rays
         depths = steps if spec.sampling in ("xyz", "lindisp") else 1 / steps
         spacing = ((depths if spec.sampling == "xyz" else 1 / depths) - ends[0]) / (ends[1] - ends[0])
         if spec.sampling == "spherical_radius":
@@ -142,7 +148,8 @@ def invert_cdf(edges: Tensor, masses: Tensor, quantiles: Tensor, floor: float) -
     masses = masses + floor
     cdf = F.pad((masses / masses.sum(dim=1, keepdim=True)).cumsum(dim=1), (1, 0))
     above = torch.searchsorted(cdf, quantiles.contiguous(), right=True)
-    below, above = (above - 1).clamp(min=0), above.clamp(max=masses.shape[1])
+    below = (above - 1).clamp(min=0)
+    above = above.clamp(max=masses.shape[1])
     mass = cdf.gather(1, above) - cdf.gather(1, below)
     share = (quantiles - cdf.gather(1, below)) / torch.where(mass < floor, 1.0, mass)
     return torch.lerp(edges.gather(1, below), edges.gather(1, above), share)

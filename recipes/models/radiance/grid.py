@@ -68,9 +68,11 @@ class GridField(nn.Module):
     def __init__(self, spec: GridSpec, scene: Scene, side: int | None = None) -> None:
         """`side` is the number of nodes along an axis, if the grid has grown already."""
         super().__init__()
-        self.spec, self.scene = spec, scene
+        self.spec = spec
+        self.scene = scene
         self.shell = 0.0 if scene.is_object else SHELL
-        side, channels = side or self.side_at(0), spec.density_channels + spec.color_channels
+        side = side or self.side_at(0)
+        channels = spec.density_channels + spec.color_channels
         # Plane a lies across axis a, and is indexed by axes a + 1 and a + 2. Line a runs along it.
         self.planes = nn.Parameter(0.1 * torch.randn(3, side, side, channels))
         self.lines = nn.Parameter(0.1 * torch.randn(3, side, channels))
@@ -105,7 +107,8 @@ class GridField(nn.Module):
             self._update_maps()
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
-        spec, num_rays = self.spec, len(rays)
+        spec = self.spec
+        num_rays = len(rays)
         jitter, lot = (draw(2, "march") if draw else rays.origins.new_full((num_rays, 2), 0.5)).unbind(1)
         path = _Paths(rays.relative_to(self.scene.origin), self.scene, self.shell)
         step = 2 * (1 + self.shell) / (self.side - 1) / spec.samples_per_cell
@@ -117,7 +120,8 @@ class GridField(nn.Module):
             within = torch.arange(STRETCH, device=ray.device)
             marks = ((stretch * STRETCH + jitter[ray])[:, None] + within) * step  # [M, STRETCH]
             points, depths, lengths = path.at(marks, ray)
-            points, lengths = points.flatten(1), lengths * step
+            points = points.flatten(1)
+            lengths = lengths * step
             thickness = _density(self._look_up(points)).view_as(marks) * lengths
             visible = sums_before(thickness) < HIDDEN
             chance = (thickness / (spec.faint if draw else spec.faint / 4)).clamp(max=1) * visible
@@ -150,7 +154,8 @@ class GridField(nn.Module):
 
     def roughness(self, draw: Draw) -> Tensor:
         """[R] mean squared differences between neighbouring nodes, at a few random places of each plane."""
-        side, places = self.side, draw(6, "roughness").unflatten(1, (-1, 3))
+        side = self.side
+        places = draw(6, "roughness").unflatten(1, (-1, 3))
         nodes = (places * (side * (side - 1) - 1)).int() + side**2 * torch.arange(
             3, dtype=torch.int32, device=places.device
         )
@@ -183,7 +188,8 @@ class GridField(nn.Module):
 
     def _draw_maps(self) -> None:
         """The raw density at every node, and which blocks of STRETCH³ cells have some within half a stretch."""
-        (yz, zx, xy), (x, y, z) = self.mapped_planes, self.mapped_lines
+        yz, zx, xy = self.mapped_planes
+        x, y, z = self.mapped_lines
         raw = z @ xy.permute(2, 1, 0).flatten(1)  # Indexed by z, y, x, as `grid_sample` wants it.
         raw.view(-1, self.side).addmm_(yz.transpose(0, 1).flatten(0, 1), x.T)
         self.fine_map = raw.view(self.side, self.side, -1).baddbmm_(y.expand(self.side, -1, -1), zx.mT)
@@ -202,7 +208,8 @@ class _Paths:
 
     def __init__(self, rays: Rays, scene: Scene, shell: float) -> None:
         center, half_sides = rays.origins.new_tensor([scene.local_center, scene.half_sides])
-        origins, directions = (rays.origins - center) / half_sides, rays.directions / half_sides
+        origins = (rays.origins - center) / half_sides
+        directions = rays.directions / half_sides
         speed = directions.norm(dim=1)
         directions = directions / speed[:, None]
         middle = -(origins * directions).sum(dim=1)  # Distances count from where a ray is nearest to the centre.
@@ -211,18 +218,22 @@ class _Paths:
         reach = directions.abs().sum(dim=1)  # All of the box lies within this distance along the ray.
         if shell:
             beyond = (first.abs() - reach).clamp(min=0)
-            first, last = first.sign() * (first.abs() - beyond + shell * beyond / (1 + beyond)), reach + shell
+            first = first.sign() * (first.abs() - beyond + shell * beyond / (1 + beyond))
+            last = reach + shell
         else:
             walls = (torch.stack([-1 - nearest, 1 - nearest]) / directions).nan_to_num(0, 1e9, -1e9)
-            first, last = walls.amin(dim=0).amax(dim=1).maximum(first), walls.amax(dim=0).amin(dim=1)
-        self.shell, self.length = shell, last - first
+            first = walls.amin(dim=0).amax(dim=1).maximum(first)
+            last = walls.amax(dim=0).amin(dim=1)
+        self.shell = shell
+        self.length = last - first
         self._rows = torch.stack([*nearest.T, *directions.T, first, reach, middle, speed, self.length])
 
     def at(self, marks: Tensor, ray: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For [M, K] marks on rays [M], or [K] on all: [3, M, K] points in [-1, 1], depths, and lengths per mark."""
         rows = (self._rows if ray is None else self._rows.index_select(1, ray))[..., None]
         first, reach, middle, speed, length = rows[6:]
-        along, lengths = first + marks, (marks < length).float()
+        along = first + marks
+        lengths = (marks < length).float()
         if self.shell:
             into_shell = (along.abs() - reach).clamp(min=0)
             stretch = 1 / (1 - into_shell / self.shell).clamp(min=1e-3)
@@ -252,12 +263,14 @@ def _products(planes: Tensor, lines: Tensor, points: Tensor) -> Tensor:
     """[P, 3, C] products of plane and line for each axis, at [3, P] points in [-1, 1]."""
     side = lines.shape[1]
     position = ((points + 1) * ((side - 1) / 2)).clamp(0, side - 1.001)
-    node, after = position.int(), position.frac()
+    node = position.int()
+    after = position.frac()
     before = 1 - after
     axis = torch.arange(3, dtype=torch.int32, device=points.device)[:, None]
     on_line = axis * side + node
     on_plane = (axis * side + node.roll(-1, 0)) * side + node.roll(-2, 0)
-    rows, columns = (before.roll(-1, 0), after.roll(-1, 0)), (before.roll(-2, 0), after.roll(-2, 0))
+    rows = (before.roll(-1, 0), after.roll(-1, 0))
+    columns = (before.roll(-2, 0), after.roll(-2, 0))
 
     def bags(*corners: Tensor) -> Tensor:
         return torch.stack(corners, dim=-1).transpose(0, 1).reshape(-1, len(corners))  # [3·P, corners]

@@ -53,7 +53,8 @@ class Trunk(nn.ModuleList):
     def __init__(self, inputs: int, depth: int, width: int, skips: tuple[int, ...], activation: str) -> None:
         widths = [inputs] + [width + inputs * (index in skips) for index in range(depth - 1)]
         super().__init__(Linear(size, width) for size in widths)
-        self.skips, self.activation = skips, ACTIVATIONS[activation]
+        self.skips = skips
+        self.activation = ACTIVATIONS[activation]
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden = inputs

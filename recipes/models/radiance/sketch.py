@@ -36,9 +36,11 @@ def sketch_grid(pixels: Pixels, names: list[str], scene: Scene, steps: int, seed
     with progress("Finding the surfaces", steps, 0, True) as advance:
         for step in range(steps):
             ids = torch.from_numpy(draws.generator(seed, "sketch", step).integers(len(pixels), size=RAYS))
-            (rays, rgba, mask), views = pixels[ids], pixels.view_of(ids)
+            rays, rgba, mask = pixels[ids]
+            views = pixels.view_of(ids)
             draw = partial(_draw, seed, step)
-            rendering, strength = field(rays, draw), ((step + 1) / steps) ** 2
+            rendering = field(rays, draw)
+            strength = ((step + 1) / steps) ** 2
             background = 0.5 + strength * (draw(3, "background") - 0.5)
             exposed = rendering.exposed(exposures.gains[views], exposures.offsets[views])
             losses = (exposed.on(background) - blend(rgba, background)).square().mean(dim=1)
@@ -55,7 +57,8 @@ def sketch_grid(pixels: Pixels, names: list[str], scene: Scene, steps: int, seed
 @torch.no_grad()
 def depths_of_field(field: GridField, small: Camera) -> Tensor:
     """[H, W], and 0 where nothing is met."""
-    rays, ids = small.rays(), torch.arange(small.width * small.height)
+    rays = small.rays()
+    ids = torch.arange(small.width * small.height)
     return torch.cat([field(rays[part]).depth for part in ids.split(field.rays_on_a_cpu)]).view(small.height, -1)
 
 

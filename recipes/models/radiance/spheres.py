@@ -40,7 +40,8 @@ class Shell(nn.Module):
         samples = spec.samples // spec.shells
         inputs = samples * 2 * spec.frequencies * (2 + spec.with_radius)
         self.trunk = mlp.Trunk(inputs, spec.depth, spec.width, spec.skips, spec.activation)
-        self.density, self.color = nn.Linear(spec.width, samples), nn.Linear(spec.width, 3 * samples)
+        self.density = nn.Linear(spec.width, samples)
+        self.color = nn.Linear(spec.width, 3 * samples)
         for layer in (*self.trunk, self.density, self.color):
             mlp.initialize_as_fovnerf(layer, None if layer in (self.density, self.color) else spec.activation)
 
@@ -55,11 +56,14 @@ class SpheresField(nn.Module):
 
     def __init__(self, spec: SpheresSpec, scene: Scene) -> None:
         super().__init__()
-        self.spec, self.scene = spec, scene
+        self.spec = spec
+        self.scene = scene
         self.shells = nn.ModuleList(Shell(spec) for _ in range(spec.shells))
 
     def forward(self, rays: Rays, draw: Draw | None = None) -> Rendering:
-        spec, first, last = self.spec, 1 / self.scene.near, 1 / self.scene.far
+        spec = self.spec
+        first = 1 / self.scene.near
+        last = 1 / self.scene.far
         rays = rays.relative_to(self.scene.origin)
         centers = torch.linspace(first, last, spec.samples, device=rays.origins.device)
         inverse_radii = mlp.stratify(centers, len(rays), draw if spec.jitter else None)  # [R, S]
@@ -67,5 +71,6 @@ class SpheresField(nn.Module):
         encoded = mlp.encode(mlp.spherical(rays.at(depths))[..., 0 if spec.with_radius else 1 :], spec.frequencies)
         parts = zip(self.shells, encoded.chunk(spec.shells, dim=1), strict=True)
         outputs = torch.cat([shell(part) for shell, part in parts], dim=1)  # [R, S, 4]
-        spacing, noise = (inverse_radii - first) / (last - first), mlp.density_noise(spec, spec.samples, draw)
+        spacing = (inverse_radii - first) / (last - first)
+        noise = mlp.density_noise(spec, spec.samples, draw)
         return mlp.composite(rays, depths, spacing, outputs[..., 0], outputs[..., 1:].sigmoid(), noise)

@@ -16,8 +16,10 @@ from recipes.io.records import Surface
 from recipes.models.geometry import Frame
 from recipes.models.scans.registration import Poses, Templates, free_axes, icp, random_starts, search
 
-MAX_REFERENCES, NUM_POINTS = 24, 12_000
-STARTS_PER_PAIR, STARTS_PER_SHAPE = 300, 3000
+MAX_REFERENCES = 24
+NUM_POINTS = 12_000
+STARTS_PER_PAIR = 300
+STARTS_PER_SHAPE = 3000
 FREE = free_axes(True, True, True)
 
 
@@ -31,7 +33,8 @@ class Alignment:
     def of_surfaces(cls, surfaces: list[Surface]) -> "Alignment":
         """Each has `NUM_POINTS` in the unit sphere."""
         waiting = list(surfaces)
-        joined, best = [waiting.pop(0)], [(np.inf, np.eye(3))] * len(waiting)
+        joined = [waiting.pop(0)]
+        best = [(np.inf, np.eye(3))] * len(waiting)
         with progress("Aligning", len(waiting)) as advance:
             while waiting:
                 newest = Templates(joined[-1:])

@@ -47,12 +47,15 @@ def surface_alone(
     """
     from trimesh import Trimesh
 
-    points, patches = scan.points, Patches.of_cloud(scan.points)
+    points = scan.points
+    patches = Patches.of_cloud(scan.points)
     advance()
     normals, faces_sensor = oriented(patches, scan.normals, sensors, origin)
     advance()
-    widths, reach = patches.cell_widths(), (REACH * patches.least_radii)[patches.patch_of]
-    noise, margin = patches.thickness[patches.patch_of], max(MARGIN, 2 * float(np.median(widths)))
+    widths = patches.cell_widths()
+    reach = (REACH * patches.least_radii)[patches.patch_of]
+    noise = patches.thickness[patches.patch_of]
+    margin = max(MARGIN, 2 * float(np.median(widths)))
     box = np.array([points.min(axis=0) - margin, points.max(axis=0) + margin])
 
     is_open = is_one_sided(patches, normals)

@@ -47,8 +47,11 @@ def contour(
 
     width, occupied = occupied_cells(points, np.clip(2 / resolution, widths / 4, widths))
     cells = grown(keys_of(np.zeros((1, 3))), tuple(range(-3, 3)))
-    levels, num_leaves = list[tuple[np.ndarray, np.ndarray]](), 0
-    centres, values, cubes = [], [], []
+    levels = list[tuple[np.ndarray, np.ndarray]]()
+    num_leaves = 0
+    centres = []
+    values = []
+    cubes = []
     while len(cells):
         places = (coordinates_of(cells) + 0.5) * width
         found = np.maximum(field(places), np.maximum(box[0] - places, places - box[1]).max(axis=1))
@@ -62,7 +65,8 @@ def contour(
         # A value of zero would put several vertices on one place, and readers that merge them would open the mesh.
         values.append(np.where(found < 0, np.minimum(found, -1e-2 * width), np.maximum(found, 1e-2 * width))[~split])
         cubes.append(_crossed_cubes(levels, np.concatenate(values) < 0))
-        cells, width = children_of(cells[split]), width / 2
+        cells = children_of(cells[split])
+        width = width / 2
     vertices, faces = igl.marching_cubes(np.concatenate(values), np.vstack(centres), np.vstack(cubes))[:2]
     return Trimesh(vertices, faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)], process=False)
 
@@ -73,13 +77,17 @@ def _crossed_cubes(levels: list[tuple[np.ndarray, np.ndarray]], inside: np.ndarr
     A level is its cells, and the number of each as a leaf, or -1 if it is split.
     """
     cells, numbers = levels[-1]
-    lowest, columns = grown(cells[numbers >= 0], (-1, 0)), []
+    lowest = grown(cells[numbers >= 0], (-1, 0))
+    columns = []
     for step in CUBE @ STRIDES:
-        keys, waiting, leaves = lowest + step, np.arange(len(lowest)), np.full(len(lowest), -1)
+        keys = lowest + step
+        waiting = np.arange(len(lowest))
+        leaves = np.full(len(lowest), -1)
         for cells, numbers in reversed(levels):
             rows = find(cells, keys)
             leaves[waiting[rows >= 0]] = numbers[rows[rows >= 0]]
-            keys, waiting = parents_of(keys[rows < 0]), waiting[rows < 0]
+            keys = parents_of(keys[rows < 0])
+            waiting = waiting[rows < 0]
         columns.append(leaves)
     cubes = np.column_stack(columns)
     cubes = cubes[(cubes >= 0).all(axis=1)]

@@ -62,22 +62,27 @@ def follow(
     from scipy.spatial import cKDTree
 
     order = side_by_side(points)
-    points, widths, noise, is_check = points[order], widths[order], noise[order], order < max(1, len(points) // 10)
+    points, widths, noise = (x[order] for x in (points, widths, noise))
+    is_check = order < max(1, len(points) // 10)
     tree = cKDTree(checks := points[is_check])
-    check_of, around = tree.query(points, eps=0.5)[1], tree.query(checks, range(1, min(NUM_CHECKS, tree.n) + 1))[1]
+    check_of = tree.query(points, eps=0.5)[1]
+    around = tree.query(checks, range(1, min(NUM_CHECKS, tree.n) + 1))[1]
     grids = Grids(octree := Octree(points, widths))
-    details, (offsets, distances, bias) = np.zeros(octree.size, np.float32), np.zeros((3, len(points)))
+    details = np.zeros(octree.size, np.float32)
+    offsets, distances, bias = np.zeros((3, len(points)))
     is_guided = normals is not None
     if normals is None:
         assert base is not None
-        normals, distances = base.normals(points), base(points)
+        normals = base.normals(points)
+        distances = base(points)
     else:
         normals = normals[order]
     is_small = len(points) < FEW_POINTS * (10 if base else 1)
     num_rounds, num_steps = (len(LEAST_ERRORS), SOLVER_STEPS) if is_small else (QUICK_ROUNDS, QUICK_STEPS)
     for index, least in enumerate(LEAST_ERRORS[:num_rounds]):
         # A noisy point speaks of its foot on the surface, not of the place where it lies.
-        feet, normals = points - offsets[:, None] * normals, normals.astype(np.float32)
+        feet = points - offsets[:, None] * normals
+        normals = normals.astype(np.float32)
         values, *slopes = octree.matrices(feet)
         base_values, base_slopes = base.with_gradients(feet) if base else (0, np.zeros((1, 3), np.float32))
         trust = (1 + (distances / np.maximum(3 * noise, widths / 2)) ** 2) ** -0.5  # Cauchy's loss, for outliers.
@@ -103,7 +108,8 @@ def follow(
         gradients = np.column_stack([x @ field.coefficients for x in slopes]) + base_slopes
         lengths = np.linalg.norm(gradients, axis=1).clip(min=1e-6)
         heights = values @ field.coefficients + base_values + offsets * (gradients * normals).sum(axis=1)
-        distances, normals = heights / lengths.clip(min=0.5), gradients + INERTIA * normals
+        distances = heights / lengths.clip(min=0.5)
+        normals = gradients + INERTIA * normals
         normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-6)
         # Half of the left-out points' variance is taken to be the fit's own.
         noise = 1.04 * np.median(np.abs(distances[is_check][around]), axis=1)[check_of]

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 class Equations:
     def __init__(self, rows: "csr_array", targets: np.ndarray, precisions: np.ndarray) -> None:
         """`rows` times the field should be the `targets`, with errors of 1 over the `precisions`."""
-        self.rows, self.columns = rows, rows.T
-        self.targets, self.weights = targets.astype(np.float32), np.square(precisions, dtype=np.float32)
+        self.rows = rows
+        self.columns = rows.T
+        self.targets = targets.astype(np.float32)
+        self.weights = np.square(precisions, dtype=np.float32)
 
 
 class Grids:
@@ -55,7 +57,8 @@ class Grids:
         from scipy.sparse.linalg import LinearOperator, cg
 
         free = np.flatnonzero(spreads)
-        spreads, (of_values, *of_slopes) = spreads[free], equations
+        spreads = spreads[free]
+        of_values, *of_slopes = equations
 
         def details_of(unknowns: np.ndarray) -> np.ndarray:
             details = np.zeros_like(start)

@@ -37,7 +37,8 @@ class Octree:
     def __init__(self, points: np.ndarray, widths: np.ndarray) -> None:
         """With cells of about these [N] widths around the points."""
         width, occupied = occupied_cells(points, widths)
-        self.levels, self.size = list[Level](), 0
+        self.levels = list[Level]()
+        self.size = 0
         for depth, cells in enumerate(occupied):
             covered = grown(free := grown(cells))
             self.levels.append(Level(width / 2**depth, free, covered, grown(covered), self.size))
@@ -50,9 +51,12 @@ class Octree:
         for level in reversed(self.levels):
             keys = keys_of(points[waiting] / level.width)
             order = np.argsort(keys, kind="stable")
-            keys, waiting = keys[order], waiting[order]
+            keys = keys[order]
+            waiting = waiting[order]
             here = find(level.covered, keys) >= 0
-            keys, rows, waiting = keys[here], waiting[here], waiting[~here]
+            keys = keys[here]
+            rows = waiting[here]
+            waiting = waiting[~here]
             columns = (np.indices((3, 3)).reshape(2, -1).T - 1) @ STRIDES[:2] - 1
             for begin in range(0, len(rows), CHUNK):
                 part = slice(begin, begin + CHUNK)
@@ -70,7 +74,8 @@ class Octree:
         """Four [N, size] matrices, which take a field to its values at the points and to its slopes along each axis."""
         from scipy.sparse import csr_array
 
-        columns, weights = np.zeros((len(points), 27), np.int32), np.zeros((4, len(points), 27), np.float32)
+        columns = np.zeros((len(points), 27), np.int32)
+        weights = np.zeros((4, len(points), 27), np.float32)
         for rows, nodes, (x, y, z), (dx, dy, dz) in self.stencils(points):
             columns[rows] = nodes
             weights[:, rows] = outer(x, y, z), outer(dx, y, z), outer(x, dy, z), outer(x, y, dz)
@@ -81,7 +86,8 @@ class Octree:
         """The matrix that writes a field of the grid above on the nodes of this one: Chaikin's corner cutting."""
         from scipy.sparse import csr_array
 
-        coarse, fine = self.levels[depth - 1].nodes, self.levels[depth].nodes
+        coarse = self.levels[depth - 1].nodes
+        fine = self.levels[depth].nodes
         lowest = parents_of(fine - STRIDES.sum())
         columns = np.empty((len(fine), 4, 2), np.int32)
         for index, step in enumerate((0, STRIDES[1], STRIDES[0], STRIDES[0] + STRIDES[1])):

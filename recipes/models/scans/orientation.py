@@ -33,7 +33,8 @@ def oriented(
     """
     sensors = np.tile(origin, (len(patches.places), 1)) if named is None else named[: len(patches.places)]
     rays = patches.places - sensors
-    ranges, is_placed = np.linalg.norm(rays, axis=1).clip(min=1e-12), np.abs(sensors - origin).max() > 1e-6
+    ranges = np.linalg.norm(rays, axis=1).clip(min=1e-12)
+    is_placed = np.abs(sensors - origin).max() > 1e-6
     is_possible = is_placed or ranges.min() < FAR
     is_possible = is_possible and _hidden_share(patches, sensors, rays / ranges[:, None]) < MAX_HIDDEN
     if is_possible and (is_placed or _correlation(np.log(ranges), np.log(patches.least_radii)) > MIN_FALLOFF):
@@ -92,9 +93,11 @@ def consistent(patches: Patches) -> tuple[np.ndarray, np.ndarray]:
     from scipy.sparse import coo_array, csgraph
 
     links = _links(patches)
-    signs, groups = np.ones(len(patches.places)), np.arange(len(patches.places))
+    signs = np.ones(len(patches.places))
+    groups = np.arange(len(patches.places))
     while links.nnz:
-        rows, count = (links + links.T).tocsr(), links.shape[0]
+        rows = (links + links.T).tocsr()
+        count = links.shape[0]
         linked = np.flatnonzero(np.diff(rows.indptr))
         if not len(linked):
             break
@@ -107,8 +110,10 @@ def consistent(patches: Patches) -> tuple[np.ndarray, np.ndarray]:
         ends = np.append(2 * linked, 2 * linked + 1), np.append(others, others ^ 1)
         graph = coo_array((np.ones(len(ends[0]), bool), ends), shape=(2 * count,) * 2)
         ways = csgraph.connected_components(graph, directed=False)[1].reshape(-1, 2)
-        flips, merged = np.where(ways[:, 0] > ways[:, 1], -1, 1), np.unique(ways.min(axis=1), return_inverse=True)[1]
-        signs, groups = signs * flips[groups], merged[groups]
+        flips = np.where(ways[:, 0] > ways[:, 1], -1, 1)
+        merged = np.unique(ways.min(axis=1), return_inverse=True)[1]
+        signs = signs * flips[groups]
+        groups = merged[groups]
         outer = merged[links.row] != merged[links.col]
         a, b = links.row[outer], links.col[outer]
         links = coo_array((links.data[outer] * flips[a] * flips[b], (merged[a], merged[b])), (merged.max() + 1,) * 2)
@@ -120,10 +125,12 @@ def _links(patches: Patches) -> "coo_array":
     """Positive where two normals agree: where each is the other's mirror image, as on a sphere or a thin wall."""
     from scipy.sparse import coo_array
 
-    places, normals = patches.places.astype(np.float32), patches.normals.astype(np.float32)
+    places = patches.places.astype(np.float32)
+    normals = patches.normals.astype(np.float32)
     gaps, others = nearest(patches.places, patches.places, range(2, NUM_LINKS + 2))
     lengths = np.hypot(gaps, 2 * patches.thickness[:, None]).astype(np.float32).clip(min=1e-12)
-    steps, theirs = (places[others] - places[:, None]) / lengths[..., None], normals[others]
+    steps = (places[others] - places[:, None]) / lengths[..., None]
+    theirs = normals[others]
     mirrored = np.einsum("pd,pkd->pk", normals, theirs)
     mirrored -= 2 * np.einsum("pd,pkd->pk", normals, steps) * np.einsum("pkd,pkd->pk", theirs, steps)
     trust = _trust(patches)
@@ -139,9 +146,11 @@ def outward(patches: Patches, normals: np.ndarray, pieces: np.ndarray) -> np.nda
     def means(values: np.ndarray) -> np.ndarray:
         return np.column_stack([np.bincount(pieces, areas * x) for x in values.T]) / np.bincount(pieces, areas)[:, None]
 
-    facing, arms = means(normals), patches.places - means(patches.places)[pieces]
+    facing = means(normals)
+    arms = patches.places - means(patches.places)[pieces]
     signs = np.where(means((arms * normals).sum(axis=1, keepdims=True))[:, 0] < 0, -1, 1)
-    largest, is_open = np.bincount(pieces).argmax(), np.linalg.norm(facing, axis=1) > ONE_SIDED
+    largest = np.bincount(pieces).argmax()
+    is_open = np.linalg.norm(facing, axis=1) > ONE_SIDED
     if is_open[largest]:
         is_level = abs(facing[largest, 2]) > 0.9 * np.linalg.norm(facing[largest])
         front = facing[largest] * (np.sign(facing[largest, 2]) if is_level else signs[largest])

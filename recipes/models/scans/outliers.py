@@ -42,7 +42,8 @@ def _outliers(centred: np.ndarray, cell: float, scene: bool) -> np.ndarray:
         return (np.linalg.norm(centred, axis=1) > 1.5 * CELLS * cell) & (cell > 0)
     points = centred[first]
     gaps, neighbours = cKDTree(points).query(points, NEIGHBOURS + 1)
-    spacing, patches = gaps[:, 1:].mean(axis=1), points[neighbours]
+    spacing = gaps[:, 1:].mean(axis=1)
+    patches = points[neighbours]
     spreads = np.linalg.svd(patches - patches.mean(axis=1, keepdims=True), compute_uv=False)
     widths = LENGTH * spreads[:, 0] if scene else spreads[:, 1]
     thickness = np.median((spreads[:, 2] / widths.clip(min=1e-9 * cell))[neighbours], axis=1)

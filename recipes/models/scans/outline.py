@@ -36,7 +36,8 @@ class Dipoles:
     def of_cloud(cls, places: np.ndarray, normals: np.ndarray | None, noise: float = 0.0) -> "Dipoles":
         """Time and memory grow with the square of the number of places: see `representatives`."""
         points = torch.from_numpy(places).float()
-        moments, homogeneous = torch.zeros_like(points), F.pad(points, (0, 1), value=1)
+        moments = torch.zeros_like(points)
+        homogeneous = F.pad(points, (0, 1), value=1)
         cubes, fifths = torch.empty(2, len(points), len(points))  # Powers of the inverse distances.
         for width in (width for width in WIDTHS if width >= min(2 * noise, WIDTHS[0])):
             for part, cube, fifth in zip(points.split(64), cubes.split(64), fifths.split(64), strict=True):
@@ -95,10 +96,13 @@ def representatives(points: np.ndarray, count: int, noise: float) -> np.ndarray:
         cell_of = cells_of(places, 2 * noise)[1]
         crowds = np.bincount(cell_of)[cell_of]
         return _spread(places[crowds >= 0.3 * np.median(crowds)], count, 1.5 * noise)
-    tree, places = cKDTree(points), _spread(points, 3 * count, noise)
+    tree = cKDTree(points)
+    places = _spread(points, 3 * count, noise)
     for _ in range(2):
         # Each moves onto the plane of its smallest patch that is flat, or else of its flattest.
-        waiting, flattest, moved = np.arange(len(places)), np.full(len(places), SHAPELESS), places.copy()
+        waiting = np.arange(len(places))
+        flattest = np.full(len(places), SHAPELESS)
+        moved = places.copy()
         for size in (size for size in PATCH_SIZES if size <= len(points) / 200):
             patches = points[tree.query(places[waiting], size)[1]]
             centres = patches.mean(axis=1)

@@ -9,7 +9,8 @@ from recipes.models.scans.thinning import nearest
 
 SIZE = 20
 """Points in a patch. A larger patch has as many, of a cloud that is thinned at random."""
-THINNING, MIN_THINNED = 3, 150
+THINNING = 3
+MIN_THINNED = 150
 MIN_PATCHES = 20_000
 """Beyond this many, a third of the points get a patch, and the others share them."""
 FLAT = 0.3
@@ -49,7 +50,10 @@ class Patches:
         patch_of = np.append(np.arange(len(anchors)), nearest(anchors, points[len(anchors) :], range(1, 2))[1])
         places, normals = np.zeros((2, *anchors.shape))
         radii, thickness, doubt, latest = np.zeros((4, len(anchors)))
-        lowest, waiting, count, cost = np.full(len(anchors), np.inf), side_by_side(anchors), len(points), 0.0
+        lowest = np.full(len(anchors), np.inf)
+        waiting = side_by_side(anchors)
+        count = len(points)
+        cost = 0.0
         least = np.full(len(anchors), np.inf)
         while len(waiting) and count >= min(MIN_THINNED, len(points)):
             centres, axes, spreads, reach = _planes(points[:count], anchors[waiting])
@@ -61,9 +65,13 @@ class Patches:
             latest[waiting] = np.maximum(flatness, 1 - narrowness * (1 - FLAT) / NARROW)
             around = latest[links[waiting]].mean(axis=1)
             better = around + cost < lowest[waiting]
-            rows, heights = waiting[better], ((anchors[waiting] - centres) * axes).sum(axis=1, keepdims=True)
-            lowest[rows], doubt[rows], radii[rows] = around[better] + cost, latest[rows], reach[better]
-            places[rows], normals[rows] = anchors[rows] - (heights * axes)[better], axes[better]
+            rows = waiting[better]
+            heights = ((anchors[waiting] - centres) * axes).sum(axis=1, keepdims=True)
+            lowest[rows] = around[better] + cost
+            doubt[rows] = latest[rows]
+            radii[rows] = reach[better]
+            places[rows] = anchors[rows] - (heights * axes)[better]
+            normals[rows] = axes[better]
             thickness[rows] = spreads[better, 0]
             cost += GROWTH_COST
             # Noise flattens out as a patch grows. An edge looks the same at every size.
@@ -83,7 +91,8 @@ def _planes(points: np.ndarray, places: np.ndarray) -> list[np.ndarray]:
     from scipy.spatial import cKDTree
 
     points = points[side_by_side(points)]
-    tree, parts = cKDTree(points, balanced_tree=False), []
+    tree = cKDTree(points, balanced_tree=False)
+    parts = []
     for begin in range(0, len(places), CHUNK):
         gaps, rows = tree.query(places[begin : begin + CHUNK], size := min(SIZE, len(points)))
         centres = np.ones(size) / size @ (patches := points[rows])

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from recipes.io.records import Surface
 
-GRID_NODES, GRID_BOUND = 64, 1.2
+GRID_NODES = 64
+GRID_BOUND = 1.2
 SCALES = (0.3, 1.2)
 """A cloud that fills the unit sphere is taken to show at least a third of its shape's width."""
 SEEN_WITHIN = 0.15
@@ -74,7 +75,8 @@ class Templates:
         """[K] how much of each template has one of the [N, 3] points near it."""
         from scipy.spatial import cKDTree
 
-        places, tree = poses.taken_back(self.marks[which]).numpy(), cKDTree(points[:1000].numpy())
+        places = poses.taken_back(self.marks[which]).numpy()
+        tree = cKDTree(points[:1000].numpy())
         gaps = torch.from_numpy(tree.query(places, distance_upper_bound=0.4)[0]).float() * poses.scale[:, None]
         return (-((gaps / SEEN_WITHIN) ** 2)).exp().mean(dim=1).clamp(min=0.01)
 
@@ -133,12 +135,14 @@ def icp(
 
 def search(templates: Templates, starts: Poses, points: Tensor, free: Tensor, count: int) -> tuple[Poses, Tensor]:
     """Up to `count` distinct poses of [N, 3] points in random order, best first, and the template of each."""
-    poses, which = starts, torch.arange(len(starts)) % len(templates.surfaces)
+    poses = starts
+    which = torch.arange(len(starts)) % len(templates.surfaces)
     for num_points, num_steps, reach, factor in ROUNDS:
         poses, costs = icp(templates, which, poses, points[:num_points], free, num_steps, reach)
         costs -= 0.15 * poses.scale.log().clamp(max=0)  # A small cloud finds some place on any shape.
         kept = costs.argsort(stable=True)[: max(count, len(costs) // factor)]
-        poses, which = poses[kept], which[kept]
+        poses = poses[kept]
+        which = which[kept]
     kept_apart = distinct(poses, points, count, 0.15)
     return poses[kept_apart], which[kept_apart]
 
@@ -146,7 +150,8 @@ def search(templates: Templates, starts: Poses, points: Tensor, free: Tensor, co
 def distinct(poses: Poses, points: Tensor, count: int, apart: float) -> list[int]:
     """The first `count` poses that do not put the points within `apart` of where an earlier one does."""
     placed = poses.place(points[:64]).flatten(1)
-    gaps, kept = torch.cdist(placed, placed) / len(points[:64]) ** 0.5, list[int]()
+    gaps = torch.cdist(placed, placed) / len(points[:64]) ** 0.5
+    kept = list[int]()
     for index in range(len(poses)):
         if len(kept) < count and bool((gaps[index, kept] > apart).all()):
             kept.append(index)

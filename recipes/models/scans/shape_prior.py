@@ -28,7 +28,9 @@ STAGES = ((32, 160, 10), (5, 400, 9), (1, 1200, 9))
 """Candidates, rows and steps."""
 DEFORMATIONS = ((0.3, 0.022), (0.07, 0.005))
 """The width and the size of each part of the deformation."""
-POSE_STEP, FIRST_NOISE, NOISES = 0.1, 0.006, (1e-3, 0.05)
+POSE_STEP = 0.1
+FIRST_NOISE = 0.006
+NOISES = (1e-3, 0.05)
 TAILS = 4.0
 """Errors follow Student's t with this many degrees of freedom."""
 CODE_FLOOR, BEND_SHARE = 0.1, 0.2
@@ -68,7 +70,10 @@ class ShapePrior:
 
     def __init__(self, decoder: nn.Module, codes: Tensor, warp: float, band: float) -> None:
         """`codes` are the [S, L] trained ones, and `band` is the distance up to which the decoder was trained."""
-        self.decoder, self.warp, self.band, self.device = decoder, warp, band, codes.device
+        self.decoder = decoder
+        self.warp = warp
+        self.band = band
+        self.device = codes.device
         self.codes = codes.detach().cpu()
         self.mean = self.codes.mean(dim=0)
         self.covariance = (self.codes - self.mean).double().T @ (self.codes - self.mean).double() / len(codes)
@@ -94,7 +99,8 @@ class ShapePrior:
     @torch.no_grad()
     def distances(self, code: Tensor, points: Tensor) -> Tensor:
         """[N] for an [L] code and [N, 3] points."""
-        code, points = code.to(self.device)[None], points.to(self.device)[None]
+        code = code.to(self.device)[None]
+        points = points.to(self.device)[None]
         parts = self._chunks.map(lambda part: self.decoder(code, points[:, part])[0].cpu(), points.shape[1])
         return torch.cat([torch.empty(0), *parts])
 
@@ -124,7 +130,9 @@ class ShapePrior:
         from 0, where a mirror image differs as much as another shape does, to MAX_SYMMETRY."""
         if len(self.typical[1]) < 2:
             return torch.ones(3), 0.0
-        marks, which, mirrors = self._templates.marks, torch.arange(len(self.typical[1])), 1 - 2 * torch.eye(3)
+        marks = self._templates.marks
+        which = torch.arange(len(self.typical[1]))
+        mirrors = 1 - 2 * torch.eye(3)
         between = self._templates.distances(which.roll(1), marks)[0].square().mean()
         lopsided = torch.stack([self._templates.distances(which, marks * x)[0].square().mean() for x in mirrors])
         return mirrors[lopsided.argmin()], (1 - 2 * lopsided.min() / between).nan_to_num().clamp(0, MAX_SYMMETRY).item()
@@ -134,7 +142,8 @@ class ShapePrior:
         """[L, L]: a code is the mean plus this times its deviations."""
         variances = torch.full_like(self.mean, max(1e-6, CODE_FLOOR * self.covariance.diagonal().mean().item()))
         if self.warp:
-            (mirror, symmetry), bends = self._mirror, torch.eye(NUM_BENDS)
+            mirror, symmetry = self._mirror
+            bends = torch.eye(NUM_BENDS)
             probe = torch.tensor([0.3, 0.5, 0.7]).expand(NUM_BENDS, 1, 3)
             lopsided = (bent(probe * mirror, bends) * mirror - bent(probe, bends)).norm(dim=(1, 2)) > 1e-6
             variances[-NUM_BENDS:] += BEND_SHARE * self.warp**2 / 3 * (1 - symmetry * lopsided)
@@ -152,7 +161,8 @@ class ShapePrior:
             raise UserError("No surface was found for the training shapes themselves. Train longer.")
         points = rows[rows[:, 3:].eq(0).all(dim=1), :3]
         poses, which = search(self._templates, random_starts(num_starts, free, 0.3, random), points, free, STAGES[0][0])
-        noise, coefficients = torch.full((len(poses),), FIRST_NOISE), torch.zeros(len(poses), 0, 3)
+        noise = torch.full((len(poses),), FIRST_NOISE)
+        coefficients = torch.zeros(len(poses), 0, 3)
         found = Candidates(poses, which, self._deviations_of(self.typical[0])[which], noise, coefficients, poses)
         for stage, (count, num_rows, num_steps) in enumerate(STAGES):
             found = found[distinct(found.poses, points, count, 0.05)] if stage else found
@@ -187,20 +197,22 @@ class ShapePrior:
         self, found: Candidates, rows: Tensor, free: Tensor, num_steps: int, deform: bool, fit_noise: bool
     ) -> tuple[Candidates, Tensor]:
         """The candidates after Gauss-Newton steps, and the [K] negative logarithms of their evidence."""
-        (mirror, symmetry), points, lowest, highest = self._mirror, rows[:, :3], rows[:, 3], rows[:, 4]
-        poses, deviations, noise = found.poses, found.deviations, found.noise[:, None]
-        coefficients, anchors = (
-            F.pad(found.coefficients, (0, 0, 0, len(rows) - found.coefficients.shape[1])),
-            poses.place(points),
-        )
+        mirror, symmetry = self._mirror
+        points = rows[:, :3]
+        lowest = rows[:, 3]
+        highest = rows[:, 4]
+        poses = found.poses
+        deviations = found.deviations
+        noise = found.noise[:, None]
+        coefficients = F.pad(found.coefficients, (0, 0, 0, len(rows) - found.coefficients.shape[1]))
+        anchors = poses.place(points)
         # What one side of a symmetric shape shows is likely to hold for the other.
-        direct, mirrored = deform * kernel(anchors, anchors), deform * symmetry * kernel(anchors, anchors * mirror)
+        direct = deform * kernel(anchors, anchors)
+        mirrored = deform * symmetry * kernel(anchors, anchors * mirror)
         for step in range(num_steps + 1):
-            moves, placed, scale = (
-                direct @ coefficients + mirrored @ coefficients * mirror,
-                poses.place(points),
-                poses.scale[:, None],
-            )
+            moves = direct @ coefficients + mirrored @ coefficients * mirror
+            placed = poses.place(points)
+            scale = poses.scale[:, None]
             values, slopes, by_code = self._linearized(self.mean + deviations @ self._root.T, placed + moves)
             errors = values / scale - (values / scale).clamp(lowest, highest)  # [K, N], at the scan's scale.
             binding = (errors != 0) | (lowest == highest)
@@ -216,12 +228,11 @@ class ShapePrior:
                 break
             explained = (jacobian[..., 7:] @ deviations[..., None])[..., 0] + (by_move * moves).sum(dim=-1)
             weights = torch.cholesky_solve((explained - errors).double()[..., None], root).float()  # [K, N, 1]
-            unknowns, share = (jacobian.mT @ weights)[..., 0], 0.8 if step < num_steps - 3 else 0.5
+            unknowns = (jacobian.mT @ weights)[..., 0]
+            share = 0.8 if step < num_steps - 3 else 0.5
             poses = poses.moved(share * POSE_STEP * free * unknowns[:, :7])
-            deviations, coefficients = (
-                deviations.lerp(unknowns[:, 7:], share),
-                coefficients.lerp(deform * weights * by_move, share),
-            )
+            deviations = deviations.lerp(unknowns[:, 7:], share)
+            coefficients = coefficients.lerp(deform * weights * by_move, share)
             if fit_noise and step % 3 == 2:  # MacKay's update: the errors' squares over the degrees of freedom left.
                 left = variances * torch.cholesky_inverse(root).diagonal(dim1=1, dim2=2).float() * binding
                 ratio = (variances * weights[..., 0] ** 2).sum(dim=1, keepdim=True) / left.sum(dim=1, keepdim=True)
@@ -233,12 +244,12 @@ class ShapePrior:
 
     def field_of(self, found: Candidates, rows: Tensor, bound: float) -> SplineField:
         """The deformed shape's field, in the decoder's frame."""
-        (mirror, symmetry), code, coefficients = self._mirror, self.code_of(found)[0], found.coefficients[0]
+        mirror, symmetry = self._mirror
+        code = self.code_of(found)[0]
+        coefficients = found.coefficients[0]
         anchors = found.anchoring.place(rows[: len(coefficients), :3])[0]
-        anchors, coefficients = (
-            torch.cat([anchors, anchors * mirror]),
-            torch.cat([coefficients, symmetry * coefficients * mirror]),
-        )
+        anchors = torch.cat([anchors, anchors * mirror])
+        coefficients = torch.cat([coefficients, symmetry * coefficients * mirror])
 
         def plain(points: np.ndarray) -> np.ndarray:
             values = self.distances(code, torch.from_numpy(points).float())

@@ -81,8 +81,10 @@ def _subdivided(coefficients: np.ndarray) -> np.ndarray:
     """Chaikin's corner cutting along each axis."""
     for axis in (2, 1, 0):
         shape = [2 * size - 2 if index == axis else size for index, size in enumerate(coefficients.shape)]
-        coarse, coefficients = np.moveaxis(coefficients, axis, 0), np.empty(shape, np.float32)
-        fine, quarter = np.moveaxis(coefficients, axis, 0), (coarse[1:] - coarse[:-1]) / 4
+        coarse = np.moveaxis(coefficients, axis, 0)
+        coefficients = np.empty(shape, np.float32)
+        fine = np.moveaxis(coefficients, axis, 0)
+        quarter = (coarse[1:] - coarse[:-1]) / 4
         np.add(coarse[:-1], quarter, out=fine[::2])
         np.subtract(coarse[1:], quarter, out=fine[1::2])
     return coefficients

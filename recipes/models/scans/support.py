@@ -4,7 +4,8 @@ import numpy as np
 
 from recipes.models.scans.thinning import evenly_first, spacing_of
 
-NUM_TRIALS, NUM_PROBES = 500, 3000
+NUM_TRIALS = 500
+NUM_PROBES = 3000
 TOLERANCE = 0.012
 """Of the unit sphere: a point this near a trial's plane counts for it."""
 MIN_SHARE = 0.15

@@ -35,7 +35,10 @@ def bound_around(points: np.ndarray) -> float:
 
 def surface_of(scan: Surface, prior: SplineField, resolution: int) -> tuple["Trimesh", float]:
     """The mesh and the scan's noise, for points in random order that lie in about the unit sphere."""
-    base, points, normals, noise = prior, scan.points, scan.normals, heavy_noise_of(scan.points)
+    base = prior
+    points = scan.points
+    normals = scan.normals
+    noise = heavy_noise_of(scan.points)
     if len(points) >= DENSE:
         places = representatives(points, NUM_DIPOLES, noise)
         dipoles = Dipoles.of_cloud(places, None if normals is None else _normals_at(scan, places), noise)
@@ -61,8 +64,10 @@ def field_of_mesh(mesh: "Trimesh", bound: float) -> SplineField:
     """The signed distance from a closed mesh."""
     import igl
 
-    vertices, faces = np.array(mesh.vertices, np.float64), np.array(mesh.faces, np.int64)
-    boxes, windings = igl.AABB(), igl.FastWindingNumberBVH()
+    vertices = np.array(mesh.vertices, np.float64)
+    faces = np.array(mesh.faces, np.int64)
+    boxes = igl.AABB()
+    windings = igl.FastWindingNumberBVH()
     boxes.init(vertices, faces)
     windings.init(vertices, faces)
 
@@ -109,7 +114,8 @@ def _patches_over_holes(prior: SplineField, points: np.ndarray, dipoles: Dipoles
     unseen = places[cKDTree(points).query(places)[0] > max(0.06, 2.5 * spacing_of(points))]
     if not len(unseen):
         return unseen, 0.0
-    winding, pieces = dipoles.winding(unseen), pieces_of(unseen, 0.08)
+    winding = dipoles.winding(unseen)
+    pieces = pieces_of(unseen, 0.08)
     undecided = np.minimum(np.abs(winding), np.abs(winding - 1)) > OPEN
     patches = unseen[(np.bincount(pieces, undecided) > 0.15 * np.bincount(pieces))[pieces]]
     return patches, len(patches) / len(places)

@@ -19,7 +19,9 @@ def cell_means(values: np.ndarray, cell_of: np.ndarray) -> np.ndarray:
 def evenly_first(points: np.ndarray, width: float) -> np.ndarray:
     """An order that takes one point of each cell, then a second, and so on. Sparse parts so outlast any thinning."""
     cell_of = cells_of(points, width)[1]
-    by_cell, counts, turns = np.argsort(cell_of, kind="stable"), np.bincount(cell_of), np.empty(len(points), np.int64)
+    by_cell = np.argsort(cell_of, kind="stable")
+    counts = np.bincount(cell_of)
+    turns = np.empty(len(points), np.int64)
     turns[by_cell] = np.arange(len(points)) - np.repeat(counts.cumsum() - counts, counts)
     return np.argsort(turns, kind="stable")
 
@@ -40,7 +42,8 @@ def nearest(points: np.ndarray, places: np.ndarray, ranks: range) -> tuple[np.nd
     for millions is several times as fast."""
     from scipy.spatial import cKDTree
 
-    rows, order = side_by_side(points), side_by_side(places)
+    rows = side_by_side(points)
+    order = side_by_side(places)
     found = cKDTree(points[rows], balanced_tree=False).query(places[order], ranks[: len(points) - ranks[0] + 1])
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
@@ -59,7 +62,9 @@ def heavy_noise_of(points: np.ndarray) -> float:
     """The noise of a cloud in which it exceeds the spacing, so that small patches are not flat. Otherwise 0."""
     from scipy.spatial import cKDTree
 
-    tree, noise, size = cKDTree(points), 0.0, 12
+    tree = cKDTree(points)
+    noise = 0.0
+    size = 12
     while size <= min(800, len(points) / 40):
         patches = points[tree.query(points[:1000], size)[1]]
         spreads = np.linalg.svd(patches - patches.mean(axis=1, keepdims=True), compute_uv=False) / size**0.5

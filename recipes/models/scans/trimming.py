@@ -25,7 +25,9 @@ class Evidence:
         from scipy.sparse import coo_array, csgraph
         from scipy.spatial import cKDTree
 
-        self.vertices, faces, self.points = np.asarray(mesh.vertices), np.asarray(mesh.faces), points
+        self.vertices = np.asarray(mesh.vertices)
+        faces = np.asarray(mesh.faces)
+        self.points = points
         tree = cKDTree(points, balanced_tree=False)
         self.gaps, nearest = tree.query(self.vertices, distance_upper_bound=2 * np.quantile(reach, 0.999))
         self.reach = reach[nearest.clip(max=len(points) - 1)]
@@ -39,7 +41,8 @@ class Evidence:
         pieces = csgraph.connected_components(self.graph, directed=False)[1]
         seen = np.bincount(pieces, self.areas / self.reach**2 * (self.gaps < self.reach))
         self.areas *= (kept := (seen >= min(GAP, seen.max()))[pieces])
-        self.faces, self.usual_reach = faces[kept[faces[:, 0]]], float(np.median(reach))
+        self.faces = faces[kept[faces[:, 0]]]
+        self.usual_reach = float(np.median(reach))
 
     @property
     def unseen_share(self) -> float:
@@ -58,16 +61,19 @@ class Evidence:
         def of_holes(values: np.ndarray) -> np.ndarray:
             return np.bincount(holes, values[unseen])
 
-        sizes, seen_area = of_holes(self.areas), self.areas[excess <= 0].sum()
+        sizes = of_holes(self.areas)
+        seen_area = self.areas[excess <= 0].sum()
         is_flat = np.linalg.norm(list(map(of_holes, self.facing)), axis=0) > FLAT * sizes
         closed = (of_holes(self.areas / reach**2) < GAP) | (is_flat & (sizes < SMALL * seen_area))
-        order, guesses = np.argsort(sizes), of_holes(self.areas * (self.gaps > farthest)) * closed
+        order = np.argsort(sizes)
+        guesses = of_holes(self.areas * (self.gaps > farthest)) * closed
         closed[order] &= guesses[order].cumsum() <= MAX_FILLED * seen_area
         excess[unseen[closed[holes]]] = -1
         return _below_zero(self.vertices, self.faces, excess)
 
     def _excess(self, reach: np.ndarray) -> np.ndarray:
-        excess, degrees = (self.gaps / reach).clip(max=2) - 1, self.graph.sum(axis=1)
+        excess = (self.gaps / reach).clip(max=2) - 1
+        degrees = self.graph.sum(axis=1)
         for _ in range(SMOOTHING_STEPS):
             excess = (excess + self.graph @ excess) / (1 + degrees)
         return excess

@@ -21,7 +21,8 @@ def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -
     held.append(centers := _Probed.apply(centers, probe, held))
     tiles = -(-view.width // TILE), -(-view.height // TILE)
     _, keys, listed = gsplat.isect_tiles(centers, half_sides.clamp(max=1e6).ceil().int(), depths, TILE, *tiles)
-    starts, values = gsplat.isect_offset_encode(keys, 1, *tiles), torch.cat([colors, depths[..., None]], dim=2)
+    starts = gsplat.isect_offset_encode(keys, 1, *tiles)
+    values = torch.cat([colors, depths[..., None]], dim=2)
     image, alpha = gsplat.rasterize_to_pixels(
         centers, conics, values, opacities, view.width, view.height, TILE, starts, listed, absgrad=True
     )

@@ -16,7 +16,9 @@ HIDDEN = 1e-3
 """A pixel is finished once less than this share of light gets through."""
 FLAT = 0.28209479177387814
 """The spherical harmonic of degree 0."""
-TAPS, C1, C2 = 11, 0.01**2, 0.03**2
+TAPS = 11
+C1 = 0.01**2
+C2 = 0.03**2
 _BELL = np.exp(-0.5 * np.square((np.arange(TAPS) - TAPS // 2) / 1.5))
 WINDOW = (_BELL / _BELL.sum()).astype(np.float32)
 """SSIM's Gaussian window, of `TAPS` pixels. `C1` and `C2` are its constants."""
@@ -90,7 +92,8 @@ def distort(x: Any, y: Any, k1: float, k2: float, k3: float, k4: float, p1: floa
     r2 = x * x + y * y
     shared = 1 + r2 * (k1 + r2 * (k2 + r2 * (k3 + r2 * k4))) + 2 * (p1 * y + p2 * x)
     bend = 2 * k1 + r2 * (4 * k2 + r2 * (6 * k3 + r2 * (8 * k4)))
-    xx, yy = shared + x * (bend * x + 4 * p2), shared + y * (bend * y + 4 * p1)
+    xx = shared + x * (bend * x + 4 * p2)
+    yy = shared + y * (bend * y + 4 * p1)
     return x * shared + p2 * r2, y * shared + p1 * r2, xx, bend * x * y + 2 * (p1 * x + p2 * y), yy
 
 

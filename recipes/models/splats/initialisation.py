@@ -21,7 +21,9 @@ SAME_SURFACE = 0.1
 """Depths that differ by less than this share."""
 SKY_SPLATS, SKY_DISTANCE = 1000, 20
 """It lies this many times as far off as the cameras and the subject reach."""
-OPACITY, GUESSED_OPACITY, SKY_OPACITY = 0.3, 0.1, 0.6
+OPACITY = 0.3
+GUESSED_OPACITY = 0.1
+SKY_OPACITY = 0.6
 GUESS_STRIDE = 3
 REACH = 11
 """A guess takes the farthest depth in a square of so many pixels, since what is unknown mostly lies behind."""
@@ -95,7 +97,8 @@ def _sheets(sketches: list[Sketch]) -> Seeds:
     """A splat for each pixel of known depth, unless a view that shows that surface more closely has one."""
     parts = []
     for index, (camera, colors, depths, _) in enumerate(sketches):
-        positions, sizes = camera.rays().at(depths[:, None])[:, 0], depths / abs(camera.fx)
+        positions = camera.rays().at(depths[:, None])[:, 0]
+        sizes = depths / abs(camera.fx)
         kept = depths > 0
         for k, other in enumerate(sketches):
             shown, there = other.camera.project(positions)
@@ -121,7 +124,8 @@ def _guesses(sketches: list[Sketch], scene: Scene) -> Seeds:
         lattice[GUESS_STRIDE // 2 :: GUESS_STRIDE, GUESS_STRIDE // 2 :: GUESS_STRIDE] = True
         ids = ((unknown & lattice).flatten() & solid).nonzero()[:, 0]
         tried = filled[ids, None] * torch.tensor(FARTHER)
-        positions, hides = camera.rays()[ids].at(tried), torch.zeros(tried.numel(), dtype=torch.bool)
+        positions = camera.rays()[ids].at(tried)
+        hides = torch.zeros(tried.numel(), dtype=torch.bool)
         for other in sketches:
             shown, there = other.camera.project(positions.flatten(0, 1))
             hides |= (shown >= 0) & (there < (1 - SAME_SURFACE) * other.depths[shown])
@@ -135,13 +139,16 @@ def _guesses(sketches: list[Sketch], scene: Scene) -> Seeds:
 
 def _sky(sketches: list[Sketch], scene: Scene, count: int) -> Seeds:
     """A sphere around all. Each splat has the colour that the photos show in about its direction."""
-    turns, heights = torch.arange(count) * math.pi * (3 - math.sqrt(5)), 1 - (2 * torch.arange(count) + 1) / count
+    turns = torch.arange(count) * math.pi * (3 - math.sqrt(5))
+    heights = 1 - (2 * torch.arange(count) + 1) / count
     ring = (1 - heights.square()).sqrt()
     directions = torch.stack([ring * turns.cos(), ring * turns.sin(), heights], dim=1)
-    sums, spacing = torch.zeros(count, 4), math.sqrt(4 * math.pi / count)
+    sums = torch.zeros(count, 4)
+    spacing = math.sqrt(4 * math.pi / count)
     for camera, colors, depths, solid in sketches:
         ids = torch.arange(0, len(colors), 13)
-        seen, weights = F.normalize(camera.rays().directions[ids]), 0.01 + (solid & (depths == 0))[ids]
+        seen = F.normalize(camera.rays().directions[ids])
+        weights = 0.01 + (solid & (depths == 0))[ids]
         sums += weights * (2 - 2 * directions @ seen.T + spacing**2).pow(-3) @ F.pad(colors[ids], (0, 1), value=1)
     center = np.array(scene.local_center)
     reach = max(*scene.half_sides, *(float(np.linalg.norm(x.camera.position - center)) for x in sketches))

@@ -137,7 +137,8 @@ def _rasteriser(device: torch.device) -> Callable[[Gaussians, Viewpoint, Tensor,
 def balls(positions: Tensor, sizes: Tensor, colors: Tensor, opacities: Tensor, degree: int) -> Gaussians:
     """Nearly round splats of one colour each, from [N, 3] positions and colours, and [N] deviations and opacities."""
     count = len(positions)
-    rotations, harmonics = torch.eye(4, 1).expand(4, count), torch.zeros(3 * (degree + 1) ** 2 - 3, count)
+    rotations = torch.eye(4, 1).expand(4, count)
+    harmonics = torch.zeros(3 * (degree + 1) ** 2 - 3, count)
     # Turning a round splat changes nothing. Its gradient would be rounding alone, which Adam makes into full steps.
     scales = sizes.log() + torch.tensor([[-0.15], [0.0], [0.15]])
     return Gaussians(positions.T, scales, rotations, opacities.logit()[None], (colors.T - 0.5) / FLAT, harmonics)

@@ -57,11 +57,14 @@ def arms(splats: Gaussians) -> Tensor:
 
 def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Ellipses:
     new = splats.positions.new_tensor
-    turn, offsets = new(view.world_to_camera), splats.positions.T - new(view.position)
+    turn = new(view.world_to_camera)
+    offsets = splats.positions.T - new(view.position)
     points = offsets @ turn.T
     centers, slopes = (through_usual_lens if view.is_usual else through_any_lens)(view, points)
     in_x, in_y = (slopes @ turn @ arms(splats)).unbind(1)
-    xx, xy, yy = in_x.square().sum(1) + BLUR, (in_x * in_y).sum(1), in_y.square().sum(1) + BLUR
+    xx = in_x.square().sum(1) + BLUR
+    xy = (in_x * in_y).sum(1)
+    yy = in_y.square().sum(1) + BLUR
     determinants = torch.linalg.cross(in_x, in_y).square().sum(1) + BLUR * (xx + yy - BLUR)
     conics = torch.stack([yy, -xy, xx], dim=1) / determinants[:, None]
 
@@ -72,7 +75,8 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> 
     opacities = splats.opacities[0].sigmoid() * fade
     with torch.no_grad():
         half_sides = (2 * (opacities / FAINTEST).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
-        middle, depths = new([view.width, view.height]) / 2, offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
+        middle = new([view.width, view.height]) / 2
+        depths = offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
         seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
         order = (seen & (opacities > FAINTEST)).nonzero()[:, 0]
         order = order[depths[order].argsort(stable=True)]
@@ -84,8 +88,11 @@ def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]
 
     Outside the field the lens goes on in a straight line.
     """
-    new, z = points.new_tensor, points[:, 2:].clamp(min=view.near)
-    ideal, limits, focal = points[:, :2] / z, new(view.limits), new(view.pinhole[:2])
+    new = points.new_tensor
+    z = points[:, 2:].clamp(min=view.near)
+    ideal = points[:, :2] / z
+    limits = new(view.limits)
+    focal = new(view.pinhole[:2])
     held = ideal.detach() * (view.field[4] / ideal.detach().norm(dim=1, keepdim=True)).clamp(max=1)
     x, y, xx, xy, yy = formulas.distort(*held.T, *view.distortion)
     slopes = focal[:, None] * torch.stack([xx, xy, xy, yy], dim=1).view(-1, 2, 2)
@@ -96,12 +103,17 @@ def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]
 
 def through_any_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
     """The same by autograd, at any angle from the axis. A Jacobian's own gradient is that of its size alone."""
-    (fx, fy, cx, cy), distances = view.pinhole, points.norm(dim=1).clamp(min=1e-12)
+    fx, fy, cx, cy = view.pinhole
+    distances = points.norm(dim=1).clamp(min=1e-12)
     x, y, z = points.detach().T
     off_axis = (x * x + y * y + 1e-18).sqrt()
     angles = torch.atan2(off_axis, z)
     held = angles.clamp(max=view.widest_angle)
-    x, y, sines, cosines, beyond = x / off_axis, y / off_axis, held.sin(), held.cos(), angles - held
+    x = x / off_axis
+    y = y / off_axis
+    sines = held.sin()
+    cosines = held.cos()
+    beyond = angles - held
     with torch.enable_grad():
         direction = [part.requires_grad_() for part in (x * sines, y * sines, cosines.clone())]
         u, v = view.lens.project(*direction)
@@ -109,7 +121,8 @@ def through_any_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
     slopes = torch.stack([fx * torch.stack(rows[0]), fy * torch.stack(rows[1])])  # [2, 3, N]
     outward = (slopes * torch.stack([x * cosines, y * cosines, -sines])).sum(dim=1)
     pixels = torch.stack([fx * u.detach() + cx, fy * v.detach() + cy]) + beyond * outward
-    pixels, slopes = torch.where(beyond < MARGIN, pixels, 1e9).T, (slopes / distances).permute(2, 0, 1)
+    pixels = torch.where(beyond < MARGIN, pixels, 1e9).T
+    slopes = (slopes / distances).permute(2, 0, 1)
     if points.requires_grad:
         pixels = pixels + (slopes.detach() * (points - points.detach())[:, None]).sum(dim=2)
     return pixels, slopes
@@ -117,14 +130,16 @@ def through_any_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
     """[6, TILE, W or more] for one row of tiles."""
-    new, lefts = ellipses.centers.new_tensor, torch.arange(0, width, TILE).to(ellipses.centers)
+    new = ellipses.centers.new_tensor
+    lefts = torch.arange(0, width, TILE).to(ellipses.centers)
     corners = torch.stack([lefts, torch.full_like(lefts, top)], dim=1)[:, None]  # [T, 1, 2]
     touches = ((ellipses.centers - corners - TILE / 2).abs() < ellipses.half_sides + TILE / 2).all(2)  # [T, M]
     chosen = touches.byte().argsort(dim=1, descending=True, stable=True)[:, : int(touches.sum(1).max())]  # [T, K]
     pixels = corners + new([[k % TILE + 0.5, k // TILE + 0.5] for k in range(TILE**2)])  # [T, P, 2]
 
     offsets = _Probed.apply(pixels[:, :, None] - ellipses.centers[chosen][:, None], ellipses.probe[chosen])
-    (dx, dy), (xx, xy, yy) = offsets.unbind(3), ellipses.conics[chosen][:, None].unbind(3)  # [T, P, K]
+    dx, dy = offsets.unbind(3)
+    xx, xy, yy = ellipses.conics[chosen][:, None].unbind(3)  # [T, P, K]
     opacities = (ellipses.opacities[chosen] * touches.gather(1, chosen))[:, None]
     alphas = opacities * torch.exp(-0.5 * (xx * dx * dx + yy * dy * dy) - xy * dx * dy)
     alphas = alphas.clamp(max=STRONGEST) * (alphas > FAINTEST)

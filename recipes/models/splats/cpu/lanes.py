@@ -30,7 +30,8 @@ class _Vector(types.Type):
         super().__init__(f"Lanes({element})")
 
 
-_LANES, _MASK = _Vector("float32"), _Vector("bool")
+_LANES = _Vector("float32")
+_MASK = _Vector("bool")
 register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BITS if kind == _MASK else _FLOATS))
 
 
@@ -147,7 +148,8 @@ def log_or_more(x: Lanes) -> Lanes:
 
 def _interleave(builder: Any, vectors: list[Any], add: bool) -> list[Any]:
     """Four perfect shuffles transpose 16 vectors. Adding the two halves of each leaves their 16 sums instead."""
-    vectors, order = vectors + [_FLOATS(None)] * (WIDTH - len(vectors)), [k // 2 + k % 2 * WIDTH for k in range(32)]
+    vectors = vectors + [_FLOATS(None)] * (WIDTH - len(vectors))
+    order = [k // 2 + k % 2 * WIDTH for k in range(32)]
     for _ in range(4):
         pairs = zip(vectors, vectors[len(vectors) // 2 :], strict=False)
         halves = [[_shuffle(builder, a, b, part) for part in (order[:WIDTH], order[WIDTH:])] for a, b in pairs]
@@ -175,7 +177,8 @@ def transposed(_: Any, vectors: Any) -> Any:
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
     """Of the lanes at an index; and how many elements the row has from there on, unless the index names a whole row."""
-    (kind, index_kinds), array = signature.args[:2], context.make_array(signature.args[0])(context, builder, values[0])
+    kind, index_kinds = signature.args[:2]
+    array = context.make_array(signature.args[0])(context, builder, values[0])
     index = map(partial(context.cast, builder), cgutils.unpack_tuple(builder, values[1]), index_kinds, [types.intp] * 9)
     places = [*index, context.get_constant(types.intp, 0)][: kind.ndim]
     pointer = builder.bitcast(cgutils.get_item_pointer(context, builder, kind, array, places), _FLOATS.as_pointer())

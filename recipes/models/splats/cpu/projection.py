@@ -32,7 +32,13 @@ from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, Viewpoint
 Vector = tuple[Lanes, Lanes, Lanes]
 Arrays = tuple[np.ndarray, ...]
 
-POSITION, LENS, WIDE, LIMITS, RADIUS, NEAR, SIZE = 9, 12, 22, 23, 27, 28, 29
+POSITION = 9
+LENS = 12
+WIDE = 22
+LIMITS = 23
+RADIUS = 27
+NEAR = 28
+SIZE = 29
 
 _axes, _distort, _harmonics = map(inlined, (formulas.axes, formulas.distort, formulas.spherical_harmonics))
 
@@ -96,7 +102,9 @@ def _through_usual_lens(view: np.ndarray, u: Lanes, v: Lanes) -> Any:
     """The pixel of (u, v), and the two rows of its Jacobian. Outside the field the lens goes on in a straight line."""
     radius = sqrt(u * u + v * v + 1e-12)
     inward = at_most(view[RADIUS] / radius, 1)
-    k, fx, fy = LENS + 4, view[LENS], view[LENS + 1]
+    k = LENS + 4
+    fx = view[LENS]
+    fy = view[LENS + 1]
     x, y, xx, xy, yy = _distort(
         u * inward, v * inward, view[k], view[k + 1], view[k + 2], view[k + 3], view[k + 4], view[k + 5]
     )
@@ -123,11 +131,15 @@ def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
     to_y = _mix(_times(inverse_distance, (yu, yv, 0 - yu * held_u - yv * held_v)), turn)
     if len(splats[6]):
         x, y = load(splats[6], (0, n)), load(splats[6], (1, n))
-        to_x, to_y = _rows(splats[6], n, 2), _rows(splats[6], n, 5)
+        to_x = _rows(splats[6], n, 2)
+        to_y = _rows(splats[6], n, 5)
 
-    real, imaginary = load(splats[2], (0, n)), _rows(splats[2], n, 1)
+    real = load(splats[2], (0, n))
+    imaginary = _rows(splats[2], n, 1)
     shrink = 1 / sqrt(real * real + _dot(imaginary, imaginary) + 1e-24)
-    real, imaginary, scales = shrink * real, _times(shrink, imaginary), _rows(splats[1], n, 0)
+    real = shrink * real
+    imaginary = _times(shrink, imaginary)
+    scales = _rows(splats[1], n, 0)
     a, b, c = _axes(real, *imaginary)
     arms = _times(exp(scales[0]), a), _times(exp(scales[1]), b), _times(exp(scales[2]), c)
     distance = sqrt(_dot(offset, offset) + 1e-24)
@@ -139,7 +151,8 @@ def _geometry(splats: Arrays, view: np.ndarray, n: int) -> Any:
 
 @inlined
 def _color(splats: Arrays, basis: Any, channel: int, n: int) -> Lanes:
-    color, count = 0.5 + FLAT * load(splats[4], (channel, n)), len(splats[5]) // 3
+    color = 0.5 + FLAT * load(splats[4], (channel, n))
+    count = len(splats[5]) // 3
     for k in range(count):
         color += basis[k] * load(splats[5], (channel * count + k, n))
     return at_least(color, 0)
@@ -152,19 +165,26 @@ def project(
     """Fill in rows of the [N, 16] `ellipses`, and the [3, N] top, bottom and depth. What is not seen has no height."""
     for n in range(start, stop, WIDTH):
         (x, y, z, distance), (to_x, to_y, arms), basis, opacity, _, _ = _geometry(splats, view, n)
-        in_x, in_y = _dots(to_x, arms), _dots(to_y, arms)
-        xx, xy, yy, area = _dot(in_x, in_x) + BLUR, _dot(in_x, in_y), _dot(in_y, in_y) + BLUR, _cross(in_x, in_y)
+        in_x = _dots(to_x, arms)
+        in_y = _dots(to_y, arms)
+        xx = _dot(in_x, in_x) + BLUR
+        xy = _dot(in_x, in_y)
+        yy = _dot(in_y, in_y) + BLUR
+        area = _cross(in_x, in_y)
         inverse = 1 / (_dot(area, area) + BLUR * (xx + yy - BLUR))  # Unlike xx·yy − xy², this is exact for needles.
         opacity *= load(fade, (n,))
         reach = 2 * at_least(log_or_more(opacity * (1 / FAINTEST)), 0)
-        half_width, half_height = sqrt(reach * xx), sqrt(reach * yy)
+        half_width = sqrt(reach * xx)
+        half_height = sqrt(reach * yy)
         seen = where(absolute(x - view[SIZE] / 2) < half_width + view[SIZE] / 2, half_height, 0)
         depth = distance if view[WIDE] else z
         seen = where(depth > view[NEAR], where(inverse > 0, seen, 0), 0)
         store(spans, (0, n), at_most(at_least(y - seen, 0), view[SIZE + 1]))
         store(spans, (1, n), at_most(at_least(y + seen, 0), view[SIZE + 1]))
         store(spans, (2, n), depth)
-        red, green, blue = _color(splats, basis, 0, n), _color(splats, basis, 1, n), _color(splats, basis, 2, n)
+        red = _color(splats, basis, 0, n)
+        green = _color(splats, basis, 1, n)
+        blue = _color(splats, basis, 2, n)
         bounds = half_width, half_height, xy / yy, sqrt(reach / (yy * inverse))
         conic = yy * inverse, 0 - xy * inverse, xx * inverse
         rows = transposed((x, y, *conic, opacity, red, green, blue, depth, *bounds, 1 / distance))
@@ -180,7 +200,10 @@ def _gathered(sums: np.ndarray, first_slots: np.ndarray, rows: np.ndarray, n: in
         for slot in range(first_slots[min(n + lane, stop)], first_slots[min(n + lane + 1, stop)]):
             total += load(sums, (slot,))
         store(rows, (lane,), total)
-    a, b, c, d = _four(rows, 0), _four(rows, 4), _four(rows, 8), _four(rows, 12)
+    a = _four(rows, 0)
+    b = _four(rows, 4)
+    c = _four(rows, 8)
+    d = _four(rows, 12)
     return transposed(a + b + c + d)
 
 
@@ -194,7 +217,8 @@ def project_backward(
     splats: Arrays, view: np.ndarray, sums: np.ndarray, first_slots: np.ndarray, out: Arrays, start: int, stop: int
 ) -> None:
     """From the `sums` of `blend_backward` to the gradients of the six arrays, and the probe's as a seventh."""
-    scratch, count = np.empty((WIDTH, WIDTH), np.float32), len(splats[5]) // 3
+    scratch = np.empty((WIDTH, WIDTH), np.float32)
+    count = len(splats[5]) // 3
     for n in range(start, stop, WIDTH):
         of = _gathered(sums, first_slots, scratch, n, stop)
         of_x, of_y, of_xx, of_xy, of_yy, of_power = of[:6]
@@ -208,22 +232,24 @@ def project_backward(
             for k in range(count):
                 store(out[5], (channel * count + k, n), basis[k] * of_color)
 
-        in_x, in_y = _dots(to_x, arms), _dots(to_y, arms)
-        of_in_x, of_in_y = (
-            _plus(_times(of_xx, in_x), _times(of_xy, in_y)),
-            _plus(_times(of_xy, in_x), _times(of_yy, in_y)),
-        )
-        of_to_x, of_to_y = _mix(of_in_x, arms), _mix(of_in_y, arms)
+        in_x = _dots(to_x, arms)
+        in_y = _dots(to_y, arms)
+        of_in_x = _plus(_times(of_xx, in_x), _times(of_xy, in_y))
+        of_in_y = _plus(_times(of_xy, in_x), _times(of_yy, in_y))
+        of_to_x = _mix(of_in_x, arms)
+        of_to_y = _mix(of_in_y, arms)
         # A small turn ω changes a unit quaternion by ½ ω q, so the torque τ gives it the gradient 2 τ q.
         torque = _times(2 * shrink, _plus(_cross(of_to_x, to_x), _cross(of_to_y, to_y)))
         of_imaginary = _plus(_times(real, torque), _cross(torque, imaginary))
         store(out[2], (0, n), 0 - _dot(torque, imaginary))
 
         # The shape on the screen depends on the position too, though the lens's own slopes count as fixed.
-        lean_x, lean_y = inverse_distance * _dot(of_to_x, turn[2]), inverse_distance * _dot(of_to_y, turn[2])
+        lean_x = inverse_distance * _dot(of_to_x, turn[2])
+        lean_y = inverse_distance * _dot(of_to_y, turn[2])
         lean_u = where(u > view[LIMITS], where(u < view[LIMITS + 1], xu * lean_x + yu * lean_y, 0), 0)
         lean_v = where(v > view[LIMITS + 2], where(v < view[LIMITS + 3], xv * lean_x + yv * lean_y, 0), 0)
-        of_u, of_v = xu * of_x + yu * of_y - lean_u, xv * of_x + yv * of_y - lean_v
+        of_u = xu * of_x + yu * of_y - lean_u
+        of_v = xv * of_x + yv * of_y - lean_v
         of_size = _dot(of_in_x, in_x) + _dot(of_in_y, in_y)
         of_z = 0 - of_u * u - of_v * v - of_size
         of_position = _mix(_times(inverse_distance, (of_u, of_v, of_z)), turn)

@@ -22,10 +22,13 @@ def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -
 class _Rasterise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, view: Viewpoint, fade: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        splats, count = tuple(x.detach().contiguous().numpy() for x in tensors[:-1]), len(fade)
+        splats = tuple(x.detach().contiguous().numpy() for x in tensors[:-1])
+        count = len(fade)
         splats += (projection.through_lens(view, tensors[0].detach()),)
-        numbers, fades = projection.flat(view), fade.contiguous().numpy()
-        ellipses, spans = torch.empty(count, WIDTH).numpy(), torch.empty(3, count).numpy()  # On cache lines.
+        numbers = projection.flat(view)
+        fades = fade.contiguous().numpy()
+        ellipses = torch.empty(count, WIDTH).numpy()  # PyTorch starts it on a cache line.
+        spans = torch.empty(3, count).numpy()
         tasks = [(start, min(count, start + TASK)) for start in range(0, count, TASK)]
         in_parallel(lambda task: projection.project(splats, fades, numbers, ellipses, spans, *task), tasks)
 
@@ -48,7 +51,8 @@ class _Rasterise(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         splats, numbers, ellipses, spans, tasks, bands, first_slots, image = context.kept
-        gradient, slots = gradients[0].contiguous().numpy(), torch.empty(first_slots[-1], WIDTH).numpy()
+        gradient = gradients[0].contiguous().numpy()
+        slots = torch.empty(first_slots[-1], WIDTH).numpy()
         in_parallel(
             lambda band: blending.blend_backward(
                 ellipses, spans, band[1], band[0], image, gradient, first_slots, slots

@@ -34,13 +34,18 @@ def _windows(x: np.ndarray, y: np.ndarray, maps: np.ndarray, top: int) -> None:
             for k in range(TAPS):
                 a, b = load(x, (i + k, j)), load(y, (i + k, j))
                 wa, wb = WINDOW[k] * a, WINDOW[k] * b
-                of_x, of_y, squares, products = of_x + wa, of_y + wb, squares + wa * a + wb * b, products + wa * b
+                of_x = of_x + wa
+                of_y = of_y + wb
+                squares = squares + wa * a + wb * b
+                products = products + wa * b
             for plane, value in enumerate((of_x, of_y, squares, products)):
                 store(line, (plane, j), value)
         for j in range(0, maps.shape[2], WIDTH):
             a, b = _along(line, 0, j), _along(line, 1, j)
-            likeness, match = 2 * a * b + C1, 2 * (_along(line, 3, j) - a * b) + C2
-            per_power, per_spread = 1 / (a * a + b * b + C1), 1 / (_along(line, 2, j) - a * a - b * b + C2)
+            likeness = 2 * a * b + C1
+            match = 2 * (_along(line, 3, j) - a * b) + C2
+            per_power = 1 / (a * a + b * b + C1)
+            per_spread = 1 / (_along(line, 2, j) - a * a - b * b + C2)
             ssim = likeness * match * per_power * per_spread
             by_mean = b * (match - likeness) * per_power * per_spread + a * ssim * (per_spread - per_power)
             for plane, value in enumerate(
@@ -79,6 +84,7 @@ class Similarity(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         x, y, maps, tasks = context.kept
-        scale, out = gradients[0].item() / maps[:, 0].size, np.empty_like(x)
+        scale = gradients[0].item() / maps[:, 0].size
+        out = np.empty_like(x)
         in_parallel(lambda task: _pixels(x[task[0]], y[task[0]], maps[task[0]], scale, out[task[0]], task[1]), tasks)
         return torch.from_numpy(out), None

@@ -27,7 +27,9 @@ def _openmp() -> Any:
 
 def in_parallel(function: Callable[[Task], object], tasks: Iterable[Task]) -> None:
     """On as many threads as PyTorch has. Tasks write to separate places, so that number changes no result."""
-    pending, others, errors = iter(list(tasks)), torch.get_num_threads() - 1, []
+    pending = iter(list(tasks))
+    others = torch.get_num_threads() - 1
+    errors = []
 
     def work(_: object = None) -> None:
         try:
