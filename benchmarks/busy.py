@@ -11,12 +11,13 @@ from statistics import fmean, median
 import psutil
 
 from benchmarks.timing import Result, Row
-from common.devices import cores_per_process
+from common.workers import cores_per_process
 
 DEMOS = {
     "deepsdf": ("generated_shapes=16 test_share=0 prepared_samples=2000", 40),
     "metasdf": ("generated_shapes=4 prepared_samples=4000 pretrain=60", 15),
     "nerf": ("generated_views=8", 30),
+    "splats": ("generated_views=8", 30),
     "sceneflow": ("generated_pairs=20", 8),
 }
 """Less data, which does not change a step; and the steps in a turn."""

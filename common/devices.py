@@ -5,7 +5,6 @@ import sys
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
@@ -15,19 +14,11 @@ from torch.distributed import distributed_c10d
 from common.console import log
 from common.errors import UserError
 from common.spec import RunSpec
+from common.workers import cores_per_process
 
 LONG_WAIT = timedelta(hours=6)
 """Processes wait for each other while shapes are prepared or scored, which can take hours."""
 SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
-
-
-def cores_per_process() -> int:
-    """This process's share of the cores that its affinity and its container's quota allow. Load plays no part."""
-    from joblib import cpu_count
-
-    allowed = cpu_count()
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def set_threads(threads: int | None, most: int | None = None) -> None:

@@ -12,6 +12,9 @@ from common.console import log
 
 Row = dict[str, Any]
 
+MAX_DRAWN_ROWS = 20_000
+"""Of a long history, curves show about this many steps."""
+
 
 def read_rows(folder: Path, most: int | None = None) -> Iterator[Row]:
     """The rows of a run's `metrics.jsonl`, less any that are damaged.

@@ -19,15 +19,13 @@ from torch import Tensor, nn
 from common.console import log
 from common.errors import UserError, some
 from common.files import atomic
-from common.metrics import Row, parse_row
+from common.metrics import MAX_DRAWN_ROWS, Row, parse_row
 from common.spec import RunSpec, flatten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 WHOLE_LINE = re.compile(rb'\{"step": (\d+), "epoch": \d+(?:, "[\w/.-]+": -?\d+(?:\.\d+)?(?:e[-+]\d+)?)*\}\n')
-MAX_DRAWN_ROWS = 20_000
-"""Of a long history, curves show about this many steps."""
 
 
 def check_trackers(names: Sequence[str]) -> None:

@@ -18,7 +18,6 @@ PAGE = (ROOT / "docs" / "new-recipe.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL)
 
 
-@pytest.mark.slow
 def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_processes():
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     for kind, block in BLOCKS:
@@ -42,7 +41,6 @@ def test_a_copy_gains_a_key_a_term_and_a_scheduler_and_continues_on_fewer_proces
 
 
 @pytest.mark.parametrize("name", TINY)
-@pytest.mark.slow
 def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, streets):
     recipe, run = import_module(f"recipes.{name}"), f"runs/{name}/demo"
     longer = {"deepsdf": {"steps": 150, "decoder_lr": 2e-3}, "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3}}
@@ -50,15 +48,20 @@ def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, st
     np.savetxt("cloud.xyz", 7 + 3 * trimesh.creation.icosphere(2).vertices)
     Path("cameras.json").write_text((photos / "transforms_test.json").read_text())
     pair = np.load(streets / "00000.npz")
-    inputs = {"metasdf": ["cloud.xyz"], "nerf": ["cameras.json"], "sceneflow": [streets / "00000.npz"]}
+    inputs = {
+        "metasdf": ["cloud.xyz"],
+        "nerf": ["cameras.json"],
+        "splats": ["cameras.json"],
+        "sceneflow": [streets / "00000.npz"],
+    }
     attempt(recipe, "predict", "--run", run, "--output", "out", *["--input", *inputs[name]] if name in inputs else [])
 
     (lines,) = [block for kind, block in BLOCKS if kind == "python" and f"import {name}" in block]
     assert len([line for line in lines.splitlines() if line]) == 3
     exec(lines, seen := {"source": pair["pc1"], "target": pair["pc2"]})
     first = min(path for path in Path("out").iterdir() if path.suffix in (".ply", ".png", ".npy"))
-    if name == "nerf":
-        np.testing.assert_array_equal(next(iter(seen["shots"].values())).image, Image.open(first))
+    if name in ("nerf", "splats"):
+        np.testing.assert_array_equal(next(iter(seen["renders"].values())).image, Image.open(first))
     elif name == "sceneflow":
         np.testing.assert_array_equal(seen["flow"], np.load(first))
     else:

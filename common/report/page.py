@@ -9,11 +9,10 @@ import numpy as np
 from markupsafe import Markup
 
 from common.files import write_bytes
-from common.metrics import read_rows
+from common.metrics import MAX_DRAWN_ROWS, read_rows
 from common.report.pictures import png_text
 from common.report.templates import PLOT_X, PLOT_Y, render
 from common.spec import flatten
-from common.tracking import MAX_DRAWN_ROWS
 
 MAX_CURVE_POINTS = 400
 

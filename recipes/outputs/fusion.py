@@ -60,7 +60,7 @@ def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarr
 
 
 def _gaps(rendered: Render, points: Tensor, blank_is_empty: bool) -> tuple[Tensor, Tensor]:
-    """[P] pixels, and how far each point is in front of the surface there; −∞ if the shot does not tell."""
+    """[P] pixels, and how far each point is in front of the surface there; −∞ if the render does not tell."""
     pixels, depths = rendered.camera.project(points)
     surface = rendered.depth.flatten()[pixels]
     gaps = torch.where(surface > 0, surface - depths, torch.inf if blank_is_empty else -torch.inf)
@@ -68,7 +68,7 @@ def _gaps(rendered: Render, points: Tensor, blank_is_empty: bool) -> tuple[Tenso
 
 
 def _colors(renders: list[Render], vertices: Tensor, band: float) -> np.ndarray:
-    """The mean over the shots that see a vertex. One that none sees takes after those that nearly do."""
+    """The mean over the renders that see a vertex. One that none sees takes after those that nearly do."""
     sums = vertices.new_full((len(vertices), 3), 0.5e-12)
     weights = vertices.new_full((len(vertices), 1), 1e-12)
     for rendered in renders:

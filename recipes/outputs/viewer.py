@@ -54,7 +54,7 @@ class Shown:
     cameras: list[Camera]
     """Some of those that it learnt from."""
     depths: np.ndarray
-    """[V] how far away things typically are from each."""
+    """[V] the typical depth in each."""
     render: Callable[[Camera], Render]
     splats: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None = None
     """For the browser to draw: [N, 3] centres, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities in [0, 1]."""

@@ -17,9 +17,10 @@ from benchmarks.processes import Job
 from common.checkpointer import Checkpointer
 from common.cli import command_line
 from common.console import logging_to_terminal
-from common.devices import accelerator_options, compile_if_asked, cores_per_process
+from common.devices import accelerator_options, compile_if_asked
 from common.errors import UserError
 from common.state import TrainState
+from common.workers import cores_per_process
 from recipes import starter
 from tests.helpers import ROOT, refusal, rows, steps
 from tests.promises import faults
@@ -147,7 +148,7 @@ runpy.run_path(sys.argv[1])
 """
 
 
-@pytest.mark.parametrize("name", ["deepsdf", "metasdf", "nerf", "sceneflow", "starter"])
+@pytest.mark.parametrize("name", ["deepsdf", "metasdf", "nerf", "splats", "sceneflow", "starter"])
 @pytest.mark.parametrize(("own", "spins"), [({}, "1"), ({"OMP_WAIT_POLICY": "active"}, "None")])
 def test_threads_are_told_to_spin_briefly_before_torch_loads_unless_the_user_has_chosen(name, own, spins):
     environment = {key: x for key, x in os.environ.items() if not key.startswith(("GOMP_", "KMP_"))}

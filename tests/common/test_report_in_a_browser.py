@@ -73,12 +73,20 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
         "deepsdf": {"steps": 150, "decoder_lr": 2e-3},
         "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3, "test_share": 0.1},
         "nerf": {"video_frames": 2, "resolution": 0},
+        "splats": {"video_frames": 2, "resolution": 0},
     }
     settings = SCORED[name] | {"eval_every": "null"} | shown.get(name, {})
     *_, report, command = call(recipe, *tiny_spec(recipe), "--run", "my run", **settings).splitlines()
     page, outcome = visit(report.removeprefix("Report: ")), results("my run")
 
-    headings = ["Results", *["Data"] * (name == "nerf"), "Curves, by step", "Each item, worst first", "Settings"]
+    has_cameras = name in ("nerf", "splats")
+    headings = [
+        "Results",
+        *["Data"] * has_cameras,
+        "Curves, by step",
+        "Each item, worst first",
+        "Settings",
+    ]
     assert page.locator("h2").all_inner_texts() == headings
     assert page.locator(".score b").first.inner_text() == f"{next(iter(outcome['metrics'].values())):.4g}"
     assert page.locator(".scroll td:first-child").all_inner_texts() == list(outcome["items"])
@@ -87,7 +95,7 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
         assert all((pixels(canvas) < 255).mean() > 0.001 for canvas in page.locator("canvas").all())
     else:
         widths = page.locator("img").evaluate_all("(images) => images.map((x) => x.naturalWidth)")
-        assert len(widths) == len(outcome["items"]) + 2 * (name == "nerf") and all(widths)  # The cameras, twice.
+        assert len(widths) == len(outcome["items"]) + 2 * has_cameras and all(widths)  # The cameras, twice.
 
     _, python, script, *arguments = shlex.split(command)
     assert (Path(shutil.which(python)).parent, script) == (Path(sys.executable).parent, recipe.__file__)

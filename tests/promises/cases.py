@@ -13,8 +13,8 @@ MODELS = {
         "decoder__family": "siren",
         "decoder__nonlinearity": "sine",
         "decoder__norm_layers": "[]",
-        "decoder_lr": 1e-4,
-        "seed": 1,  # With 0, rounding can move a point of its mesh that is the nearest to 141 true points.
+        "decoder_lr": 3e-4,
+        "resolution": 8,  # A finer mesh of so rough a field has specks, whose few samples rounding can move.
     },
     "metasdf-plain": {
         "encoder": "{kind: none}",

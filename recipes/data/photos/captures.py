@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from common.console import log
-from common.devices import cores_per_process
 from common.errors import UserError, some
 from common.spec import Location, RunSpec
+from common.workers import cores_per_process
 from recipes.data.photos import transforms
 from recipes.data.photos.axes import Axes, with_axes
 from recipes.data.photos.bare_photos import read_bare_photos

@@ -10,11 +10,11 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from common.console import log, progress
-from common.devices import cores_per_process
 from common.errors import UserError, some
 from common.files import names_a_file, visible_files
 from common.ownership import written_elsewhere
 from common.spec import Location, RunSpec
+from common.workers import cores_per_process
 from recipes.data.held_out import moments_of
 from recipes.data.shapes.alignment import ALIGNMENT_FILE, rotation_of_mesh
 from recipes.data.shapes.prepared import Shape, start_worker, was_prepared_by_us

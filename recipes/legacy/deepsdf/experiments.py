@@ -13,9 +13,9 @@ from common.checkpoints import Checkpoint, CheckpointFolder
 from common.console import log
 from common.errors import UserError, reading, some
 from common.files import names_a_file, write_json
+from common.metrics import Row
 from common.ownership import require_writable
 from common.spec import Spec, make_spec, read_settings
-from common.tracking import Row
 from recipes.data.splits import as_split
 from recipes.legacy import pickles
 from recipes.legacy.deepsdf.specs import decoder_settings, read_spec, to_specs

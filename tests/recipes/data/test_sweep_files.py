@@ -12,7 +12,7 @@ from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.drives import open_drives
 from recipes.data.sweeps.finding import split_pairs
 from recipes.io.clouds import read_rows
-from tests.recipes.data.reader_helpers import CLOUD, INPUTS, lines, saved
+from tests.recipes.io.reader_helpers import CLOUD, INPUTS, lines, saved
 
 LOGS = ["n008-2018-08-01-15-16-36-0400", "n008-2018-08-27-11-48-51-0400"]
 

@@ -21,7 +21,7 @@ from recipes.legacy import nerf
 from tests.colmap import with_pycolmap
 from tests.helpers import REFERENCE
 from tests.recipes.data.test_captures import capture_of, write_capture, write_colmap
-from tests.recipes.data.test_files import BOX, POINTS, box_as, table
+from tests.recipes.io.test_files import BOX, POINTS, box_as, table
 
 
 def saved(name, content):

@@ -11,7 +11,7 @@ import trimesh
 from common.errors import UserError
 from recipes.io.clouds import read_cloud, read_rows
 from recipes.io.meshes import read_mesh
-from tests.recipes.data.reader_helpers import CLOUD, INPUTS, saved
+from tests.recipes.io.reader_helpers import CLOUD, INPUTS, saved
 
 SQUARE = np.float32([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]])
 FLOATS = {"bufferView": 0, "componentType": 5126, "count": 4, "type": "VEC3"}

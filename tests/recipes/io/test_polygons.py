@@ -13,7 +13,7 @@ from common.errors import UserError
 from recipes.io.clouds import read_cloud, read_geometry, read_rows
 from recipes.io.meshes import read_mesh
 from recipes.io.polygons import Polygons
-from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
+from tests.recipes.io.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
 KINDS = ["obj", "negative.obj", "off", "ascii.ply", "binary_little_endian.ply", "binary_big_endian.ply"]
 U = [(0, 0), (3, 0), (3, 3), (2, 3), (2, 1), (1, 1), (1, 3), (0, 3)]

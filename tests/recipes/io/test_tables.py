@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from recipes.io.clouds import read_cloud
 from recipes.io.tables import text_rows
-from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
+from tests.recipes.io.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
 POINTS = CLOUD[:12]
 NEGATIVES = ["-{}", "({})", "{}-", "−{}", "–{}"]
@@ -48,16 +48,21 @@ def test_every_way_to_write_a_table_gives_its_points(separator, negative, mark, 
     st.booleans(),
     st.dictionaries(st.tuples(st.sampled_from([0, 1, 2, 11]), st.integers(0, 2)), st.sampled_from(SPOILT), min_size=1),
 )
-def test_no_spoilt_row_vanishes(separator, header, spoilt):
+def test_a_spoilt_row_is_quoted_in_a_refusal_or_counted_in_a_warning(separator, header, spoilt):
     rows = [[spoilt.get((k, axis), str(x)) for axis, x in enumerate(row)] for k, row in enumerate(POINTS)]
+    is_sound = [all((k, axis) not in spoilt for axis in range(3)) for k in range(12)]
+    bad = [" ".join(row).split() for row, sound in zip(rows, is_sound, strict=True) if not sound]
     # A row of names is a header, and one of nothing is empty.
     rows = [row for row in rows if any(row) and (header or not all(re.fullmatch(r"[a-zA-Z].*|", x) for x in row))]
     try:
         found, warnings = read(lines([[*"xyz"]] * header + rows, separator))
-    except ValueError:
-        return
-    assert len(found) + sum(int(warning.split()[0]) for warning in warnings) == len(rows)
-    np.testing.assert_array_equal(found, POINTS[[k for k in range(12) if all((k, a) not in spoilt for a in range(3))]])
+    except ValueError as error:
+        quoted = [row.replace(separator, " ").split() for row in re.findall("'(.*?)'", str(error))]
+        is_too_narrow = "fewer than three columns" in str(error) and min(map(len, bad)) < 3
+        assert is_too_narrow or any(row in bad for row in quoted)
+    else:
+        assert len(found) + sum(int(warning.split()[0]) for warning in warnings) == len(rows)
+        np.testing.assert_array_equal(found, POINTS[is_sound])
 
 
 @pytest.mark.parametrize("top", ["x,y,z\nn/a,n/a,n/a\n", "x,y,z\n1.5,,\n", "#DIV/0!,#DIV/0!,#DIV/0!\n"])

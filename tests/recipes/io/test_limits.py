@@ -24,8 +24,8 @@ from recipes.io.clouds import read_geometry, read_rows
 from recipes.io.ply import write_ply
 from tests.promises.faults import cap_memory
 from tests.recipes.data.test_captures import write_capture, write_colmap
-from tests.recipes.data.test_files import BOX, POINTS, box_as
 from tests.recipes.data.test_variants import saved
+from tests.recipes.io.test_files import BOX, POINTS, box_as
 
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'*a{k},' * 9}]\n" for k in range(12))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{k + 1}: &a{k + 1} {{<<: [{f'*a{k},' * 9}]}}\n" for k in range(12))

@@ -11,7 +11,7 @@ from pypcd4 import Encoding, PointCloud
 
 from common.errors import UserError
 from recipes.io.clouds import read_cloud, read_rows
-from tests.recipes.data.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
+from tests.recipes.io.reader_helpers import CLOUD, INPUTS, MAP_OFFSET, lines, saved
 
 PCD = "# größe\nVERSION .5\nFIELDS rgb x y z\nSIZE 4 4 4 4\nTYPE U F F F\nWIDTH {0}\nPOINTS {0}\nDATA ascii\n"
 
