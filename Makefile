@@ -11,7 +11,7 @@ test: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
@@ -21,7 +21,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) tests/lowest.py > .venv-lowest/pins.txt
 	.venv-lowest/bin/pip install --quiet -c .venv-lowest/pins.txt -e '.[test,colmap,draco,e57,ros]'
-	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-slurm: .venv/.installed
 	$(BIN)/pytest -rs tests/slurm

@@ -13,7 +13,7 @@ from pathlib import Path
 from common import checkpoints
 from common.arguments import COMMANDS, Legacy, new_parser, read_arguments
 from common.console import logging_to_terminal
-from common.errors import FailedChecks, UserError
+from common.errors import FailedChecks, OverLimit, UserError
 from common.locations import fetched, local, own_checkpoint, run_folder
 from common.memory import ran_out_of_memory
 from common.source import Source
@@ -134,7 +134,7 @@ def _spec(
         source = find_source(args, bundled)
         spec = read_source(spec_type, source, args.set, legacy)
     except UserError as error:
-        if not str(error).startswith("--set"):
+        if not (str(error).startswith("--set") or isinstance(error.__context__, OverLimit | RecursionError)):
             from common.redirect import refuse_anothers_spec
 
             refuse_anothers_spec(args, error)

@@ -112,6 +112,7 @@ def visit(browser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Slow are all but the first of `many_cases`, and what needs a recipe's `trained`, which takes minutes."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # The longest first, so the workers end together.
     seen = set()
     for item in items:
         if item.get_closest_marker("many_cases"):

@@ -38,6 +38,7 @@ decoder_lr: {kind: step, initial: 2e-3, interval: 3}
 checkpoint_every: 4
 fit: {steps: 4, samples: 64}
 resolution: 16
+scan: {starts: 32}
 """
 TINY["metasdf"] = """
 steps: 12
@@ -198,7 +199,8 @@ def with_validation_views(photos):
 
 
 def give_every_field_a_surface(monkeypatch):
-    """A ball, since a model that has hardly learnt may have none."""
+    """A ball, since a model that has hardly learnt may have none. Scans are then fitted to it in few steps."""
+    monkeypatch.setattr("recipes.models.scans.shape_prior.STAGES", ((2, 50, 1),))
     for module in ("recipes.models.deepsdf", "recipes.metasdf"):
         monkeypatch.setattr(f"{module}.extract_mesh", lambda *_, **__: trimesh.creation.icosphere(2))
 

@@ -126,6 +126,7 @@ def test_a_collective_that_another_ones_timeout_has_closed_gets_the_same_message
         raise RuntimeError("Application timeout caused pair closure")
 
 
+@pytest.mark.slow
 def test_an_update_that_fp16_skips_is_logged():
     with Job(starter.__file__, SHORT, before=faults.overflow) as job:
         assert job.wait() == [0], job.printed

@@ -16,7 +16,18 @@ from recipes import deepsdf, metasdf, nerf, sceneflow, splats, starter
 from recipes.data.sweeps.collection import PairSpec
 from recipes.data.sweeps.drives import open_drives
 from recipes.synthetic.toy_shapes import write_toy_shapes
-from tests.helpers import DATA, ROOT, attempt, call, contents, failure, refusal, results, with_validation_views
+from tests.helpers import (
+    DATA,
+    ROOT,
+    attempt,
+    call,
+    contents,
+    failure,
+    give_every_field_a_surface,
+    refusal,
+    results,
+    with_validation_views,
+)
 
 ALL = pytest.mark.parametrize("recipe", [deepsdf, metasdf, nerf, sceneflow])
 MAP = np.array([512345.0, 5412345.0, 321.0])
@@ -64,7 +75,9 @@ def test_a_second_drive_keeps_the_first_ones_results_and_leaves_none_of_them_amo
     assert sorted(x.name for x in Path("run/predictions").glob("*.np[yz]")) == ["8.npy", "8.scene.npz"]
 
 
-def test_a_mesh_is_replaced_only_by_one_of_the_same_scan(tiny):
+@pytest.mark.slow
+def test_a_mesh_is_replaced_only_by_one_of_the_same_scan(tiny, monkeypatch):
+    give_every_field_a_surface(monkeypatch)
     call(deepsdf, *tiny, "--run", "run", steps=1)
     for folder, radius in (("a", 1), ("b", 2), ("copy", 2)):
         Path(folder).mkdir()

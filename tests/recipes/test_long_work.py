@@ -31,11 +31,11 @@ from tests.promises import faults
 
 BALL = trimesh.creation.icosphere(2)
 WORK = {
-    deepsdf: (codes, "reconstruct"),
-    metasdf: (metasdf, "reconstruct"),
     nerf: (nerf, "render_field"),
     splats: (splats, "render"),
     sceneflow: (sceneflow, "estimate"),
+    deepsdf: (codes, "reconstruct"),
+    metasdf: (metasdf, "reconstruct"),
 }
 """What `predict` calls once for each input."""
 
@@ -79,6 +79,7 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
     assert len(calls) == 7 and not any(Path("run/.written/unfinished").iterdir())
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("change", ["input", "output", "key", "weights"])
 def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1)

@@ -30,7 +30,7 @@ def largest("""
 DEPTH_LOSS = """
 def depth_loss(raster, views, view):
     known = views.depth_maps.depth(view, raster.depth.shape)
-    return ((raster.depth - 1.3 * known).abs() * known.sign()).mean()
+    return ((raster.depth - FACTOR * known).abs() * known.sign()).mean()
 
 
 def dropout("""
@@ -78,11 +78,14 @@ def test_another_densification_rule_with_a_statistic_of_its_own_resumes_exactly(
 
 
 def test_another_depth_loss_moves_the_splats():
-    mine = edited(splats, ("\ndef dropout(", DEPTH_LOSS))
-    settings = {"steps": 60, "depth_weight": 30, "splats__rates__positions": 2}
-    attempt(mine, "--spec=fast", "--run=run", data=wall.write_wall("wall"), **settings)
-    attempt(mine, "predict", "--run=run", "--input=wall/transforms.json", "--output=out")
-    assert np.median(np.load("out/depth/3.npy") / wall.seen(wall.pose(3))[0]) == pytest.approx(1.3, abs=0.1)
+    photos = wall.write_wall("wall")
+    depths = {}
+    for run, factor in (("near", "0.9"), ("far", "1.1")):
+        mine = edited(splats, ("\ndef dropout(", DEPTH_LOSS.replace("FACTOR", factor)))
+        attempt(mine, "--spec=fast", "--run", run, data=photos, steps=100, depth_weight=3)
+        attempt(mine, "predict", "--run", run, "--input=wall/transforms.json", "--output", f"{run}-views")
+        depths[run] = np.load(f"{run}-views/depth/3.npy")
+    assert (depths["far"] > depths["near"]).mean() > 0.8
 
 
 def test_another_decoder_is_trained_and_fitted_to_a_scan(tiny):

@@ -62,6 +62,7 @@ def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
     assert contents("data") == before and not Path("scans/part.ply").exists()
 
 
+@pytest.mark.many_cases
 def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     command = "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "scans"
     Path("scans/part.ply").write_text("mine")
@@ -76,6 +77,7 @@ def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     assert read_mesh(Path("scans/part.ply")).is_watertight
 
 
+@pytest.mark.slow
 def test_a_folder_of_inputs_comes_in_natural_order_and_without_earlier_results(tiny):
     call(deepsdf, *tiny, "--run", "run", steps=1)
     Path("scans").mkdir()
@@ -205,6 +207,7 @@ def test_export_can_be_repeated_and_keeps_what_it_did_not_write(recipe, tiny_spe
     assert [x.read_text() for x in Path("out").rglob("*.old-*")] == ["mine"] and file.stat().st_size > 100
 
 
+@pytest.mark.many_cases
 def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
     access, before = os.access, contents("run")
     monkeypatch.setattr(os, "access", lambda path, mode: "run" not in Path(path).parts and access(path, mode))
