@@ -36,6 +36,7 @@ def with_poses(capture, change):
     return "data"
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "axes"), [("opencv-axes", "opencv"), ("rational-lens", "opengl"), ("wide-fisheye", "opengl")]
 )

@@ -139,6 +139,7 @@ def test_so_does_a_recipe_that_keeps_no_record_of_its_items():
     call(starter, *SHORT, data="moved", steps=3)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("matrix", [np.diag([2, 2, 2, 1]), np.eye(4)[[1, 2, 0, 3]]])
 @pytest.mark.parametrize("renamed", [False, True])
 def test_evaluate_refuses_cameras_of_another_frame(tiny_spec, photos, matrix, renamed):
@@ -178,6 +179,7 @@ def test_the_test_split_chooses_no_checkpoint(tiny_spec, photos, streets):
         assert results(run).get("held_out", True) == (recipe is not sceneflow)  # That scores its validation pairs.
 
 
+@pytest.mark.slow
 def test_a_converted_and_renamed_mesh_is_known_and_its_mirror_image_is_not(tiny):
     write_toy_shapes(Path("data"), 3)
     files = sorted(x for x in Path("data").rglob("*") if x.is_file() and x.name[0] != ".")
@@ -204,6 +206,7 @@ def test_so_is_a_pair_saved_as_text_in_other_axes(tiny_spec, streets):
     assert list(results("run")["items"]) == ["new"] and "held_out" not in results("run")
 
 
+@pytest.mark.slow
 def test_and_a_photo_saved_as_jpeg_and_the_views_of_an_exported_file_of_splats(tiny_spec, photos):
     call(splats, *tiny_spec(splats), "--run", "run", steps=1)
     shutil.copytree(photos, "other")

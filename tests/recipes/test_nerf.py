@@ -84,6 +84,7 @@ def test_the_tour_is_a_video_that_plays_and_a_mesh_of_the_scene(trained):
     assert [colors[gaps.argmin(axis=1) == ball].mean(axis=0).argmax() for ball in (0, 1, 3)] == [0, 2, 1]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("model", ["nerf", "spheres"])
 def test_the_networks_learn(tiny_spec, model):
     settings = {f"{model}__width": 32, f"{model}__density_noise": 0, "random_background": False, "precrop_steps": 0}
@@ -186,6 +187,7 @@ def test_cameras_that_cannot_be_meant_are_refused(tiny_spec, trained):
     assert "w and h" in refusal(nerf, "predict", "--run", trained / "run", "--input", "c.json", "--output", "out")
 
 
+@pytest.mark.slow
 def test_two_processes_film_and_mesh_what_one_does(trained):
     tour = arguments(["predict", "--run", trained / "run"], {"video_frames": 5, "resolution": 16})
     call(nerf, *tour, "--output", "one")

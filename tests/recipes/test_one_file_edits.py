@@ -77,6 +77,7 @@ def test_another_densification_rule_with_a_statistic_of_its_own_resumes_exactly(
     call(mine, "evaluate", "--run", "run")
 
 
+@pytest.mark.slow
 def test_another_depth_loss_moves_the_splats():
     photos = wall.write_wall("wall")
     depths = {}
@@ -88,6 +89,7 @@ def test_another_depth_loss_moves_the_splats():
     assert (depths["far"] > depths["near"]).mean() > 0.8
 
 
+@pytest.mark.slow
 def test_another_decoder_is_trained_and_fitted_to_a_scan(tiny):
     mine = edited(
         deepsdf,

@@ -22,6 +22,7 @@ def assert_as_good_as_level(truth, to_file=None):
     assert scene["moving"][moving].mean() > 0.97 and scene["ground"][truth["ground"]].mean() > 0.98
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["tilted", "upside-down", "map-coordinates"])
 def test_the_frame_is_found_from_the_sweeps(name):
     call(sceneflow, *FREE, INPUTS / name / "sweeps")
@@ -51,6 +52,7 @@ def test_a_tunnel_names_the_direction_that_it_leaves_free_and_takes_its_poses():
     assert mean_error(flows()[0], truth["flow"], ~truth["moving"]) < 0.05 and scenes()[0]["valid"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("fault", ["few points", "no points", "empty file", "far away"])
 def test_a_drive_goes_on_past_a_bad_sweep_and_marks_its_pairs(fault):
     pairs, poses = simulated()

@@ -40,6 +40,7 @@ def shapes(request, tiny_spec):
     return request.param
 
 
+@pytest.mark.many_cases
 def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
     before = contents("data")
     shutil.copy("scans/part.xyz", "mushroom-001.xyz")
@@ -98,6 +99,7 @@ def test_a_mesh_is_written_in_the_format_of_its_name_and_keeps_its_detail(suffix
     np.testing.assert_allclose((found.triangles - offset) / size, BALL.triangles, atol=1e-5)
 
 
+@pytest.mark.many_cases
 def test_output_names_the_format(shapes, tiny_spec):
     attempt(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.glb")
     assert Path("out.glb").read_bytes().startswith(b"glTF")

@@ -100,6 +100,7 @@ def test_a_grid_over_its_limit_is_refused_with_the_spec(recipe, key, most):
         make_spec(recipe.Spec, {}, [f"{key}={most + 1}"], "spec")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "write", "told"),
     [
@@ -160,6 +161,7 @@ def test_splits_over_a_limit():
     assert "limit of 268,435,456" in refused(metasdf, "--spec", "fast", "--set", "data=data")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "start", "told"),
     [
