@@ -36,7 +36,8 @@ def changes_since(checkpoint: Checkpoint, spec: RunSpec) -> Changes:
 def check_fits(checkpoint: Checkpoint, spec: RunSpec) -> Changes:
     """Refuse a spec that gives the weights another meaning. Returns the other changes."""
     changes = changes_since(checkpoint, spec)
-    if misfits := [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if key in spec.model_keys]:
+    misfits = [f"{key}={was} (now {now})" for key, (was, now) in changes.items() if is_among(key, spec.model_keys)]
+    if misfits:
         raise UserError(
             f"{checkpoint.path} was trained with {some(misfits)}. Set that back, or start another --run, "
             "with init_from to keep the weights that fit."

@@ -27,7 +27,7 @@ from common.profiling import LOGS, WARM_UP_STEPS, Stopwatch
 from common.report.live import LiveReport
 from common.report.page import Pictures
 from common.run import Run
-from common.spec import Interval
+from common.spec import Interval, is_among
 from common.state import TrainState
 from common.stopping import Interrupted, lost_a_process
 from common.tracking import Tracker, start_trackers
@@ -239,7 +239,7 @@ class Checkpointer:
                 source = self.run.read(self.spec.init_from)
                 source.load_weights_that_fit(self.model)
                 for key, (was, now) in changes_since(source, self.spec).items():
-                    if key in self.spec.model_keys + self.spec.input_keys:
+                    if is_among(key, self.spec.model_keys + self.spec.input_keys):
                         log.info(f"{key} is {now}, and the weights of init_from learnt with {was}.")
             return
         start.load_weights(self.model)

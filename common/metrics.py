@@ -1,6 +1,7 @@
 """Scores and losses by name: their means, and the rows of a run's `metrics.jsonl`."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, pairwise
@@ -52,3 +53,10 @@ def means(items: Iterable[dict[str, float]]) -> dict[str, float]:
     items = list(items)
     names = dict.fromkeys(name for scores in items for name in scores)
     return {name: fmean(scores[name] for scores in items if name in scores) for name in names}
+
+
+def higher_is_better(score: str) -> bool | None:
+    """By the field's usual names. None for any other."""
+    if re.search(r"(?<![a-z])(loss|error|chamfer|distance|epe|outlier|lpips|threeway|bucketed)", score.lower()):
+        return False
+    return True if re.search(r"(?<![a-z])(psnr|ssim|iou|f_score|acc\d|consistency|inlier)", score.lower()) else None

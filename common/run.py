@@ -374,11 +374,14 @@ class Run(Generic[Spec]):
             if path.exists():
                 log.info(f"{kind}: {path}")
         if then and MODEL not in self.failed:
-            # Only training keeps its settings and its last checkpoint in the run.
-            asked = [("--spec", self.args.spec), ("--resume", self.resume), *(("--set", x) for x in self.args.set)]
-            again = [word for pair in asked if pair[1] and self.args.command != "train" for word in pair]
-            words = [*self.args.launch, then[0], "--run", self.folder, *again, *then[1:]]
-            log.info(f"Next: {shlex.join(map(str, words))}")
+            log.info(f"Next: {shlex.join(self.command_words(*then))}")
+
+    def command_words(self, command: object, *arguments: object) -> list[str]:
+        """Another command on this run, with the settings and the checkpoint of this one."""
+        # Only training keeps its settings and its last checkpoint in the run.
+        asked = [("--spec", self.args.spec), ("--resume", self.resume), *(("--set", x) for x in self.args.set)]
+        again = [word for pair in asked if pair[1] and self.args.command != "train" for word in pair]
+        return list(map(str, [*self.args.launch, command, "--run", self.folder, *again, *arguments]))
 
     def _scored(self, step: int) -> Checkpoint | None:
         """The checkpoint that the scores are of. After training, it comes without its tensors."""
@@ -399,12 +402,14 @@ class Run(Generic[Spec]):
         found = changes.check_fits(checkpoint, self.spec)
         asked = [setting.partition("=")[0].strip() for setting in self.args.set]
         for key, (was, now) in found.items():
-            if key in self.spec.input_keys and self.args.command != "train" and not is_among(key, asked):
+            if is_among(key, self.spec.input_keys) and self.args.command != "train" and not is_among(key, asked):
                 raise UserError(
                     f"{checkpoint.path} learnt with {key}={was}, and the spec has {now}. Leave out --spec, or say "
                     f"which you mean with --set {key}=…."
                 )
-            log.log(logging.INFO if key in self.spec.input_keys else level, f"{key} changes from {was} to {now}.")
+            log.log(
+                logging.INFO if is_among(key, self.spec.input_keys) else level, f"{key} changes from {was} to {now}."
+            )
         return found
 
     def _is_from_this_command(self, checkpoint: Checkpoint) -> bool:

@@ -72,7 +72,7 @@ class RunSpec(Settings):
     """The keys that every recipe has."""
 
     model_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys that give the weights their meaning: a checkpoint made with other values is refused."""
+    """Keys, or groups of them, that give the weights their meaning: a checkpoint made with other values is refused."""
     input_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that shape what the model is given: other values than a checkpoint's must be given by `--set`."""
     inference_keys: ClassVar[tuple[str, ...] | None] = None
@@ -238,6 +238,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def make_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[str], source: object) -> Spec:
     """Apply `KEY=VALUE` overrides to settings and check the result. `source` names them in errors."""
+    _require_listed_keys(spec_type)
     settings = dict(settings)
     for override in overrides:
         key, value = _parse_override(spec_type, override)
@@ -260,6 +261,15 @@ def make_spec(spec_type: type[Spec], settings: dict[str, Any], overrides: list[s
         if _is_huge(value):
             raise UserError(f"{key} is {reprlib.repr(value)}, and no number may be over {MAX_NUMBER:.1e}. Lower it.")
     return spec
+
+
+def _require_listed_keys(spec_type: type[RunSpec]) -> None:
+    """A misspelt name in these lists would leave its key unguarded."""
+    known = dict(fields(spec_type))
+    for name in ("model_keys", "input_keys", "start_keys"):
+        for key in getattr(spec_type, name):
+            if key not in known:
+                raise UserError(f"The recipe's {name}: {_unknown_key(spec_type, key)}")
 
 
 def _is_huge(value: Any) -> bool:

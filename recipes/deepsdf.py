@@ -49,6 +49,7 @@ from recipes.models.deepsdf import NUM_BENDS, Decoder, DecoderSpec, ShapeSpace, 
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
+UNLIMITED = 1 << 40
 CPU_CHUNK_BYTES = 8 << 20
 """On a CPU, samples go through the decoder in chunks whose activations, per layer, stay in the cache."""
 
@@ -117,7 +118,8 @@ class Spec(CodeSpec):
 def new_model(spec: Spec, num_shapes: int) -> ShapeSpace:
     """Any module can be the decoder. It maps [B, L] codes and [B, N, 3] points to [B, N] signed distances.
 
-    In training it also gets [B, N] random integers, from which to choose its dropout masks.
+    In training it also gets [B, N] random integers, from which to choose its dropout masks. With another
+    decoder, give `chunk_size` its width, and put its keys in place of those of `spec.decoder`.
     """
     torch.manual_seed(spec.seed)
     decoder = Decoder(spec.decoder, spec.code_length)
@@ -155,7 +157,7 @@ def violation(sdf: Tensor, lowest: Tensor, highest: Tensor, band: float) -> Tens
 def chunk_size(spec: Spec, device: torch.device) -> int:
     """Samples that go through the decoder at once. Batch normalisation has to see them all."""
     cached = device.type == "cpu" and not spec.decoder.has_batch_norm
-    return max(256, CPU_CHUNK_BYTES // (4 * max(spec.decoder.dims))) if cached else 1 << 40
+    return max(256, CPU_CHUNK_BYTES // (4 * max(spec.decoder.dims))) if cached else UNLIMITED
 
 
 @retry_on_out_of_memory
@@ -196,7 +198,7 @@ def forward_backward(
     with torch.no_grad():
         assert codes.grad is not None
         latents = model.latents  # [S, L]
-        latents[shape_ids] = codes
+        latents[shape_ids] = codes  # Keeps them within code_bound.
         latents.grad = torch.zeros_like(latents) if latents.grad is None else latents.grad
         latents.grad.index_add_(0, shape_ids, codes.grad)
     return micro_batches.means
@@ -250,15 +252,14 @@ def fit(
     num_steps = num_steps or spec.fit.steps
     device = model.latents.device
     band = spec.clamp_distance
-    chunks = Chunks(1 << 40)
+    chunks = Chunks(UNLIMITED)
     groups = [torch.from_numpy(rows).float().to(device) for rows in seen.groups]
     # Where the frame is a guess, a shift and the logarithm of a scale are fitted too.
     pose = torch.zeros(4, device=device, requires_grad=seen.frame_is_a_guess)
 
     def draw(step: int, count: int) -> Tensor:
-        keys = draws.integers(
-            torch.arange(len(groups), device=device), -(-count // len(groups)), spec.seed, "fit", step
-        )
+        places = torch.arange(len(groups), device=device)
+        keys = draws.integers(places, math.ceil(count / len(groups)), spec.seed, "fit", step)
         return torch.cat([rows[key % len(rows)] for rows, key in zip(groups, keys, strict=True)])  # [N, 5]
 
     def placed(rows: Tensor) -> Tensor:
@@ -274,7 +275,7 @@ def fit(
     if spec.fit.start == "nearest":
         with torch.no_grad():
             rows = draw(-1, 512)
-            candidates = model.latents[:: -(-len(model.latents) // 256)]
+            candidates = model.latents[:: math.ceil(len(model.latents) / 256)]
             code = min(candidates, key=lambda candidate: error(candidate, rows).item()).clone()
     unknowns = [code.requires_grad_(), pose] if seen.frame_is_a_guess else [code.requires_grad_()]
     optimizer = torch.optim.Adam(unknowns, fused=True)
@@ -316,7 +317,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with cli.command_line():
         args, spec = cli.parse(Spec, __file__, __doc__, SPECS / "deepsdf", legacy, argv)
         with Run(args, spec, Accelerator(**accelerator_options(spec)), legacy.read_checkpoint) as run:
-            if args.command == "train" and spec.prior:
+            if args.command == "train" and spec.prior:  # Without one, as in `single`, there is no model.
                 train(run)
             else:
                 code_command(run, restore, fit)

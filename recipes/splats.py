@@ -7,7 +7,8 @@
 
 A scene is a set of Gaussians, each with a position, a shape, an opacity and a colour. A step draws them for one photo's
 camera and moves them towards that photo. Now and then the faint ones are pruned, and those with the largest
-screen-space gradients are split.
+screen-space gradients are split. That departs from the paper: a budget sets their number, not a threshold; gradients
+are absolute (Ye et al. 2024); and there is no cloning, and no reset of the opacities.
 """
 
 # Axes: N splats, M of them that are split, H rows and W columns of an image. In a parameter, a splat is a column.
@@ -51,30 +52,36 @@ MAX_SPLIT_SHARE = 0.3
 """At most this share of the splats is split in one round."""
 GRADIENT_DECAY = 0.5
 """The share of the screen-space gradients that outlasts a round, for captures with more photos than it has steps."""
+GROWING_SHARE = 0.8
+"""Of the rounds. The later ones only replace the splats that they prune."""
+SPLIT_SHIFT = 0.7
+"""Each half of a split splat moves by this many deviations."""
+SPLIT_ALONG, SPLIT_ACROSS, SPLIT_OPACITY = 0.62, 0.9, 0.8
+"""A half's deviations and opacity, as fractions of its parent's."""
 
 
 class Rates(Settings):
     positions: NonNegativeFloat = 0.05
-    """In shares of the subject's size."""
+    """The positions' factor, which is also multiplied by the subject's size."""
     scales: NonNegativeFloat = 2.0
-    """Of the logarithms."""
+    """The factor for the logarithms of the scales."""
     rotations: NonNegativeFloat = 1.0
-    """Of the quaternions."""
+    """The factor for the quaternions."""
     opacities: NonNegativeFloat = 5.0
-    """Of the logits."""
+    """The factor for the logits of the opacities."""
     colors: NonNegativeFloat = 2.0
-    """Of the part that is the same from all sides."""
+    """The factor for the colour that is the same from all sides."""
     harmonics: NonNegativeFloat = 0.2
-    """Of the rest."""
+    """The factor for the higher spherical harmonics."""
 
 
 class SplatSpec(Settings):
     budget: int = Field(default=150_000, ge=16, le=MAX_SPLATS)
     """There are never more splats than this. Time and memory follow it."""
     pixels_per_splat: PositiveFloat = 6.0
-    """Nor more than a photo's pixels × √photos divided by this, so that a few small photos are not learnt by heart."""
+    """There are at most a photo's pixels × √photos / this many splats, so that few small photos are not memorised."""
     degree: int = Field(default=2, ge=0, le=3)
-    """Of the spherical harmonics by which a colour depends on the view."""
+    """The degree of the spherical harmonics by which a colour depends on the view."""
     grow_every: PositiveInt = 100
     """Steps between rounds of densification."""
     grow_until: float = Field(default=0.7, ge=0, le=1)
@@ -119,7 +126,7 @@ def most_splats(spec: Spec, views: TrainingViews) -> int:
 
 
 def new_model(spec: Spec, views: TrainingViews) -> Splats:
-    """As many splats as the checkpoint that training starts from has, or else the first ones for these photos."""
+    """As many splats as the checkpoint that training starts from has, or else the first ones, within the budget."""
     if views.source is None:
         first = views.first_splats(most_splats(spec, views), spec.splats.degree, spec.splats.sketch_steps)
         return Splats(views.scene, first)
@@ -142,15 +149,15 @@ def color_losses(spec: Spec, image: Tensor, photo: Tensor) -> dict[str, Tensor]:
     error = (image - photo).abs()
     return {
         "color": (1 - spec.splats.ssim_weight) * (error + spec.splats.squared_weight * error.square()).mean(),
-        "SSIM": spec.splats.ssim_weight * (1 - ssim(image, photo)),
+        "ssim_loss": spec.splats.ssim_weight * (1 - ssim(image, photo)),
     }
 
 
 def depth_loss(raster: Raster, views: TrainingViews, view: int) -> Tensor:
-    """The mean error of 1 / distance where that is known, in shares of the view's usual value."""
+    """The mean error of 1 / distance where that is known, as a fraction of the view's median."""
     assert views.depth_maps
-    known, usual = views.depth_maps.inverse_distance(view, raster.color.shape[1:])  # [1, H, W], 0 where unknown
-    return ((raster.inverse_distance - known) * known.sign()).abs().mean() / usual
+    known, median = views.depth_maps.inverse_distance(view, raster.color.shape[1:])  # [1, H, W], 0 where unknown
+    return ((raster.inverse_distance - known) * (known > 0)).abs().mean() / median
 
 
 def dropout(spec: Spec, splats: Splats, random: np.random.Generator, num_views: int, progress: float) -> Tensor:
@@ -189,7 +196,8 @@ def forward_backward(
             raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
         background = rgba.new_tensor(random.random((3, 1, 1)) if spec.random_background else spec.background_level)
         photo = torch.lerp(background, rgba[:3], rgba[3:])
-        image = torch.lerp(photo, Exposures.clipped_like(raster.on(background), photo), mask)
+        image = Exposures.clipped_like(raster.on(background), photo)
+        image = torch.lerp(photo, image, mask)  # What the mask hides has no error.
         terms = color_losses(spec, image, photo)
         if views.depth_maps:  # They are coarser than what the splats learn in the end, so the weight falls.
             terms["depth"] = spec.depth_weight * 0.1**progress * depth_loss(raster, views, view)
@@ -197,16 +205,18 @@ def forward_backward(
         accelerator.backward(loss * batch.weight)
         batch.record(loss=loss, **terms)
 
-    if probe.grad is not None and (gradients := probe.grad[0] / factor).sum().isfinite():  # fp16 may overflow it.
-        splats.screen_gradients.add_(gradients / (accelerator.scaler.get_scale() if accelerator.scaler else 1))
+    if probe.grad is not None and probe.grad.sum().isfinite():  # fp16 may overflow it.
+        loss_scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
+        gradients = probe.grad[0] / (factor * loss_scale)  # [N], per pixel of the photos at their full size.
+        splats.screen_gradients.add_(gradients)
     if exposures:
         exposures.update(accelerator.reduce(sum(measured, torch.zeros_like(exposures.sums)), "sum"))
     return micro_batches.means | {"splats": len(splats)}
 
 
 def planned_count(spec: Spec, count: int, most: int, state: TrainState) -> int:
-    """How many splats this round is to end with. All rounds multiply them alike, and the last fifth only refill."""
-    rounds = 1 + int(0.8 * spec.splats.grow_until * state.last_step - state.step) // spec.splats.grow_every
+    """How many splats this round is to end with. The rounds that grow all multiply them alike."""
+    rounds = 1 + int(GROWING_SHARE * spec.splats.grow_until * state.last_step - state.step) // spec.splats.grow_every
     return min(spec.splats.budget, round(count * max(1, most / count) ** (1 / max(1, rounds))))
 
 
@@ -235,9 +245,9 @@ def split(splats: Splats, halves: Tensor) -> None:
     longest = splats.scales[:, halves].argmax(dim=0)
     axis = splats.axes(halves)[torch.arange(len(halves), device=halves.device), :, longest].T  # [3, 2·M]
     axis[:, : len(halves) // 2] *= -1
-    splats.positions[:, halves] += 0.7 * axis
-    splats.scales[:, halves] += torch.full_like(axis, 0.9).scatter(0, longest[None], 0.62).log()
-    splats.opacities[:, halves] = (0.8 * splats.opacities[:, halves].sigmoid()).logit(1e-6)
+    splats.positions[:, halves] += SPLIT_SHIFT * axis
+    splats.scales[:, halves] += torch.full_like(axis, SPLIT_ACROSS).scatter(0, longest[None], SPLIT_ALONG).log()
+    splats.opacities[:, halves] = (SPLIT_OPACITY * splats.opacities[:, halves].sigmoid()).logit(1e-6)
 
 
 def train(run: Run[Spec]) -> None:

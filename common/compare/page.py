@@ -10,8 +10,10 @@ from common.compare.comparison import Comparison
 from common.compare.groups import Group, text
 from common.compare.runs import ScoredRun
 from common.compare.tables import ABSENT, Table, other_scores, score_tables, settings_table
+from common.compare.verdicts import verdicts
 from common.metrics import means, read_rows
-from common.report.templates import PLOT_X, PLOT_Y, render
+from common.report.axes import axis
+from common.report.templates import render
 from common.scoring import read_pictures
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -30,6 +32,7 @@ def to_page(comparison: Comparison) -> str:
     return render(
         "compare/page.html",
         warnings=comparison.warnings,
+        verdicts=verdicts(comparison),
         tables=score_tables(comparison),
         other_scores=other_scores(comparison),
         colours=colours,
@@ -63,28 +66,12 @@ def _plots(colours: dict[Group, str]) -> dict[str, dict[str, Any]]:
     plots = {}
     for name, members in lines.items():
         steps, values = np.vstack([line for _, _, line in members]).T
-        xs, x_ticks = _axis(steps, PLOT_X, steps=True)
-        ys, y_ticks = _axis(values, PLOT_Y, steps=False)
+        xs, x_ticks = axis(steps, of_steps=True)
+        ys, y_ticks = axis(values, of_steps=False)
         placed = np.split(np.column_stack([xs, ys]), np.cumsum([len(line) for _, _, line in members])[:-1])
         drawn = [(colour, title, x.tolist()) for (colour, title, _), x in zip(members, placed, strict=True)]
         plots[name] = {"x": x_ticks, "y": y_ticks, "lines": drawn}
     return plots
-
-
-def _axis(values: np.ndarray, ends: tuple[int, int], steps: bool) -> tuple[np.ndarray, list[tuple[float, str]]]:
-    """The places of the values between the plot's `ends`, and the place and label of each tick."""
-    from matplotlib.ticker import LogLocator, MaxNLocator
-
-    low, high = values.min(), values.max()
-    logarithmic = not steps and 0 < 20 * low < high
-    if high - low <= 1e-9 * abs(high):
-        low, high = low - (margin := 0.1 * abs(high) or 1), high + margin
-    locator = LogLocator(numticks=6) if logarithmic else MaxNLocator(4, integer=steps)
-    ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
-    scaled = np.array([low, high, *ticks, *values])
-    scaled = np.log(scaled) if logarithmic else scaled
-    placed = np.interp(scaled[2:], scaled[:2], ends).round(1)
-    return placed[len(ticks) :], [(float(place), f"{tick:.6g}") for place, tick in zip(placed, ticks, strict=False)]
 
 
 def _pictured(groups: list[Group]) -> dict[Group, ScoredRun]:

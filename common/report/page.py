@@ -9,9 +9,10 @@ import numpy as np
 from markupsafe import Markup
 
 from common.files import write_bytes
-from common.metrics import MAX_DRAWN_ROWS, read_rows
+from common.metrics import MAX_DRAWN_ROWS, higher_is_better, read_rows
+from common.report.axes import axis
 from common.report.pictures import png_text
-from common.report.templates import PLOT_X, PLOT_Y, render
+from common.report.templates import render
 from common.spec import flatten
 
 MAX_CURVE_POINTS = 400
@@ -61,21 +62,25 @@ def write_page(
     items: dict[str, dict[str, float]],
     pictures: Pictures,
     failed: Mapping[str, str],
+    ranked_by: str | None = None,
 ) -> None:
     """The same page without a run's progress, for what a command made of its inputs."""
-    _write(path, title, settings, {"metrics": {}, "items": items, "failed": failed}, pictures, {"is_of_inputs": True})
+    results = {"metrics": {}, "items": items, "failed": failed, "ranked_by": ranked_by}
+    _write(path, title, settings, results, pictures, {"is_of_inputs": True})
 
 
 def _write(
     path: Path, title: str, settings: dict[str, Any], results: dict[str, Any], pictures: Pictures, rest: dict[str, Any]
 ) -> None:
+    columns = list(dict.fromkeys(name for scores in results["items"].values() for name in scores))
     page = render(
         "report/report.html",
         title=title,
         description=settings["description"],
         results=results,
         scores=grouped(results["metrics"]),
-        columns=list(dict.fromkeys(name for scores in results["items"].values() for name in scores)),
+        columns=columns,
+        ranked_by=results.get("ranked_by") or _ranked_by(results["items"], columns),
         pictures={caption: _embed(x) for caption, x in pictures.items() if isinstance(x, np.ndarray)},
         turntables={caption: x for caption, x in pictures.items() if isinstance(x, list)},
         players={caption: x for caption, x in pictures.items() if isinstance(x, Markup)},
@@ -98,28 +103,20 @@ def grouped(metrics: dict[str, float]) -> list[tuple[str, float, dict[str, float
 
 def _curve(points: np.ndarray) -> dict[str, Any]:
     """[N, 2] steps and values, and ticks for both, as places in a plot. A long series becomes means over stretches."""
-    from matplotlib.ticker import LogLocator, MaxNLocator
-
     parts = np.array_split(points, min(len(points), MAX_CURVE_POINTS))
-    curve = {}
-    places = []
-    for name, values in zip("xy", np.array([part.mean(axis=0) for part in parts]).T, strict=True):
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-        low, high = values.min(), values.max()
-        logarithmic = name == "y" and 0 < 20 * low < high
-        flat = high - low <= 1e-9 * abs(high)  # The means of a constant differ by rounding.
-        margin = 0 if logarithmic else (0.1 * abs(high) or 1) if flat else 0.03 * (high - low)
-        locator = LogLocator(numticks=6) if logarithmic else MaxNLocator(4, integer=name == "x")
-        ticks = [
-            tick for tick in locator.tick_values(low - margin, high + margin) if low - margin <= tick <= high + margin
-        ]
-        scaled = np.array([low - margin, high + margin, *ticks, *values])
-        scaled = np.log(scaled) if logarithmic else scaled
-        ends = PLOT_X if name == "x" else PLOT_Y
-        placed = np.interp(scaled[2:], scaled[:2], ends).round(1).tolist()
-        curve[name] = [(place, f"{tick:.6g}") for place, tick in zip(placed, ticks, strict=False)]
-        places.append(placed[len(ticks) :])
-    return curve | {"points": list(zip(*places, strict=True))}
+    steps, values = np.array([part.mean(axis=0) for part in parts]).T
+    xs, x_ticks = axis(steps, of_steps=True)
+    ys, y_ticks = axis(values, of_steps=False)
+    return {"x": x_ticks, "y": y_ticks, "points": np.column_stack([xs, ys]).tolist()}
+
+
+def _ranked_by(items: dict[str, dict[str, float]], columns: list[str]) -> str | None:
+    """The first score by which the items that have it run from worst to best."""
+    for name in columns:
+        values = [scores[name] for scores in items.values() if name in scores]
+        if (rises := higher_is_better(name)) is not None and values == sorted(values, reverse=not rises):
+            return name
+    return None
 
 
 def _embed(picture: np.ndarray) -> str:

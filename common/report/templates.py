@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-PLOT_X, PLOT_Y = (60, 330), (185, 10)
-"""Where a curve's lowest and highest values lie in the drawing of `parts.html`."""
-
 
 def render(template: str, /, **values: Any) -> str:
     """`template` is a path in `common`. It also gets our `script`, which is the only one that may run."""

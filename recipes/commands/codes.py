@@ -22,7 +22,8 @@ from common.resumable import Results
 from common.run import Run
 from common.spec import Interval
 from recipes.commands.fits import fit_each, predict_without_prior, shape_inputs
-from recipes.commands.meshes import others_meshes, score_shapes
+from recipes.commands.meshes import others_meshes, pictured_shapes, score_shapes
+from recipes.commands.pictured import Pictured
 from recipes.commands.shapes import Parts, prepare_shapes, scoring_parts, training_parts
 from recipes.data.shapes.codes import GenerateSpec, generated, trained
 from recipes.data.shapes.collection import ShapeSpec, example_file, shapes_of_codes
@@ -32,7 +33,9 @@ from recipes.data.shapes.scanned import Meshes, PosedScanSpec, Scan, read_scan
 from recipes.data.shapes.sdf_samples import SampleStore
 from recipes.data.splits import seeded_share
 from recipes.evaluation.fits import FIT_CLASSES, Fit
-from recipes.evaluation.shapes import ShapeScores, figures, pictures_of, sdf_error, summarize, worst_first
+from recipes.evaluation.panels import Panel
+from recipes.evaluation.shapes import ShapeScores, figures, sdf_error, summarize, worst_first
+from recipes.evaluation.surfaces import panels_beside
 from recipes.legacy import releases
 from recipes.legacy.deepsdf import write_experiment
 from recipes.models.deepsdf import Decoder, ShapeSpace
@@ -126,14 +129,14 @@ class TrainingShapes:
         with checkpointer.evaluating():
             for part in checkpointer.should_evaluate:
                 began = time.perf_counter()
-                results, meshes = self._score_some(part, step, model, fit)
+                results, pictures = self._score_some(part, step, model, fit)
                 for name, figure in figures(list(results.values())).items():
                     checkpointer.tracker.figure(step, f"{part}/{name}", figure)
                 scores = summarize(list(results.values())) | {"seconds": time.perf_counter() - began}
                 row |= {f"{part}/{name}": value for name, value in scores.items()}
             run.accelerator.log(row, step=step)
             error = row.get("val/chamfer_x1000", row.get("val/sdf_error"))
-            checkpointer.record_evaluation(error, worst_first(results), pictures_of(results, meshes.stems))
+            checkpointer.record_evaluation(error, worst_first(results), pictures)
 
     def finish(self, step: int, model: ShapeSpace, fit: FitCode) -> None:
         """After training: fit, mesh and score the test shapes, and write the report."""
@@ -141,7 +144,7 @@ class TrainingShapes:
 
     def _score_some(
         self, part: str, step: int, model: ShapeSpace, fit: FitCode
-    ) -> tuple[dict[str, ShapeScores], MeshFiles]:
+    ) -> tuple[dict[str, ShapeScores], dict[str, list[Panel]]]:
         run = self._run
         spec = run.spec.model_copy(update={"resolution": run.spec.eval_resolution or run.spec.resolution})
         shapes = getattr(self._parts, part)
@@ -149,13 +152,14 @@ class TrainingShapes:
         count = spec.eval_train_shapes if part == "train" else spec.eval_test_shapes
         chosen = seeded_share(names, count, spec.split_seed)
         meshes = MeshFiles(run.folder / "meshes" / f"step-{step}" / part, chosen)
+        pictured = Pictured(chosen[:NUM_PICTURES])
         results = {}
         for name in run.share(chosen):
             index = names.index(name)
             code = model.codes(index) if part == "train" else None
-            is_pictured = name in chosen[:NUM_PICTURES]
-            results[name] = _assess(spec, model, fit, shapes[index], meshes, is_pictured, code, spec.eval_fit_steps)
-        return run.gather(results), meshes
+            results[name] = _assess(spec, model, fit, pictured, shapes[index], meshes, code, spec.eval_fit_steps)
+        results = run.gather(results)
+        return results, _pictures(results, pictured, meshes.stems)
 
 
 def code_command(run: Run, restore: Callable[[Any, Checkpoint], ShapeSpace], fit: FitCode) -> None:
@@ -253,9 +257,9 @@ def _assess(
     spec: CodeSpec,
     model: ShapeSpace,
     fit: FitCode,
+    pictured: Pictured,
     shape: Shape,
     files: MeshFiles,
-    is_pictured: bool,
     code: Tensor | None = None,
     num_steps: int | None = None,
 ) -> ShapeScores:
@@ -266,18 +270,27 @@ def _assess(
         code, _, losses = fit(spec, model, Observations.of_samples(samples, None), num_steps)
     mesh = model.mesh(code, spec.resolution)
     files.write(shape.name, mesh, shape.frame())
-    result = ShapeScores.of(mesh, shape, spec.f_score_distance, losses, is_pictured)
+    result = ShapeScores.of(mesh, shape, spec.f_score_distance, losses)
     result.scores["sdf_error"] = sdf_error(model.field(code), samples, model.band, code.device)
     result.scores["code_norm"] = code.norm().item()
+    if pictured.wants(shape.name, result.error):
+        result.panels = panels_beside(shape.solid(), mesh)
     return result
 
 
+def _pictures(results: dict[str, ShapeScores], pictured: Pictured, captions: dict[str, str]) -> dict[str, list[Panel]]:
+    return {
+        captions[name]: results[name].panels for name in pictured.among(worst_first(results)) if results[name].panels
+    }
+
+
 def _evaluate(run: Run, model: ShapeSpace, fit: FitCode, step: int, parts: Parts) -> None:
-    results, meshes = score_shapes(run, model, step, parts.test, NUM_PICTURES, partial(_assess, run.spec, model, fit))
+    pictured = pictured_shapes(run, parts.test, NUM_PICTURES)
+    results, meshes = score_shapes(run, model, step, parts.test, partial(_assess, run.spec, model, fit, pictured))
     if not all("chamfer_x1000" in result.scores for result in results.values()):
         log.info("Shapes that have only SdfSamples get no Chamfer distance. Set true_meshes to their meshes.")
     scores = summarize(list(results.values()))
-    pictures = pictures_of(results, meshes.stems)
+    pictures = _pictures(results, pictured, meshes.stems)
     then = ["predict", "--input", example] if (example := example_file(parts.test)) else ["predict"]
     run.finish(step, scores, worst_first(results), pictures, {"Meshes": meshes.folder}, then, parts.is_held_out)
 
@@ -285,11 +298,16 @@ def _evaluate(run: Run, model: ShapeSpace, fit: FitCode, step: int, parts: Parts
 def _evaluate_others(run: Run) -> None:
     results = {}
     captions = {}
-    for shape, file, mesh, is_pictured in others_meshes(run, scoring_parts(run, run.past()).test, NUM_PICTURES):
-        results[shape.name] = ShapeScores.of(mesh, shape, run.spec.f_score_distance, [], is_pictured)
+    shapes = scoring_parts(run, run.past()).test
+    pictured = pictured_shapes(run, shapes, NUM_PICTURES)
+    for shape, file, mesh in others_meshes(run, shapes):
+        results[shape.name] = result = ShapeScores.of(mesh, shape, run.spec.f_score_distance, [])
+        if pictured.wants(shape.name, result.error):
+            result.panels = panels_beside(shape.solid(), mesh)
         captions[shape.name] = str(file)
     results = run.gather(results)
-    run.finish(0, summarize(list(results.values())), worst_first(results), pictures_of(results, run.gather(captions)))
+    pictures = _pictures(results, pictured, run.gather(captions))
+    run.finish(0, summarize(list(results.values())), worst_first(results), pictures)
 
 
 def _require_same_shapes(train: list[Shape], state: dict[str, Any]) -> None:

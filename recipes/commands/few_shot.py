@@ -18,7 +18,8 @@ from common.errors import UserError
 from common.metrics import means
 from common.run import Run
 from recipes.commands.fits import fit_each, shape_inputs
-from recipes.commands.meshes import others_meshes, score_shapes
+from recipes.commands.meshes import others_meshes, pictured_shapes, score_shapes
+from recipes.commands.pictured import Pictured
 from recipes.commands.shapes import (
     Parts,
     alignment_in,
@@ -201,7 +202,7 @@ def fit(
 
 
 def _assess(
-    spec: FewShotSpec, model: MetaSDF, reconstruct: Reconstruct, shape: Shape, files: MeshFiles, pictured: bool
+    spec: FewShotSpec, model: MetaSDF, reconstruct: Reconstruct, pictured: Pictured, shape: Shape, files: MeshFiles
 ) -> tuple[dict[str, float], list[Panel]]:
     """Write a shape's mesh from one cloud, and score it before and after adaptation."""
     context, frame = Tasks(spec, [shape], model.meta_trained.device).test_context(0)
@@ -211,7 +212,9 @@ def _assess(
     files.write(shape.name, meshes[""], shape.frame())
     solid = shape.solid()
     scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
-    panels = panels_beside(solid, meshes[""], frame.restore(context[:, :3].cpu().numpy())) if pictured else []
+    panels = []
+    if pictured.wants(shape.name, scores[0].get("chamfer_l1", 0)):
+        panels = panels_beside(solid, meshes[""], frame.restore(context[:, :3].cpu().numpy()))
     return {name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)}, panels
 
 
@@ -241,10 +244,11 @@ def _parts(run: Run, past: Sequence[Checkpoint], training: bool) -> Parts:
 def _evaluate(run: Run, model: MetaSDF, reconstruct: Reconstruct, step: int, parts: Parts) -> None:
     if not model.meta_trained:
         log.info("This model is not meta-trained, so nothing is adapted.")
-    assess = partial(_assess, run.spec, model, reconstruct)
-    results, files = score_shapes(run, model, step, parts.test, NUM_PICTURES, assess)
+    pictured = pictured_shapes(run, parts.test, NUM_PICTURES)
+    assess = partial(_assess, run.spec, model, reconstruct, pictured)
+    results, files = score_shapes(run, model, step, parts.test, assess)
     items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("chamfer_l1", 0))}
-    pictures = {files.stems[name]: panels for name, (_, panels) in results.items() if panels}
+    pictures = {files.stems[name]: panels for name in pictured.among(items) if (panels := results[name][1])}
     then = ["predict", "--input", example] if (example := example_file(parts.test)) else []
     run.finish(step, means(items.values()), items, pictures, {"Meshes": files.folder}, then, parts.is_held_out)
 
@@ -252,13 +256,16 @@ def _evaluate(run: Run, model: MetaSDF, reconstruct: Reconstruct, step: int, par
 def _evaluate_others(run: Run) -> None:
     results = {}
     shapes = _parts(run, run.past(), training=False).test
-    for shape, file, mesh, is_pictured in others_meshes(run, shapes, NUM_PICTURES):
+    pictured = pictured_shapes(run, shapes, NUM_PICTURES)
+    for shape, file, mesh in others_meshes(run, shapes):
         solid = shape.solid()
         (scores,) = occupancy_scores(shape, solid, [mesh], run.spec.f_score_distance)
+        is_pictured = pictured.wants(shape.name, scores["chamfer_l1"])
         results[shape.name] = scores, str(file), panels_beside(solid, mesh) if is_pictured else []
     results = dict(sorted(run.gather(results).items(), key=lambda item: -item[1][0]["chamfer_l1"]))
     items = {name: scores for name, (scores, _, _) in results.items()}
-    run.finish(0, means(items.values()), items, {caption: panels for _, caption, panels in results.values() if panels})
+    shown = (results[name] for name in pictured.among(items))
+    run.finish(0, means(items.values()), items, {caption: panels for _, caption, panels in shown if panels})
 
 
 def _predict(run: Run, model: MetaSDF, reconstruct: Reconstruct, checkpoint: Checkpoint) -> None:

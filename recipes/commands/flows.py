@@ -18,6 +18,7 @@ from common.metrics import means
 from common.resumable import Results
 from common.run import Run
 from recipes.commands.drives import predict_drives
+from recipes.commands.pictured import Pictured
 from recipes.commands.splits import record_of, require_same_data
 from recipes.data.held_out import UNKNOWN, Record, Split, Splitter
 from recipes.data.splits import seeded_share
@@ -168,7 +169,7 @@ def estimate(
 def _evaluate(run: Run, model: nn.Module | None, estimate: Estimate, step: int, pairs: Pairs, held_out: bool) -> None:
     """Score every pair beside zero flow and ICP, and write the report."""
     indices = {entry.name: index for index, entry in enumerate(pairs.entries)}
-    pictured = seeded_share(list(indices), NUM_PICTURES, 0)
+    pictured = Pictured(seeded_share(list(indices), NUM_PICTURES, 0))
     sources = [f for x in pairs.entries for f in x.files]
     given = GivenFlows(pairs, run.args.input) if run.args.input else None  # Another method's.
     sources += pairs.pose_files + (given.files if given else [])
@@ -180,12 +181,13 @@ def _evaluate(run: Run, model: nn.Module | None, estimate: Estimate, step: int, 
         flow = given.draw(indices[name], True, "val", name).flow if given else estimate(run.spec, model, pair)
         assert flow is not None
         scores, rigid = beside_baselines(pair, flow)
-        picture = picture_from_above(pair, flow, rigid) if name in pictured else None
+        is_pictured = pictured.wants(name, scores.get("epe3d", np.inf))
+        picture = picture_from_above(pair, flow, rigid) if is_pictured else None
         work[name] = scores, picture, argoverse.tally(pair, flow, rigid)
     results = work.gather()
     example = pairs.example_input()
     items = {name: results[name][0] for name in sorted(results, key=lambda x: -results[x][0].get("epe3d", np.inf))}
-    pictures = {name: picture for name, (_, picture, _) in results.items() if picture is not None}
+    pictures = {name: picture for name in pictured.among(items) if (picture := results[name][1]) is not None}
     metrics = means(items.values()) | argoverse.scores([tally for *_, tally in results.values() if tally is not None])
     then = ["predict", "--input", *example] if example else []
     run.finish(step, metrics, items if any(items.values()) else {}, pictures, None, then, held_out)

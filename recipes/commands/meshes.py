@@ -8,6 +8,7 @@ from torch import nn
 
 from common.resumable import Results
 from common.run import TRIAL_STEPS, Run
+from recipes.commands.pictured import Pictured
 from recipes.data.shapes.others import match_meshes, read_others
 from recipes.data.shapes.prepared import Shape
 from recipes.data.splits import seeded_share
@@ -23,37 +24,38 @@ if TYPE_CHECKING:
 Scores = TypeVar("Scores")
 
 
+def pictured_shapes(run: Run, shapes: list[Shape], count: int) -> Pictured:
+    return Pictured(seeded_share([shape.name for shape in shapes], count, run.spec.split_seed))
+
+
 def score_shapes(
     run: Run,
     model: nn.Module,
     step: int,
     shapes: list[Shape],
-    num_pictures: int,
-    assess: Callable[[Shape, MeshFiles, bool], Scores],
+    assess: Callable[[Shape, MeshFiles], Scores],
 ) -> tuple[dict[str, Scores], MeshFiles]:
-    """`assess` writes a shape's mesh and scores it, and is told whether the report pictures it."""
+    """`assess` writes a shape's mesh and scores it."""
     by_name = {shape.name: shape for shape in shapes}
     files = MeshFiles(run.folder / "meshes", list(by_name)).check({x.name: x.sources() for x in shapes})
-    pictured = seeded_share(list(by_name), num_pictures, run.spec.split_seed)
     sources = [file for shape in shapes for file in shape.sources()]
     work = Results[Scores](run, "Evaluating", sorted(by_name), model, sources, [ShapeScores, Panel])
     for name in work.remaining():
-        work[name] = assess(by_name[name], files, name in pictured)
+        work[name] = assess(by_name[name], files)
     results = work.gather()
     if step >= TRIAL_STEPS:
         run.failed |= files.missing()
     return results, files
 
 
-def others_meshes(run: Run, shapes: list[Shape], num_pictures: int) -> Iterator[tuple[Shape, Path, "Trimesh", bool]]:
-    """This process's shapes, each with the other method's file and mesh, and whether the report pictures it."""
+def others_meshes(run: Run, shapes: list[Shape]) -> Iterator[tuple[Shape, Path, "Trimesh"]]:
+    """This process's shapes, each with the other method's file and mesh."""
     files = match_meshes(run.args.input, shapes)
-    pictured = seeded_share(list(files), num_pictures, run.spec.split_seed)
     for shape in run.share(shapes):
         frame = Frame() if run.spec.normalized else shape.frame() or Frame()
         mesh, is_there = read_others(files[shape.name], shape, frame)
         if not is_there:
             cause = f"it has another size or place than {shape.name}. If it is in the model's frame, set normalized."
             run.failed[str(files[shape.name])] = cause
-        yield shape, files[shape.name], mesh, shape.name in pictured
+        yield shape, files[shape.name], mesh
     run.failed = run.gather(run.failed)

@@ -1,8 +1,7 @@
-"""What is made of a trained scene: images for given cameras, a fly-through, a mesh, a file of splats, a live view."""
+"""What is made of a trained scene: images for given cameras, a fly-through, a mesh and a file of splats."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.checkpoints import Checkpoint
 from common.console import log
 from common.errors import FailedChecks, UserError, some
 from common.files import names_a_file
 from common.ownership import require_writable
 from common.resumable import Results
 from common.run import Run
-from recipes.commands.following import following
 from recipes.commands.views import open_capture
 from recipes.data.photos.images import Fitted
 from recipes.data.photos.placement import up_direction, view_depths
@@ -31,9 +28,8 @@ from recipes.outputs.fusion import fuse
 from recipes.outputs.images import Render, from_png, to_png
 from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
-from recipes.outputs.splats import for_browser, write_splats
-from recipes.outputs.tours import MESH_VIEWS, fly_through, read_tour, tour_of
-from recipes.outputs.viewer import Shown, serve
+from recipes.outputs.splats import write_splats
+from recipes.outputs.tours import MESH_VIEWS, fly_through, read_tour
 
 FARTHEST = 1000
 """A camera that is more than this many times the scene's size from it is in another frame."""
@@ -149,19 +145,3 @@ class Studio:
             return read_tour(state["tour"])  # A shared model comes without its photos.
         views = open_capture(run).train
         return [Fitted.of(x, *spec.reduction).camera for x in views], view_depths(views)[:, 1]
-
-
-def view_in_browser(run: Run, load: Callable[[], tuple[Checkpoint, Any]], render: Callable[..., Render]) -> None:
-    """The `view` command. `load` gives the latest checkpoint and its model, and `render` takes that and a camera."""
-    if run.accelerator.num_processes > 1:
-        raise UserError("view runs in one process. Start it with python, not with a launcher.")
-
-    def shown() -> Shown:
-        checkpoint, model = load()
-        splats = for_browser(model.gaussians, model.scene) if isinstance(model, Splats) else None
-        cameras, depths = tour_of(checkpoint.state, partial(open_capture, run))
-        own = partial(render, model, pixel_center=0.5)
-        return Shown(checkpoint.step, model.scene, cameras, depths, own, splats, run.spec.background_level)
-
-    poll = following(shown, None if run.resume else run.checkpoints)
-    serve(poll, run.folder.resolve().name, run.args.output or run.folder / "paths", run.args.port)

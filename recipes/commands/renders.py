@@ -15,6 +15,7 @@ from common.metrics import means
 from common.ownership import require_writable
 from common.resumable import Results
 from common.run import Run
+from recipes.commands.pictured import Pictured
 from recipes.commands.views import open_capture, split_views
 from recipes.data.photos.others import match_renders, read_render
 from recipes.data.photos.pixels import Pixels
@@ -54,7 +55,7 @@ def score_views(
     paths = render_paths(folder or Path(), pixels.views)
     chosen = spread(len(pixels.views), most)
     indices = {pixels.views[index].name: index for index in chosen}
-    pictured = [chosen[place] for place in spread(len(chosen), NUM_PICTURES)]
+    pictured = Pictured(list(indices)[place] for place in spread(len(chosen), NUM_PICTURES))
     for path, view in zip(paths if folder else [], pixels.views, strict=False):
         require_writable(path, made_from=[view.image])
     work = Results[tuple[dict[str, float], np.ndarray | None]](
@@ -68,11 +69,13 @@ def score_views(
         if folder:
             write_png(paths[index], rendered.image)
         scores = image_scores(rendered.color.numpy(), photo.numpy(), mask.numpy()) if mask.any() else {}
-        work[name] = scores, rendered.beside(photo) if index in pictured else None
+        work[name] = scores, rendered.beside(photo) if pictured.wants(name, -scores.get("psnr", np.inf)) else None
     results = work.gather()
     items = {name: results[name][0] for name in sorted(results, key=lambda x: results[x][0].get("psnr", np.inf))}
-    captions = {name: f"{paths[index].stem}: photo, render, depth" for name, index in indices.items()}
-    return items, {captions[name]: picture for name, (_, picture) in results.items() if picture is not None}
+    pictures = {
+        f"{paths[indices[name]].stem}: photo, render, depth": results[name][1] for name in pictured.among(items)
+    }
+    return items, {caption: picture for caption, picture in pictures.items() if picture is not None}
 
 
 def evaluate_views(

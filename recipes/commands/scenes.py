@@ -22,9 +22,10 @@ from common.metrics import means
 from common.ownership import require_writable
 from common.run import TRIAL_STEPS, Run
 from common.serialization import to_safetensors
-from recipes.commands.novel_views import Studio, view_in_browser
+from recipes.commands.novel_views import Studio
 from recipes.commands.places import choose_scene, hide_place, is_of_another_capture, restore_place
 from recipes.commands.renders import Renderer, evaluate_renders, evaluate_views, score_views
+from recipes.commands.viewing import view_in_browser
 from recipes.commands.views import open_capture, split_views
 from recipes.data.photos import transforms
 from recipes.data.photos.captures import PhotoSpec

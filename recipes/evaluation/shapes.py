@@ -10,7 +10,7 @@ from common.metrics import means
 from common.report.pictures import new_figure
 from recipes.data.shapes.prepared import SURFACE_POINTS, Shape
 from recipes.evaluation.panels import Panel
-from recipes.evaluation.surfaces import gaps_to, overlap_with, panels_beside
+from recipes.evaluation.surfaces import gaps_to, overlap_with
 from recipes.models.geometry import Frame
 from recipes.models.meshing import SignedDistance
 
@@ -30,9 +30,7 @@ class ShapeScores:
     """For the report, if the shape is pictured."""
 
     @classmethod
-    def of(
-        cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float], pictured: bool = False
-    ) -> "ShapeScores":
+    def of(cls, mesh: "Trimesh", shape: Shape, near: float, fit_losses: list[float]) -> "ShapeScores":
         """`mesh` is in the unit sphere, and `near` is the F-score's distance there."""
         scores = {}
         distances = np.empty(0)
@@ -46,7 +44,12 @@ class ShapeScores:
                 scores["normal_consistency"] = gaps.normal_consistency
         if solid := shape.solid():
             scores["iou"] = overlap_with(solid, mesh)
-        return cls(scores, distances, fit_losses, panels_beside(solid, mesh) if pictured else [])
+        return cls(scores, distances, fit_losses)
+
+    @property
+    def error(self) -> float:
+        """That by which shapes are ranked."""
+        return self.scores.get("chamfer_x1000", self.scores.get("sdf_error", 0))
 
 
 @torch.no_grad()
@@ -79,12 +82,7 @@ def figures(results: list[ShapeScores]) -> dict[str, "Figure"]:
 
 def worst_first(results: dict[str, ShapeScores]) -> dict[str, dict[str, float]]:
     """Each shape's scores, for the report."""
-    items = {name: result.scores for name, result in results.items()}
-    return dict(sorted(items.items(), key=lambda item: -item[1].get("chamfer_x1000", item[1].get("sdf_error", 0))))
-
-
-def pictures_of(results: dict[str, ShapeScores], captions: dict[str, str]) -> dict[str, list[Panel]]:
-    return {captions[name]: result.panels for name, result in results.items() if result.panels}
+    return {name: results[name].scores for name in sorted(results, key=lambda name: -results[name].error)}
 
 
 def _violin(values: np.ndarray, label: str) -> "Figure":

@@ -69,7 +69,7 @@ class FitFiles:
         if fits or failed:
             items = {x: fits[x].scores for x in worst}
             pictures = {x: fits[x].panels for x in worst[:NUM_PICTURES]}
-            write_page(self.page, "Fits", self.settings, items, pictures, failed)
+            write_page(self.page, "Fits", self.settings, items, pictures, failed, ranked_by="distance_percent")
             log.info(f"Report: {self.page}")
 
     def _earlier_rows(self, fits: dict[str, Fit]) -> list[dict[str, Any]]:

@@ -2,15 +2,11 @@
 
 # Axes: V views, F frames.
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from recipes.data.photos.images import Fitted
-from recipes.data.photos.placement import view_depths
-from recipes.data.photos.views import Capture
 from recipes.models.cameras import Camera
 from recipes.models.lenses import COEFFICIENTS, Lens
 
@@ -39,14 +35,6 @@ def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
             Camera(np.array(view["camera_to_world"]), **pinhole, lens=Lens(lens["projection"], **coefficients))
         )
     return cameras, np.array([view["depth"] for view in note])
-
-
-def tour_of(state: dict[str, Any], capture_of: Callable[[], Capture]) -> tuple[list[Camera], np.ndarray]:
-    """Training cameras and their [V] depths: from a checkpoint's `state` if that has them, and else from the photos."""
-    if "tour" in state:
-        return read_tour(state["tour"])
-    views = capture_of().train
-    return [Fitted.of(view, 1, None).camera for view in views], view_depths(views)[:, 1]
 
 
 def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> list[Camera]:

@@ -6,11 +6,12 @@ its centre and at a standard size, and its cameras are taken back to the data's 
 
 import io
 import os
+import shlex
 import socket
 import sys
 import time
 import webbrowser
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from common.console import log
-from common.errors import UserError, needing
+from common.errors import needing
 from common.files import names_a_file
 from common.ownership import require_writable
 from recipes.data.photos.placement import up_direction
@@ -52,7 +53,7 @@ class Shown:
     step: int
     scene: Scene
     cameras: list[Camera]
-    """Some of those that it learnt from."""
+    """Those of its photos."""
     depths: np.ndarray
     """[V] the typical depth in each."""
     render: Callable[[Camera], Render]
@@ -60,21 +61,24 @@ class Shown:
     """For the browser to draw: [N, 3] centres, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities in [0, 1]."""
     background: float = 1.0
     """The grey behind those."""
+    names: Sequence[str] = ()
+    """Of the photos, each its own. Without any, they are numbered."""
 
 
-def serve(poll: Callable[[], Shown | None], title: str, output: Path, port: int = 8080) -> None:
+def serve(poll: Callable[[], Shown | None], title: str, output: Path, port: int, predict: Sequence[str]) -> None:
     """Show what `poll` gives, until the process is stopped. It gives None if there is nothing new.
 
     Args:
         output: the JSON file for a camera path, or a folder for several.
         port: if it is taken, or 0, any free one is used.
+        predict: the words of the command that films a path, up to its --input.
     """
     with needing("view", "view"):
         import viser  # noqa: F401
     require_writable(output if names_a_file(output, [".json"]) else output / "path-0.json")
     while (shown := poll()) is None:
         time.sleep(SECONDS_BETWEEN_POLLS)
-    with closing(Viewer(shown, title, output, port)) as viewer:
+    with closing(Viewer(shown, title, output, port, predict)) as viewer:
         log.info(f"Viewer: {viewer.address}  Ctrl-C ends it.")
         # Without a desktop, a text browser would take over the terminal.
         if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}):
@@ -97,9 +101,12 @@ class _Window:
 class Viewer:
     """viser's threads only queue what is clicked. Everything is done, and rendered, in the thread that calls `work`."""
 
-    def __init__(self, shown: Shown, title: str, output: Path, port: int) -> None:
+    def __init__(
+        self, shown: Shown, title: str, output: Path, port: int, predict: Sequence[str] = ("predict",)
+    ) -> None:
         self.shown = shown
         self.output = output
+        self._predict = predict
         self.server = _local_server(port, title)
         self.address = f"http://{HOST}:{self.server.get_port()}"
         self._center = np.array(shown.scene.center)
@@ -110,6 +117,8 @@ class Viewer:
         self._refiner = Refiner()
         self._views = list[Camera]()
         self._splats = None
+        self._is_exact = False
+        self._shows_cameras = False
 
         positions = np.stack([camera.position for camera in shown.cameras])
         central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
@@ -135,23 +144,32 @@ class Viewer:
         busy = True
         while time.monotonic() < end:
             with suppress(Empty):
-                self._clicks.get(timeout=0 if busy else 0.02)()
+                self._answer(self._clicks.get(timeout=0 if busy else 0.02))
             clients = self.server.get_clients()
             self._windows = {key: window for key, window in self._windows.items() if key in clients}
             busy = sum(map(self._paint, clients.values())) > 0
 
+    def _answer(self, click: Callable[[], None]) -> None:
+        try:
+            click()
+        except Exception as error:  # Whatever was typed, the viewer and its unsaved path must outlast it.
+            self._status.value = f"That failed: {error}"
+            log.error(f"That failed: {error}")
+
     def _add_controls(self, photo: int) -> None:
+        """Switches are buttons, since viser takes no fly keys while a checkbox or a text field has the focus."""
         gui = self.server.gui
-        last = len(self.shown.cameras) - 1
         gui.configure_theme(show_logo=False, show_share_button=False)
         gui.add_markdown(HELP)
         self._step = gui.add_text("Step", "", disabled=True)
-        self._exact = gui.add_checkbox("Exact picture", False, hint="As predict renders it, which is slower")
-        self._exact.on_update(self._queued(lambda _: self._redraw()))
-        self._outlines = gui.add_checkbox("Show cameras", False)
-        self._outlines.on_update(self._queued(lambda _: self._draw_cameras()))
-        slider = gui.add_slider("Go to camera", 0, max(1, last), 1, photo, visible=last > 0)
-        slider.on_update(self._queued(lambda client: self._aim(client.camera, int(slider.value))))
+        self._exact = gui.add_button("Exact picture", hint="As predict renders it, which is slower")
+        self._exact.on_click(self._queued(lambda _: self._switch_pictures()))
+        self._outlines = gui.add_button("Show cameras")
+        self._outlines.on_click(self._queued(lambda _: self._switch_cameras()))
+        self._names = list(self.shown.names) or [f"view {number + 1}" for number in range(len(self.shown.cameras))]
+        self._add_photo_list(self._names[photo])
+        gui.add_button("Go to camera").on_click(self._queued(self._go_to_photo))
+        gui.add_button("Level the horizon").on_click(self._queued(self._level))
         with gui.add_folder("Camera path"):
             gui.add_button("Add this view").on_click(self._queued(self._add_view))
             gui.add_button("Remove the last").on_click(self._queued(lambda _: self._set_views(self._views[:-1])))
@@ -160,6 +178,41 @@ class Viewer:
             gui.add_button("Save path").on_click(self._queued(lambda _: self._save()))
             # A text field, since Markdown would read a meaning into a file's name.
             self._status = gui.add_text("Path", "0 views", multiline=True, disabled=True)
+
+    def _add_photo_list(self, name: str, order: float | None = None) -> None:
+        self._photo = self.server.gui.add_dropdown("Photo", self._names, initial_value=name, order=order)
+        self._photo.on_update(self._queued(self._choose_photo))
+
+    def _choose_photo(self, client: Any) -> None:
+        """The list is made anew, which is the one way to take the focus from it."""
+        old = self._photo
+        self._add_photo_list(old.value, old.order)
+        old.remove()
+        self._go_to_photo(client)
+
+    def _switch_pictures(self) -> None:
+        self._is_exact = not self._is_exact
+        self._exact.label = "Quick picture" if self._is_exact else "Exact picture"
+        self._redraw()
+
+    def _switch_cameras(self) -> None:
+        self._shows_cameras = not self._shows_cameras
+        self._outlines.label = "Hide cameras" if self._shows_cameras else "Show cameras"
+        self._draw_cameras()
+
+    def _go_to_photo(self, client: Any) -> None:
+        """Stand where the chosen one was taken, with its roll."""
+        index = self._names.index(self._photo.value)
+        axes = self.shown.cameras[index].camera_to_world[:, :3]
+        with client.atomic():
+            # viser refuses a view along the up direction, also on the way. This one is at 45° or more to both views.
+            old = client.camera.look_at - client.camera.position
+            client.camera.up_direction = min(axes.T[:2], key=lambda axis: abs(axis @ old))
+            self._aim(client.camera, index)
+            client.camera.up_direction = axes[:, 1]
+
+    def _level(self, client: Any) -> None:
+        client.camera.up_direction = self._up
 
     def _queued(self, action: Callable[[Any], None]) -> Callable[[Any], None]:
         """A callback for viser. `action` gets the client that clicked."""
@@ -188,7 +241,7 @@ class Viewer:
 
     @property
     def _browser_draws(self) -> bool:
-        return self.shown.splats is not None and not self._exact.value
+        return self.shown.splats is not None and not self._is_exact
 
     def _redraw(self) -> None:
         self._windows.clear()
@@ -246,7 +299,7 @@ class Viewer:
             path.append(np.stack([camera.position for camera in path_through(self._views, 16, 2)]))
         for name, lines, color in (("/photos", photos, TRAINING), ("/path", path, HELD_OUT)):
             segments = [np.stack([line[:-1], line[1:]], axis=1) for line in lines] or [np.empty((0, 2, 3))]
-            options = {"thickness": 2, "thickness_units": "screen", "visible": self._outlines.value and bool(lines)}
+            options = {"thickness": 2, "thickness_units": "screen", "visible": self._shows_cameras and bool(lines)}
             self.server.scene.add_line_segments(name, self._in_browser(np.concatenate(segments)), color, **options)
 
     def _save(self) -> None:
@@ -255,13 +308,10 @@ class Viewer:
             return
         between = max(1, round(FRAMES_PER_SECOND * min(self._seconds.value, self._seconds.max)))
         cameras = path_through(self._views, between, int(np.clip(self._side.value, self._side.min, self._side.max)))
-        try:
-            file = write_path(self.output, cameras)
-        except (UserError, OSError) as error:
-            self._status.value = f"Not saved: {error}"
-            return log.error(f"The camera path is not saved: {error}")
-        self._status.value = f"Saved {len(cameras):,} frames as {file}"
-        log.info(f"Camera path, for predict --input: {file}")
+        file = write_path(self.output, cameras)
+        command = shlex.join([*self._predict, "--input", str(file), "--output", str(file.with_suffix(".mp4"))])
+        self._status.value = f"Saved {len(cameras):,} frames as {file}. To film them:\n{command}"
+        log.info(f"Camera path: {file}. To film it: {command}")
 
 
 def _local_server(port: int, title: str) -> Any:

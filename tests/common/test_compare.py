@@ -286,3 +286,24 @@ def test_data_is_known_by_its_content_and_renders_stand_side_by_side(tiny_spec, 
     shown, *own = ([x["src"] for x in Page(Path(page).read_text()).all("img")] for page in pages)
     own = [pictures[:-2] for pictures in own]  # The last two are of the cameras.
     assert shown == [picture for pair in zip(*own, strict=True) for picture in pair] and len(set(shown)) == 4
+
+
+@pytest.mark.parametrize(
+    ("score", "shifts", "verdict"),
+    [
+        ("error", [-1, -1.1, -0.9], "lr=2 is better than lr=1, by 1. That is more than the noise"),
+        ("psnr", [-1, -1.1, -0.9], "lr=1 is better than lr=2, by 1. That is more than the noise"),
+        ("psnr", [2, -1, 0.5], "lr=2 is better than lr=1, by 0.5. That is within the noise"),
+        ("psnr", [1], "lr=2 is better than lr=1, by 1. That is more than the items' noise, but one seed"),
+        ("warmth", [1, 1.1, 0.9], "lr=2 is higher than lr=1, by 1."),
+        ("psnr", [0, 0], "lr=2 and lr=1 are equal."),
+    ],
+)
+def test_the_page_says_which_setting_is_better_and_whether_that_is_noise(score, shifts, verdict):
+    runs = []
+    for lr, (seed, shift) in itertools.product((1, 2), enumerate(shifts)):
+        values = np.arange(5.0, 9) + shift * (lr - 1)
+        scores = {"metrics": {score: values.mean()}, "items": {str(k): {score: x} for k, x in enumerate(values)}}
+        runs.append(write_run(f"{lr}-{seed}", values, more=scores, lr=lr, seed=seed))
+    call(compare, *runs, "--output", "page.html")
+    assert any(text.startswith(f"{score}: {verdict}") for text in Page(Path("page.html").read_text()).texts)

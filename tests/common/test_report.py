@@ -5,11 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trimesh
+from hypothesis import given
+from hypothesis import strategies as st
 
+from common.report.axes import axis
 from common.report.page import grouped, write_report
 from recipes import nerf
+from recipes.commands.pictured import Pictured
 from recipes.evaluation.panels import MAX_FACES, simplified
-from tests.helpers import call, rows
+from tests.helpers import call, results, rows
 
 
 @pytest.mark.parametrize(
@@ -59,3 +63,33 @@ def test_a_large_mesh_is_cut_down_to_much_the_same_surface():
     assert MAX_FACES / 2 < len(small.faces) <= MAX_FACES < len(ball.faces)
     assert small.area == pytest.approx(ball.area, rel=0.02)
     np.testing.assert_allclose(np.linalg.norm(small.vertices, axis=1), 0.9, atol=1e-3)
+
+
+@given(st.floats(-12, 6), st.floats(1.31, 14))
+def test_a_logarithmic_axis_has_a_few_labels_in_their_places(start, decades):
+    places, ticks = axis(10 ** np.array([start, start + decades]), of_steps=False)
+    assert 2 <= len(ticks) <= 9
+    for place, label in ticks:
+        assert place == pytest.approx(np.interp(np.log10(float(label)), [start, start + decades], places), abs=0.2)
+
+
+@given(st.lists(st.integers(0, 9), max_size=30), st.integers(1, 3))
+def test_the_worst_items_are_pictured_however_processes_share_them(errors, num_processes):
+    errors = {f"{k:02}": error for k, error in enumerate(errors)}
+    drawn = set()
+    for rank in range(num_processes):
+        pictured = Pictured(["20"])
+        drawn |= {name for name in list(errors)[rank::num_processes] if pictured.wants(name, errors[name])}
+    worst = sorted(errors, key=lambda name: -errors[name])
+    assert pictured.among(worst) == [name for name in worst if name in worst[:4] or name == "20"]
+    assert drawn >= set(pictured.among(worst))
+
+
+def test_a_report_leads_with_its_worst_views_and_names_the_score(tiny_spec, monkeypatch):
+    monkeypatch.setattr("recipes.commands.renders.NUM_PICTURES", 1)
+    call(nerf, *tiny_spec(nerf), "--run", "run", steps=1, data="null", generated_views=64, max_image_side=12)
+    items = results("run")["items"]
+    worst = sorted(items, key=lambda name: items[name]["psnr"])[:4]
+    page = Path("run/report.html").read_text()
+    assert len(items) > 5 and re.search(rf"Worst by <b>psnr</b>:\s+{worst[0]} ", page)
+    assert re.findall(r"<figcaption>(\w+): photo", page)[:4] == [Path(name).name for name in worst]

@@ -101,3 +101,29 @@ def test_each_recipe_shows_its_outcome_first_and_suggests_a_command_that_works(n
     assert (Path(shutil.which(python)).parent, script) == (Path(sys.executable).parent, recipe.__file__)
     attempt(recipe, *arguments)  # After so few steps, its result may fail its check.
     assert any(Path("my run/predictions").iterdir())
+
+
+def test_a_report_fits_a_phone_and_a_swipe_over_a_mesh_scrolls(browser):
+    ball = trimesh.creation.icosphere(1)
+    long = "a/" + "x" * 90
+    pictures = {
+        long: [Panel.of_mesh("mesh", BLUE, ball.vertices, ball.faces)],
+        "wide": np.zeros((9, 1500, 3), np.uint8),
+    }
+    items = {f"{long}{k}": {"psnr": k, long: 1} for k in range(3)}
+    Path("metrics.jsonl").write_text('{"step": 1, "epoch": 1, "loss": 1}')
+    write_report(Path(), long, {"description": long, "data": long}, {"metrics": {"psnr": 1}, "items": items}, pictures)
+    page = browser.new_page(viewport={"width": 320, "height": 640}, has_touch=True)
+    page.goto(Path("report.html").resolve().as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+    page.locator("canvas").scroll_into_view_if_needed()
+    box = page.locator("canvas").bounding_box()
+    before = page.evaluate("scrollY")
+    touches = page.context.new_cdp_session(page)
+    for kind, rise in [("touchStart", 0), *(("touchMove", k) for k in range(20, 200, 20))]:
+        point = {"x": box["x"] + 100, "y": box["y"] + box["height"] - 10 - rise}
+        touches.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+    touches.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function(f"() => scrollY > {before + 50}", timeout=10_000)
+    page.close()

@@ -48,7 +48,7 @@ def test_scaled_losses_leave_clipping_and_inner_gradients_unscaled_and_the_scale
 
 def test_an_overflow_under_the_scaler_skips_one_update(case):
     case.finish(steps=2, checkpoint_every=1, before=faults.overflow)
-    learnt = [name for name in weights("run") if name.endswith("weight")]
+    learnt = [name for name in weights("run") if name.endswith(("weight", "positions"))]
     assert learnt and all(torch.equal(weights("run", 1)[name], weights("run", 2)[name]) for name in learnt)
     assert json.loads(Path("run/checkpoints/step-2/state.json").read_text())["scaler"]["scale"] == 512
 

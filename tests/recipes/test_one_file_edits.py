@@ -1,5 +1,6 @@
 """What researchers change is an edit to a copy of the recipe, with only the names of docs/api.md."""
 
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import trimesh
 
 from recipes import deepsdf, splats
 from tests import wall
-from tests.helpers import assert_identical, attempt, call, losses, refusal, rows, weights
+from tests.helpers import ROOT, assert_identical, attempt, call, losses, refusal, rows, weights
 
 CLONING = """
 @torch.no_grad()
@@ -77,6 +78,14 @@ def test_another_densification_rule_with_a_statistic_of_its_own_resumes_exactly(
     call(mine, "evaluate", "--run", "run")
 
 
+def test_the_rule_that_the_docs_show_clones_and_resets(tiny_spec):
+    (rule,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text())
+    mine = edited(splats, ("\ndef largest(", f"\n{rule}\n\ndef largest("))
+    call(mine, *tiny_spec(splats), "--run", "run", steps=3, splats__grow_until=1, splats__pixels_per_splat=1)
+    assert weights("run")["opacities"].max() <= -4.6
+    assert weights("run")["opacities"].shape[1] > rows("run")[0]["splats"]
+
+
 @pytest.mark.slow
 def test_another_depth_loss_moves_the_splats():
     photos = wall.write_wall("wall")
@@ -102,3 +111,11 @@ def test_another_decoder_is_trained_and_fitted_to_a_scan(tiny):
     attempt(mine, "predict", "--run", "run", "--input", "ball.xyz", "--output", "ball.ply")
     assert np.median(np.linalg.norm(trimesh.load("ball.ply").vertices, axis=1)) == pytest.approx(3, rel=0.03)
     assert "format=hub" in refusal(mine, "export", "--run", "run", "--output", "theirs")
+
+
+def test_model_keys_may_name_a_group_and_nothing_that_is_no_key(tiny):
+    mine = edited(deepsdf, ('"code_length", *(', '"code_length", "fit", *('))
+    call(mine, *tiny, "--run", "run", steps=1)
+    assert "was trained with fit.steps=4 (now 5)" in refusal(mine, "evaluate", "--run", "run", fit__steps=5)
+    misspelt = edited(deepsdf, ('"code_length", *(', '"code_lenght", *('))
+    assert "Did you mean 'code_length'?" in refusal(misspelt, *tiny)

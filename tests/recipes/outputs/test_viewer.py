@@ -3,11 +3,13 @@
 import io
 import json
 import re
+import shutil
 import signal
 import socket
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -16,12 +18,14 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from benchmarks.processes import Job
 from common.checkpoints import CheckpointFolder
 from common.errors import UserError
 from recipes import nerf
 from recipes.commands.following import following
+from recipes.data.photos.placement import up_direction
 from recipes.data.photos.transforms import read_cameras
 from recipes.models.cameras import Camera, Cameras
 from recipes.models.radiance.rendering import Scene
@@ -31,7 +35,7 @@ from recipes.outputs.images import Render
 from recipes.outputs.viewer import Shown, Viewer
 from recipes.synthetic import toy_scene
 from tests.common.test_report_in_a_browser import HOSTILE
-from tests.helpers import arguments, call, contents, refusal
+from tests.helpers import arguments, call, contents, refusal, results
 
 # Three balls on a map, in millimetres, in a world whose up is −y as COLMAP's often is.
 TURN, SIZE, PLACE = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]]), 1000, np.array([4e7, 0, -5e8])
@@ -209,8 +213,71 @@ def test_the_browser_draws_splats_where_they_are_and_then_those_of_a_later_step(
         until(lambda: np.abs(balls_in(screen(page)) - start).max() < 2, viewer.work)
         viewer.show(shown(2, splats(np.eye(3)[::-1])))
         until(lambda: np.abs(balls_in(screen(page)) - start[::-1]).max() < 2, viewer.work)
-        page.get_by_label("Exact picture").click()
+        page.get_by_role("button", name="Exact picture").click()
         until(lambda: np.abs(balls_in(screen(page)) - start).max() < 2, viewer.work)
+
+
+@pytest.mark.slow
+def test_a_photo_is_chosen_by_name_with_its_roll_and_can_be_returned_to_after_flying(page):
+    turned = camera_at(0.5)
+    roll = Rotation.from_euler("z", 80, degrees=True).as_matrix()
+    turned = replace(turned, camera_to_world=np.column_stack([turned.camera_to_world[:, :3] @ roll, turned.position]))
+    photos = replace(
+        shown(), cameras=[camera_at(-0.1), camera_at(0.1), turned], names=["a", "b", f"{HOSTILE} (held out)"]
+    )
+    there = projected(replace(camera_at(0.5, WIDTH, HEIGHT), camera_to_world=turned.camera_to_world))
+
+    def distance():
+        return np.nan_to_num(np.abs(balls_in(screen(page)) - there).max(), nan=WIDTH)
+
+    with closing(Viewer(photos, "run", Path("paths"), 0)) as viewer:
+        page.goto(viewer.address)
+        page.get_by_label("Photo").first.click()
+        page.get_by_role("option", name="(held out)").click()
+        until(lambda: distance() < 2, viewer.work)
+        for button in (None, "Show cameras"):
+            if button:
+                page.get_by_role("button", name=button).click()
+            page.keyboard.press("a", delay=500)
+            until(lambda: distance() > 10, viewer.work, seconds=20)
+            page.get_by_role("button", name="Go to camera").click()
+            until(lambda: distance() < 2, viewer.work)
+        page.get_by_role("button", name="Level the horizon").click()
+        right = np.cross(turned.forward, up_direction(photos.cameras))
+        right /= np.linalg.norm(right)
+        level = np.column_stack([right, np.cross(right, turned.forward), -turned.forward, turned.position])
+        there = projected(replace(camera_at(0.5, WIDTH, HEIGHT), camera_to_world=level))
+        until(lambda: distance() < 2, viewer.work)
+
+
+@pytest.mark.slow
+def test_a_click_that_fails_loses_no_view_and_a_saved_path_comes_with_its_command(page, monkeypatch):
+    def status():
+        return page.locator("textarea").first.input_value()
+
+    with closing(Viewer(shown(), "run", Path("my paths"), 0, ["python", "x.py", "predict"])) as viewer:
+        page.goto(viewer.address)
+        page.get_by_role("button", name="Add this view").click()
+        with monkeypatch.context() as broken:
+            broken.setattr("recipes.outputs.viewer.write_path", lambda *_: [][20])
+            page.get_by_role("button", name="Save path").click()
+            until(lambda: "That failed" in status(), viewer.work)
+        page.get_by_role("button", name="Save path").click()
+        until(lambda: "Saved" in status(), viewer.work)
+        assert status().endswith("python x.py predict --input 'my paths/path-1.json' --output 'my paths/path-1.mp4'")
+
+
+def test_every_photo_is_offered_by_name_and_without_the_photos_the_checkpoints_cameras(tiny_spec, photos, monkeypatch):
+    call(nerf, *tiny_spec(nerf), "--run", "run", steps=1, data=shutil.copytree(photos, "photos"))
+    seen = []
+    monkeypatch.setattr("recipes.commands.viewing.serve", lambda poll, *_: seen.append(poll()))
+    call(nerf, "view", "--run", "run")
+    shutil.rmtree("photos")
+    call(nerf, "view", "--run", "run")
+    assert [len(x.cameras) for x in seen] == [18, 16] and not seen[1].names
+    assert [x for x in seen[0].names if "held out" in x] == [
+        f"{name} (held out)" for name in sorted(results("run")["items"])
+    ]
 
 
 @pytest.mark.slow
