@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.helpers import DATA, ROOT, TINY
-from tests.promises.cases import MODELS, SCORED, Case
+from tests.promises.cases import MODELS, NOT_FOR_SPLATS, SCORED, Case
 
 
 def pytest_generate_tests(metafunc):
@@ -30,6 +30,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def case(request, tmp_path):
     name, own = request.param.split("-")[0], request.config.getoption("recipe")
+    if name == "splats" and (reason := NOT_FOR_SPLATS.get(request.node.originalname)):
+        pytest.skip(reason)
     script = Path(request.config.invocation_params.dir, own) if own else ROOT / "recipes" / f"{name}.py"
     (spec := tmp_path / "tiny.yaml").write_text(f"data: {request.getfixturevalue(DATA[name])}\n{TINY[name]}")
     recipe = SimpleNamespace(__file__=str(script), main=runpy.run_path(str(script))["main"])

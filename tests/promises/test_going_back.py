@@ -39,7 +39,7 @@ def test_going_back_with_another_rate_and_length_destroys_no_later_checkpoint(ca
 
 def test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning(case, photos):
     settings = case.scored | {"eval_every": 4, "keep_checkpoints": 1}
-    if case.name == "nerf":
+    if case.name in ("nerf", "splats"):
         settings["data"] = with_validation_views(photos)
     case.call(steps=4, **settings)
     state = Path("run/checkpoints/step-4/state.json")
@@ -92,7 +92,7 @@ def test_a_copy_of_the_recipe_runs_under_any_name(case):
 def test_a_stored_run_opens_whole_and_goes_on_as_it_did_then(case, request):
     if request.config.getoption("recipe"):
         pytest.skip("the stored runs are those of the bundled recipes")
-    stored = ROOT / "tests" / "stored" / ("0.2/splats" if case.name == "splats" else case.name)
+    stored = ROOT / "tests" / "stored" / case.name
     shutil.copytree(stored / "run", "run")
     data = case.spec.read_text().splitlines()[0].removeprefix("data: ")
     case.spec = Path("run/spec.json")

@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -223,11 +223,12 @@ def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 def test_the_next_command_can_be_pasted(name, tiny_spec):
-    recipe = sys.modules[f"recipes.{name}"]
+    recipe = import_module(f"recipes.{name}")
     longer = {
         "deepsdf": {"steps": 150, "decoder_lr": 2e-3},
         "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3, "test_share": 0.1},
         "nerf": {"steps": 150, "batch_size": 256, "lr": 1e-2, "video_frames": 2, "resolution": 16},
+        "splats": {"steps": 40, "video_frames": 2, "resolution": 16},
         "sceneflow": {"val_share": 0.1},
     }
     printed = call(recipe, *tiny_spec(recipe), "--run", "my $run's folder", **longer[name])
