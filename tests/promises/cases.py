@@ -50,6 +50,7 @@ NOT_FOR_SPLATS = {
     "test_one_process_out_of_memory_only_cuts_its_share_finer": "a micro-batch is one view already",
     "test_compiling_changes_neither_losses_nor_the_names_of_the_weights": "nothing of them is compiled",
     "test_other_shapes_are_refused_by_key_and_init_from_takes_what_fits": "they have no layers",
+    "test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning": "resuming replaces its forged error",
     "test_a_stored_run_opens_whole_and_goes_on_as_it_did_then": "release 0.1 had none; see test_stored.py",
 }
 """Tests whose premise does not hold for that recipe, with the reason."""

@@ -39,7 +39,7 @@ def test_going_back_with_another_rate_and_length_destroys_no_later_checkpoint(ca
 
 def test_best_is_the_checkpoint_with_the_lowest_error_and_outlives_pruning(case, photos):
     settings = case.scored | {"eval_every": 4, "keep_checkpoints": 1}
-    if case.name in ("nerf", "splats"):
+    if case.name == "nerf":
         settings["data"] = with_validation_views(photos)
     case.call(steps=4, **settings)
     state = Path("run/checkpoints/step-4/state.json")

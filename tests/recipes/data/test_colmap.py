@@ -142,7 +142,7 @@ def test_colmaps_process_ends_with_its_parent(monkeypatch, sent):
     with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.PIPE, text=True) as parent:
         while not Path("started").exists() and parent.poll() is None:
             time.sleep(0.05)
-        (worker,) = [x for x in psutil.Process(parent.pid).children() if "colmap_worker" in " ".join(x.cmdline())]
+        (worker,) = [x for x in psutil.Process(parent.pid).children() if "colmap.worker" in " ".join(x.cmdline())]
         parent.send_signal(sent)
         assert "Traceback" not in parent.communicate(timeout=30)[1] and parent.returncode
     for _ in range(100):
