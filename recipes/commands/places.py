@@ -52,7 +52,7 @@ def choose_scene(
     else:
         capture = capture_of()
         pixels = pixels or Pixels(capture.train, spec, "cpu")
-        scene = find_scene(pixels, learnt or capture.bounds)
+        scene = find_scene(pixels, learnt or capture.bounds, capture.box)
         scene = replace(scene, origin=origin) if state else scene
         if state and capture.poses_are_found and not _has_a_camera_at(capture, state.get("landmark"), scene):
             raise UserError(

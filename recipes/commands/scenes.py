@@ -29,7 +29,7 @@ from recipes.commands.viewing import view_in_browser
 from recipes.commands.views import open_capture, split_views
 from recipes.data.photos import transforms
 from recipes.data.photos.captures import PhotoSpec
-from recipes.data.photos.depths import DepthMaps, depths_of_views, small_picture
+from recipes.data.photos.depths import DepthMaps, depths_of_views, measured_maps, small_picture
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.placement import view_depths
 from recipes.data.photos.points import point_files
@@ -133,7 +133,13 @@ class TrainingViews:
             self.notes["val_split"] = {"held_out": {view.name: "" for view in capture.val}}
 
     def find_depths(self) -> None:
-        """Sets `depth_maps`, if the capture has points. The run keeps them for as long as its cameras stay."""
+        """Sets `depth_maps`: measured ones, or else from the capture's points, if it has any.
+
+        The run keeps the latter for as long as its cameras stay.
+        """
+        if any(view.depth_file for view in self.pixels.views):
+            self.depth_maps = DepthMaps(self.pixels, measured_maps(self.pixels.on_cpu()))
+            return
         if (points := self.points) is None or len(points.positions) < USEFUL_POINTS:
             return
         cameras = [(x.camera_to_world.tolist(), x.intrinsics) for x in self.pixels.cameras]
@@ -158,9 +164,9 @@ class TrainingViews:
             pixels = self.pixels.on_cpu()
             chosen = spread(len(self.names), SWEPT_VIEWS)
             pictures = [small_picture(pixels, index, origin) for index in chosen]
-            if self.depth_maps and self.points:
+            if self.depth_maps:
                 maps = [self.depth_maps.maps[index] for index in chosen]
-                points = self.points.positions, self.points.colors
+                points = (self.points.positions, self.points.colors) if self.points else None
                 return first_splats(pictures, maps, points, self.scene, budget, degree, seed)
             field = sketch_grid(pixels, self.names, self.scene, sketch_steps, seed)
             maps = [depths_of_field(field, x.camera.relative_to([-shift for shift in origin])) for x in pictures]

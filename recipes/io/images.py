@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from common.errors import OverLimit, needing, reading, require_at_most
+from common.errors import UserError, OverLimit, needing, reading, require_at_most
+from recipes.io.arrays import read_array
 
 MAX_PIXELS = 1 << 27
 QUARTER_TURNS = {8: 1, 3: 2, 6: 3, 5: 1, 4: 2, 7: 3}
@@ -68,6 +69,20 @@ def read_image(path: Path) -> Image.Image:
             grey = np.asarray(image) / (1 if image.mode == "F" else 65535)
             image = Image.fromarray((255 * grey.clip(0, 1)).round().astype(np.uint8))
         return image.convert("RGBA")
+
+
+def read_depths(path: Path) -> np.ndarray:
+    """[H, W] float32 from a grey image of 16 or 32 bits, or from an NPY file. What is no depth becomes 0."""
+    if path.suffix.lower() == ".npy":
+        with reading(path, "an array of depths"):
+            values = read_array(path).squeeze()
+    else:
+        with _opened(path) as image:
+            values = np.asarray(_as_stored(image))
+    if values.ndim != 2 or values.itemsize == 1:
+        raise UserError(f"{path} is a picture, and not depths. Save them as a grey PNG of 16 bits, or as NPY.")
+    is_saturated = values == 65535 if values.dtype == np.uint16 else False
+    return np.where(np.isfinite(values) & (values > 0) & ~np.asarray(is_saturated), values, 0).astype(np.float32)
 
 
 def read_preview(path: Path, side: int) -> Image.Image:

@@ -46,7 +46,8 @@ def _with_scan_method(stored: Stored, as_original: bool) -> Stored:
 
 
 def scene_settings(stored: Stored) -> Stored:
-    return without_other_models({"whole_factor": True, "camera_axes": "opengl", "masks_hide": "nothing"} | stored)
+    earlier = {"whole_factor": True, "camera_axes": "opengl", "masks_hide": "nothing", "measured_depths": False}
+    return without_other_models(earlier | stored)
 
 
 def without_other_models(stored: Stored) -> Stored:

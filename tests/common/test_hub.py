@@ -266,6 +266,7 @@ def test_each_recipe_is_shared_without_paths_and_gives_the_same_results(name, ti
         "deepsdf": {"steps": 150, "decoder_lr": 2e-3, "test_share": 0.1},
         "metasdf": {"steps": 40, "pretrain": 38, "lr": 3e-3},
         "nerf": {"video_frames": 3, "resolution": 0},
+        "splats": {"video_frames": 3, "resolution": 0},
         "sceneflow": {"val_share": 0.1},
     }[name]
     call(recipe, *tiny_spec(recipe), "--run", "run", **settings)
@@ -278,7 +279,9 @@ def test_each_recipe_is_shared_without_paths_and_gives_the_same_results(name, ti
 
     np.savetxt("cloud.xyz", trimesh.creation.icosphere(2).vertices)
     np.savetxt("moved.xyz", trimesh.creation.icosphere(2).vertices + 0.1)
-    inputs = {"nerf": [], "sceneflow": ["--input", "cloud.xyz", "moved.xyz"]}.get(name, ["--input", "cloud.xyz"])
+    inputs = {"nerf": [], "splats": [], "sceneflow": ["--input", "cloud.xyz", "moved.xyz"]}.get(
+        name, ["--input", "cloud.xyz"]
+    )
     attempt(recipe, "predict", "--run", "run", *inputs, "--output", "ours")
     attempt(recipe, "predict", "--resume", "hf://me/model", *inputs, "--output", "theirs")
     for folder in ("ours", "theirs"):  # The page lists the settings, whose paths differ.

@@ -13,14 +13,19 @@ from recipes.models.radiance.rendering import Scene
 
 OUTSIDE = 6
 """Per cent of what the views look at that may lie beyond each wall of the box."""
+MARGIN = 0.02
+"""Around measured depths, as a share of their box's longest side."""
 LEAST_CLEAR = 0.3
 """The share of clear pixels from which on the images may be those of a lone object."""
 CARVING_VIEWS = 32
 CARVING_CELLS = 48
 
 
-def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
-    """The box is that of the silhouettes, if the images have alpha, and else holds what most views look at."""
+def find_scene(pixels: Pixels, bounds: tuple[float, float] | None, measured: np.ndarray | None = None) -> Scene:
+    """The box is that of the silhouettes if the images have alpha, or else that with the [2, 3] `measured` corners.
+
+    Without either, it holds what most views look at.
+    """
     depths = view_depths(pixels.views)
     first = pixels.cameras[0]
     origin = origin_of(pixels.views)
@@ -33,6 +38,9 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None) -> Scene:
     low, high = np.percentile(np.concatenate(seen), [OUTSIDE, 100 - OUTSIDE], axis=0)
     center = (low + high) / 2
     half_sides = np.full(3, (high - low).max() / 2)
+    if measured is not None:
+        center = measured.mean(axis=0) - origin
+        half_sides = (measured[1] - measured[0]) / 2 + MARGIN * np.ptp(measured, axis=0).max()
     hull = _silhouettes_box(pixels, origin, center, 3 * half_sides)
     hull = hull and (_silhouettes_box(pixels, origin, hull[0], 1.3 * hull[1]) or hull)
     if is_object := bool(hull and _holds_all_that_is_seen(pixels, origin, *hull)):

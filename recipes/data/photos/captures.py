@@ -19,6 +19,7 @@ from recipes.data.photos.colmap_folders import MODEL_FILES, find_models, read_la
 from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import Hidden, Masks
+from recipes.data.photos.measured import with_measured_depths, without_measured_depths
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 from recipes.io.video import VIDEO_SUFFIXES
@@ -28,7 +29,7 @@ from recipes.synthetic.toy_scene import write_toy_scene
 class PhotoSpec(RunSpec):
     """The keys that say which pixels there are to learn from."""
 
-    lasting_keys = ("camera_axes", "masks_hide", "whole_factor")
+    lasting_keys = ("camera_axes", "masks_hide", "whole_factor", "measured_depths")
     data_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".npy", ".bin", ".txt")
 
     data: Location | None = None
@@ -51,6 +52,8 @@ class PhotoSpec(RunSpec):
     """Of the poses in a camera file that does not say. By default, the photos tell."""
     masks_hide: Hidden | None = None
     """Which colour hides a pixel, in masks whose names do not say. nothing: they are not masks."""
+    measured_depths: bool | None = None
+    """Use the depths that a camera file names in `depth_file_path`. By default, a new run does."""
     spherify: bool = False
     """LLFF's layout: centre the frame on what the cameras look at, for a capture that goes round an object."""
     pixel_center: float = Field(default=0.5, ge=0, le=1)
@@ -111,7 +114,7 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
         capture = replace(capture, train=train, test=[views[index] for index in held_out], split_is_drawn=True)
     if not capture.train:
         raise UserError(f"No view of {spec.data} is left to train on. Check holdout_every and the data's split.")
-    return capture
+    return without_measured_depths(capture) if spec.measured_depths is False else with_measured_depths(capture)
 
 
 def _data(spec: PhotoSpec, cache: Path) -> Path:

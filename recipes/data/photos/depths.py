@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recipes.data.photos.measured import read_map
 from recipes.data.photos.pixels import Pixels
 from recipes.data.photos.views import Points
 from recipes.models.depth_maps import find_depths
@@ -61,3 +62,9 @@ def depths_of_views(pixels: Pixels, points: Points, origin: list[float]) -> list
     pictures = [small_picture(pixels, index, origin) for index in range(len(pixels.views))]
     positions = torch.from_numpy(points.positions - origin).float()
     return find_depths(pictures, positions, [points.seen_in.get(view.name) for view in pixels.views])
+
+
+def measured_maps(pixels: Pixels) -> list[Tensor]:
+    """The `maps` from the views' files of depths, for pixels on the CPU."""
+    pictures = (small_picture(pixels, index, [0.0] * 3) for index in range(len(pixels.views)))
+    return [read_map(view, x.camera) * (x.rgba[3] > 0.5) for view, x in zip(pixels.views, pictures, strict=True)]

@@ -37,9 +37,9 @@ class Fitted:
         with describing(view.image, view.name):
             if view.stretch:
                 orientation = Orientation()
-            elif _same_shape(size, stated):  # As COLMAP has it: the camera is that of the pixels as they are stored.
+            elif same_shape(size, stated):  # As COLMAP has it: the camera is that of the pixels as they are stored.
                 camera = camera.resized(*size).oriented(orientation)
-            elif (orientation.turns + header.applied.turns) % 2 and _same_shape(size[::-1], stated):
+            elif (orientation.turns + header.applied.turns) % 2 and same_shape(size[::-1], stated):
                 camera = camera.resized(*size[::-1]).oriented(header.applied)
             else:
                 raise UserError(
@@ -99,15 +99,15 @@ def read_mask(photo: Path, orientation: Orientation, black: Path | None, white: 
         own = read_header(path).orientation
         brightness = np.minimum(values[..., :3].max(axis=-1), values[..., 3])
         mask = Image.fromarray(brightness * 255 if values[..., :3].max() <= 1 else brightness)
-        if own != Orientation() or not _same_shape(mask.size, size):
+        if own != Orientation() or not same_shape(mask.size, size):
             mask = orientation.inverse.of_image(own.of_image(mask))
-        if not _same_shape(mask.size, size):
+        if not same_shape(mask.size, size):
             raise UserError(f"{path} has another shape than {photo}. Make the mask again.")
         mask = mask.resize(size, Image.Resampling.NEAREST)
         both = mask if both is None else ImageChops.darker(both, mask)
     return both
 
 
-def _same_shape(first: Size, second: Size) -> bool:
+def same_shape(first: Size, second: Size) -> bool:
     """Whether one size is the other scaled, up to the rounding of both sides."""
     return abs(first[0] * second[1] - first[1] * second[0]) <= max(sum(first), sum(second))

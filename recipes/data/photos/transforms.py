@@ -128,11 +128,13 @@ def write_transforms(file: Path, capture: Capture, root: Path, **notes: Any) -> 
         names = []
         for view in getattr(capture, split):
             camera = view.camera
-            name, mask = (x and Path(os.path.relpath(x, root)).as_posix() for x in (view.image, view.mask))
+            files = view.image, view.mask, view.depth_file
+            name, mask, depth_file = (x and Path(os.path.relpath(x, root)).as_posix() for x in files)
             pinhole = {"fl_x": camera.fx, "fl_y": camera.fy, "cx": camera.cx, "cy": camera.cy}
             frames[name] = {"file_path": name, "w": camera.width, "h": camera.height, **pinhole, **keys_of(camera.lens)}
             frames[name] |= {"transform_matrix": [*camera.camera_to_world.tolist(), [0, 0, 0, 1]]}
-            frames[name] |= {key: value for key, value in (("mask_path", mask), ("depths", view.depths)) if value}
+            optional = {"mask_path": mask, "depth_file_path": depth_file, "depths": view.depths}
+            frames[name] |= {key: value for key, value in optional.items() if value}
             names.append(name)
             new_names[view.name] = name
         if names and (capture.val or capture.test):
@@ -173,7 +175,10 @@ def _views(file: Path, frames: list[Frame], root: Path, downscale: int, tolerate
                 continue
             mask = frame.get("mask_path") and (finder.find(frame["mask_path"]) or root / frame["mask_path"])
             depths = tuple(map(float, frame["depths"])) if "depths" in frame else None
-            views[name] = View(name, _camera(frame, partial(image_size, image)), image, mask or None, depths)
+            listed = frame.get("depth_file_path")
+            depth_file = (finder.find(listed) or root / listed) if listed else None
+            camera = _camera(frame, partial(image_size, image))
+            views[name] = View(name, camera, image, mask or None, depths, depth_file=depth_file)
     report_missing(file, missing, len(frames), tolerated)
     return list(views.values())
 

@@ -30,6 +30,10 @@ class View:
     """Fit an image of any size to the camera, as FoV-NeRF does, rather than the camera to the image."""
     dynamic_mask: Path | None = None
     """instant-ngp's kind of mask: an image that is anything but black where this one is to be ignored."""
+    depth_file: Path | None = None
+    """Measured depths along the camera's axis, which are 0 where there is none."""
+    depth_scale: float = 1.0
+    """The factor that takes those to the camera's unit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,8 @@ class Capture:
     split_is_drawn: bool = False
     """Whether `holdout_every` chose the held-out views, rather than the data."""
     points: Points | None = None
+    box: np.ndarray | None = None
+    """[2, 3] the corners of what the training views measured, if they have depths."""
     unplaced: list[str] = field(default_factory=list)
     """The photos for which COLMAP found no pose."""
     poses_are_found: bool = False
