@@ -115,7 +115,7 @@ class Spec(SceneSpec):
     fit_exposure: bool = True
     """Fit each photo's exposure and white balance."""
     depth_weight: NonNegativeFloat = 0.3
-    """Weight of the error against the depths that COLMAP's points and stereo give."""
+    """Weight of the error against measured depths, or else those that COLMAP's points and stereo give."""
     lr: Schedule = Schedule(initial=5e-4)
     """Adam's learning rate: a number or a schedule."""
 

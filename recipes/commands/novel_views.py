@@ -17,7 +17,7 @@ from common.resumable import Results
 from common.run import Run
 from recipes.commands.views import open_capture
 from recipes.data.photos.images import Fitted
-from recipes.data.photos.placement import up_direction, view_depths
+from recipes.data.photos.placement import most_central, up_direction, view_depths
 from recipes.data.photos.transforms import photos_named_in, read_cameras
 from recipes.io.inputs import list_inputs
 from recipes.io.naming import short_names
@@ -25,12 +25,14 @@ from recipes.io.video import write_video
 from recipes.models.cameras import Camera, spread
 from recipes.models.splats.model import Splats
 from recipes.outputs.fusion import fuse
+from recipes.outputs.handover import Handover
 from recipes.outputs.images import Render, from_png, to_png
 from recipes.outputs.meshes import MESH_FORMATS, write_mesh
 from recipes.outputs.sky import without_sky
 from recipes.outputs.splats import write_splats
 from recipes.outputs.tours import MESH_VIEWS, fly_through, read_tour
 
+SPLAT_FORMATS = (".splat.ply", ".spz", ".html")
 FARTHEST = 1000
 """A camera that is more than this many times the scene's size from it is in another frame."""
 
@@ -47,7 +49,9 @@ class Studio:
     def predict(self, output: Path) -> None:
         if self.run.args.input:
             self.write_views(output)
-        elif names_a_file(output, (".mp4", ".splat.ply", *MESH_FORMATS)) and output.name.lower().endswith(".splat.ply"):
+        elif names_a_file(output, (".mp4", *SPLAT_FORMATS, *MESH_FORMATS)) and output.name.lower().endswith(
+            SPLAT_FORMATS
+        ):
             self.write_splats(output)
         else:
             self.write_tour(output)
@@ -104,9 +108,24 @@ class Studio:
         if not isinstance(self.model, Splats):
             raise UserError(f"--output {file}: a radiance field has no splats to write. Train with the recipe splats.")
         require_writable(file)
-        if self.run.is_main:
+        if file.suffix.lower() != ".ply":
+            cameras, depths = self._training_cameras()
+            self.run.on_main(lambda: self._hand_over(file, cameras, depths))
+        elif self.run.is_main:
             write_splats(file, self.model.gaussians, self.model.scene)
         log.info(f"Splats: {file}")
+
+    def _hand_over(self, file: Path, cameras: list[Camera], depths: np.ndarray) -> None:
+        spec = self.run.spec
+        handed = Handover.of(self.model, cameras, spec.turn, spec.crop)
+        if file.suffix.lower() == ".spz":
+            handed.write_spz(file)
+        else:
+            start = most_central(cameras)
+            handed.write_page(file, cameras[start], float(depths[start]), spec.background_level)
+        log.info(f"{handed.splats.positions.shape[1]:,} of {len(self.model):,} splats are kept.")
+        if handed.scale != 1:
+            log.info(f"Their lengths are multiplied by {handed.scale:g}, to a size that viewers can show.")
 
     def write_tour(self, output: Path) -> None:
         """A video along a path through the capture, and a coloured mesh."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import safetensors.torch
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
 from common import draws
@@ -58,7 +58,14 @@ class SceneSpec(PhotoSpec):
 
     model_keys: ClassVar[tuple[str, ...]] = ("pixel_center", "spherify")
     input_keys: ClassVar[tuple[str, ...]] = ("background",)
-    inference_keys: ClassVar[tuple[str, ...]] = ("val_views", "video_frames", "resolution", "test_every")
+    inference_keys: ClassVar[tuple[str, ...]] = (
+        "val_views",
+        "video_frames",
+        "resolution",
+        "test_every",
+        "turn",
+        "crop",
+    )
     scores_others = True
 
     background: Literal["black", "white"] = "white"
@@ -69,6 +76,10 @@ class SceneSpec(PhotoSpec):
     """predict: frames of the fly-through; 0 for no video."""
     resolution: int = Field(default=160, ge=0, le=512)
     """predict: nodes along the longest side of the mesh's grid; 0 for no mesh."""
+    turn: tuple[float, float, float] = (0, 0, 0)
+    """predict to .spz or .html: turn the upright splats by these degrees about x, then y (up), then z."""
+    crop: PositiveFloat | None = None
+    """predict to .spz or .html: keep only the splats within this multiple of the subject's box."""
 
     @model_validator(mode="after")
     def _fine_enough(self) -> Self:

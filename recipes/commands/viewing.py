@@ -38,7 +38,7 @@ def view_in_browser(run: Run, load: Callable[[], tuple[Checkpoint, Any]], render
         checkpoint, model = load()
         photos = photos or _photos(run, checkpoint)
         names, cameras, depths = photos
-        splats = for_browser(model.gaussians, model.scene) if isinstance(model, Splats) else None
+        splats = for_browser(model.gaussians, model.scene.origin) if isinstance(model, Splats) else None
         own = partial(render, model, pixel_center=0.5)
         return Shown(checkpoint.step, model.scene, cameras, depths, own, splats, run.spec.background_level, names)
 

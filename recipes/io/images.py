@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from common.errors import UserError, OverLimit, needing, reading, require_at_most
+from common.errors import OverLimit, UserError, needing, reading, require_at_most
 from recipes.io.arrays import read_array
 
 MAX_PIXELS = 1 << 27

@@ -13,12 +13,12 @@ from recipes.models.splats.plain import arms
 
 
 @torch.no_grad()
-def for_browser(splats: Gaussians, scene: Scene) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """[N, 3] centres in the cameras' frame, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities."""
+def for_browser(splats: Gaussians, origin: list[float]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """[N, 3] centres with `origin` added, [N, 3, 3] covariances, [N, 3] colours and [N, 1] opacities."""
     splats = Gaussians(*(x.detach().cpu() for x in splats))
     axes = arms(splats)
     colors = (0.5 + FLAT * splats.colors.T).clamp(0, 1)
-    centers = splats.positions.T.numpy() + np.array(scene.origin, np.float64)
+    centers = splats.positions.T.numpy() + np.array(origin, np.float64)
     return centers, (axes @ axes.mT).numpy(), colors.numpy(), splats.opacities.T.sigmoid().numpy()
 
 

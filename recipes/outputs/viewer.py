@@ -1,18 +1,12 @@
-"""The `view` command: a scene in the browser, through viser.
+"""The `view` command: a scene in the browser, whose cameras are taken back to the data's frame."""
 
-viser's keys move at a fixed speed, and it stores a splat's covariance in float16. So the browser gets the scene about
-its centre and at a standard size, and its cameras are taken back to the data's frame.
-"""
-
-import io
 import os
 import shlex
-import socket
 import sys
 import time
 import webbrowser
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -24,20 +18,16 @@ from common.console import log
 from common.errors import needing
 from common.files import names_a_file
 from common.ownership import require_writable
-from recipes.data.photos.placement import up_direction
+from recipes.data.photos.placement import most_central, up_direction
 from recipes.io.video import FRAMES_PER_SECOND
 from recipes.models.cameras import OPENCV_AXES, Camera
 from recipes.models.radiance.rendering import Scene
+from recipes.outputs.browser import DEPTH, HOST, add_splats, aim, local_server
 from recipes.outputs.camera_paths import path_through, write_path
 from recipes.outputs.capture_map import HELD_OUT, OUTLINE, TRAINING, pyramid
 from recipes.outputs.images import Render
 from recipes.outputs.refining import Refiner
 
-HOST = "127.0.0.1"
-DEPTH = 5.0
-"""In the browser, what the photos look at is typically so far away."""
-MAX_VARIANCE = 6e4
-"""float16 ends just above it."""
 MAX_SIDE = 1280
 """Of a picture that is rendered here."""
 SECONDS_BETWEEN_POLLS = 1.0
@@ -107,7 +97,7 @@ class Viewer:
         self.shown = shown
         self.output = output
         self._predict = predict
-        self.server = _local_server(port, title)
+        self.server = local_server(port, title)
         self.address = f"http://{HOST}:{self.server.get_port()}"
         self._center = np.array(shown.scene.center)
         self._scale = DEPTH / float(np.median(shown.depths))
@@ -120,17 +110,14 @@ class Viewer:
         self._is_exact = False
         self._shows_cameras = False
 
-        positions = np.stack([camera.position for camera in shown.cameras])
-        central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
+        central = most_central(shown.cameras)
         self.server.scene.set_up_direction(self._up)
-        self.server.initial_camera.far = 2000 * DEPTH
         self._aim(self.server.initial_camera, central)
         self._add_controls(central)
         self.show(shown)
 
     def close(self) -> None:
-        with redirect_stdout(io.StringIO()):
-            self.server.stop()
+        self.server.close()
 
     def show(self, shown: Shown) -> None:
         self.shown = shown
@@ -224,9 +211,7 @@ class Viewer:
     def _aim(self, target: Any, index: int) -> None:
         """Put one of viser's cameras where a photo was taken."""
         camera = self.shown.cameras[index]
-        target.position = self._in_browser(camera.position)
-        target.look_at = self._in_browser(camera.position + self.shown.depths[index] * camera.forward)
-        target.fov = min(2 * float(np.arctan(camera.height / 2 / abs(camera.fy))), np.pi / 2)
+        aim(target, camera, self._in_browser(camera.position), self._scale * self.shown.depths[index])
 
     def _camera_of(self, client: Any) -> Camera:
         from scipy.spatial.transform import Rotation
@@ -248,9 +233,7 @@ class Viewer:
         if self.shown.splats is not None and self._browser_draws:
             centers, covariances, colors, opacities = self.shown.splats
             covariances = covariances * self._scale**2
-            covariances /= (np.abs(covariances).max(axis=(1, 2), keepdims=True) / MAX_VARIANCE).clip(min=1)
-            splats = self._in_browser(centers), covariances, colors.clip(0, 1), opacities
-            self._splats = self.server.scene.add_gaussian_splats("/splats", *splats)
+            self._splats = add_splats(self.server, self._in_browser(centers), covariances, colors, opacities)
         elif self._splats:
             self._splats.remove()
             self._splats = None
@@ -312,18 +295,3 @@ class Viewer:
         command = shlex.join([*self._predict, "--input", str(file), "--output", str(file.with_suffix(".mp4"))])
         self._status.value = f"Saved {len(cameras):,} frames as {file}. To film them:\n{command}"
         log.info(f"Camera path: {file}. To film it: {command}")
-
-
-def _local_server(port: int, title: str) -> Any:
-    import viser
-
-    class LocalServer(viser.ViserServer):
-        def request_share_url(self, verbose: bool = True) -> None:
-            """viser would open a tunnel from the internet."""
-
-    try:
-        socket.create_server((HOST, port)).close()
-    except OSError:
-        port = 0
-    with redirect_stdout(io.StringIO()):  # Its banner.
-        return LocalServer(HOST, port, title, verbose=False)

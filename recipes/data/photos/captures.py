@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
-import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from common.console import log
@@ -20,6 +19,7 @@ from recipes.data.photos.fovnerf import read_fovnerf
 from recipes.data.photos.llff import read_llff
 from recipes.data.photos.masks import Hidden, Masks
 from recipes.data.photos.measured import with_measured_depths, without_measured_depths
+from recipes.data.photos.placement import most_central
 from recipes.data.photos.video_frames import is_video, lone_video, read_video
 from recipes.data.photos.views import IMAGE_SUFFIXES, MAX_CAMERA_BYTES, Capture
 from recipes.io.video import VIDEO_SUFFIXES
@@ -107,8 +107,7 @@ def read_capture(spec: PhotoSpec, cache: Path, keep_poses: bool = False) -> Capt
         capture = replace(capture, test=[])
     if not (capture.val or capture.test) and spec.holdout_every is not None and len(capture.train) > 1:
         views = sorted(capture.train, key=lambda view: view.name)
-        positions = np.stack([view.camera.position for view in views])
-        central = int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
+        central = most_central([view.camera for view in views])
         held_out = range(0, len(views), spec.holdout_every) if spec.holdout_every else [central]
         train = [view for index, view in enumerate(views) if index not in held_out]
         capture = replace(capture, train=train, test=[views[index] for index in held_out], split_is_drawn=True)

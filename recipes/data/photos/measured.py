@@ -43,17 +43,20 @@ def with_measured_depths(capture: Capture) -> Capture:
     measured = [view for view in capture.train if view.depth_file]
     views = [measured[index] for index in spread(len(measured), MOST_VIEWS)]
     cameras = [Fitted.of(view, 1, SIDE).camera for view in views]
-    found = [(view, camera, read_map(view, camera)) for view, camera in zip(views, cameras, strict=True)]
+    try:
+        found = [(view, camera, read_map(view, camera)) for view, camera in zip(views, cameras, strict=True)]
+    except UserError as error:
+        raise UserError(f"{error} Or set measured_depths=false.") from None
     found = [(view, camera, depths) for view, camera, depths in found if depths.any()]
     if len(found) < 2:
         return without_measured_depths(capture)
     scale, agreement = find_scale([camera for _, camera, _ in found], [depths for _, _, depths in found])
     if agreement < LEAST_AGREEMENT:
-        raise UserError(
-            f"The depths in {found[0][0].depth_file} and its like do not fit the poses: in the best unit, "
-            f"{agreement:.0%} agree between neighbouring views. They must be distances along the camera's axis, all "
-            "in one unit, and not disparities. Mend them or the poses, or set measured_depths=false."
+        log.warning(
+            f"{found[0][0].depth_file} and its like are not used: in the best unit, only {agreement:.0%} of their "
+            "depths agree between neighbouring views. They must be dense, along the camera's axis and in one unit."
         )
+        return without_measured_depths(capture)
     log.info(f"{len(measured)} training views have measured depths, in steps of {scale:.3g} of the cameras' unit.")
 
     origin = cameras[0].position

@@ -41,6 +41,11 @@ def origin_of(views: list[View]) -> list[float]:
     return (middle if subject is None else subject).tolist()
 
 
+def most_central(cameras: Sequence[Camera]) -> int:
+    positions = np.stack([camera.position for camera in cameras])
+    return int(np.linalg.norm(positions - positions.mean(axis=0), axis=1).argmin())
+
+
 def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
     """The [3] unit vector that points up, from cameras of upright photos.
 

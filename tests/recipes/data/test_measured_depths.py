@@ -67,7 +67,6 @@ def test_they_are_turned_with_their_photo():
     [
         (lambda path, depths: Image.fromarray(np.uint8(40 * depths)).save(path), "is a picture, and not depths"),
         (lambda path, depths: in_steps(1000)(path, depths[:, :40]), "another shape"),
-        (lambda path, depths: in_steps(1000)(path, depths * (1 + int(path.stem) % 3 / 2)), "do not fit the poses"),
         (lambda path, depths: None, "no such file"),
     ],
 )
@@ -76,6 +75,20 @@ def test_what_cannot_be_depths_of_these_photos_is_refused_and_can_be_switched_of
     with pytest.raises(UserError, match=told):
         capture_of(folder)
     assert not any(view.depth_file for view in capture_of(folder, measured_depths=False).train)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda depths, view: depths * (1 + view % 3 / 2),
+        lambda depths, view: 16 / depths,
+        lambda depths, view: depths * (np.random.default_rng(view).random(depths.shape) < 0.002),
+    ],
+    ids=["each in its own unit", "disparities", "a few pixels"],
+)
+def test_depths_that_do_not_fit_the_poses_are_left_out(spoil, caplog):
+    folder = write_capture(lambda path, depths: in_steps(1000)(path, spoil(depths, int(path.stem))))
+    assert not any(view.depth_file for view in capture_of(folder).train) and "are not used" in caplog.text
 
 
 def test_splats_start_on_them_and_never_read_those_of_held_out_views():

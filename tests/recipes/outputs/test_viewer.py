@@ -132,7 +132,7 @@ def test_a_path_becomes_a_video_of_its_views_unless_their_sizes_cannot_be_encode
     errors = np.abs(np.frombuffer(b"".join(frames), np.uint8).reshape(3, 1, 24, 32, 3) - images).mean(axis=(2, 3, 4))
     assert errors.argmin(axis=1).tolist() == [0, 1, 2] and errors.diagonal().max() < 3
     assert "33×24" in refusal(nerf, "predict", "--run", "run", "--input", odd, "--output", "odd.mp4")
-    for name in ("tour.mov", "scene.splat", "s.sog", "s.html", "s.compressed.ply", "s.ply.gz"):
+    for name in ("tour.mov", "scene.splat", "s.sog", "s.compressed.ply", "s.ply.gz"):
         assert f"writes no {name[name.rindex('.') if 'gz' in name else name.index('.') :]} file" in refusal(
             nerf, "predict", "--run", "run", "--output", name
         )
