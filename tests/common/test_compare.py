@@ -283,9 +283,10 @@ def test_data_is_known_by_its_content_and_renders_stand_side_by_side(tiny_spec, 
     call(recipe, *tiny_spec(recipe), "--run", "c", steps=2, seed=1, data="moved", lr=1e-2)
     assert "differ in content" in table("b", "c", "--output", "t.html")[1]
     pages = ("t.html", "b/report.html", "c/report.html")
-    shown, *own = ([x["src"] for x in Page(Path(page).read_text()).all("img")] for page in pages)
-    own = [pictures[:-2] for pictures in own]  # The last two are of the cameras.
-    assert shown == [picture for pair in zip(*own, strict=True) for picture in pair] and len(set(shown)) == 4
+    shown, *own = (Page(Path(page).read_text()).all("img") for page in pages)
+    shown = [x["src"] for x in shown]
+    first, second = ({x["alt"]: x["src"] for x in pictures[:-2]} for pictures in own)  # The last two show the cameras.
+    assert shown == [picture for item in first for picture in (first[item], second[item])] and len(set(shown)) == 4
 
 
 @pytest.mark.parametrize(

@@ -232,6 +232,7 @@ def test_a_photo_is_chosen_by_name_with_its_roll_and_can_be_returned_to_after_fl
 
     with closing(Viewer(photos, "run", Path("paths"), 0)) as viewer:
         page.goto(viewer.address)
+        until(lambda: np.isfinite(balls_in(screen(page))).all(), viewer.work)
         page.get_by_label("Photo").first.click()
         page.get_by_role("option", name="(held out)").click()
         until(lambda: distance() < 2, viewer.work)
