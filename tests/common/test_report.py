@@ -85,6 +85,7 @@ def test_the_worst_items_are_pictured_however_processes_share_them(errors, num_p
     assert drawn >= set(pictured.among(worst))
 
 
+@pytest.mark.slow
 def test_a_report_leads_with_its_worst_views_and_names_the_score(tiny_spec, monkeypatch):
     monkeypatch.setattr("recipes.commands.renders.NUM_PICTURES", 1)
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=1, data="null", generated_views=64, max_image_side=12)

@@ -55,6 +55,7 @@ def test_the_map_has_the_still_world_and_no_trails(done):
     assert is_mapped[near & ~moving].mean() > 0.97 and is_mapped[near & moving & ~ground].mean() < 0.05
 
 
+@pytest.mark.slow
 def test_the_report_plays_the_drive_and_can_be_paused_and_stepped(done, visit):
     page = visit(Path(done, "run", "report.html"))
     page.locator(".player output", has_not_text="000000").wait_for()  # It starts by itself.

@@ -306,6 +306,7 @@ def test_a_shared_metasdf_turns_its_input_as_the_run_does(tiny_spec):
     np.testing.assert_allclose(mesh.vertices, trimesh.load("a.ply", process=False).vertices)
 
 
+@pytest.mark.slow
 def test_a_mesh_far_from_its_points_fails_and_is_named_in_the_report(tiny):
     call(deepsdf, *tiny, "--run", "run", steps=1)
     np.savetxt("ring.xyz", trimesh.creation.torus(1, 0.05).vertices)

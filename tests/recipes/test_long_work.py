@@ -79,7 +79,7 @@ def test_a_stopped_predict_keeps_its_results_and_continues(recipe, tiny_spec, mo
     assert len(calls) == 7 and not any(Path("run/.written/unfinished").iterdir())
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["input", "output", "key", "weights"])
 def test_what_was_done_is_not_taken_over_after_a_change(change, tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1)
@@ -110,6 +110,7 @@ def test_a_stopped_film_takes_over_no_frame_of_a_camera_that_was_turned_since(ti
     assert len(calls) == 4
 
 
+@pytest.mark.slow
 def test_a_stopped_evaluation_continues_to_the_same_scores(tiny, monkeypatch):
     call(deepsdf, *tiny, "--run", "run", steps=1, test_share=0.17)
     expected, calls = results("run"), counted(monkeypatch, (deepsdf, "fit"), fails_at=2)
@@ -132,6 +133,7 @@ def test_a_video_that_does_not_fit_is_an_error_that_names_it():
     assert not Path("cut.mp4").exists()
 
 
+@pytest.mark.slow
 def test_an_export_that_does_not_fit_gives_one_message(tiny):
     call(deepsdf, *tiny, "--run", "run", steps=1)
     command = arguments(["export", "--run", "run", "--output", "out"], {})
@@ -160,6 +162,7 @@ def test_a_huge_number_gets_a_message(setting, tiny_spec):
     assert setting.split("=")[0] in message or "earning rate" in message
 
 
+@pytest.mark.slow
 def test_a_long_log_is_resumed_and_drawn_without_parsing_each_row(monkeypatch):
     call(starter, "--spec", "demo", "--run", "run", steps=2, eval_every="null")
     Path("run/checkpoints/step-2").rename(last := Path("run/checkpoints/step-100000"))

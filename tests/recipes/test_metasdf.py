@@ -81,6 +81,7 @@ def test_noise_has_its_size_and_touches_only_the_context(shapes):
     assert torch.equal(noisy[1], clean[1])
 
 
+@pytest.mark.slow
 def test_scores_of_two_balls_have_their_closed_form():
     truth, smaller = trimesh.creation.icosphere(4, 0.8), trimesh.creation.icosphere(4, 0.72)
     (scores,) = occupancy_scores(None, Solid.of_closed_mesh(truth.vertices, truth.faces), [smaller], near=0.06)
@@ -132,6 +133,7 @@ def test_the_stages_in_one_run_freeze_the_encoder_and_restart_adam(tiny):
     }
 
 
+@pytest.mark.slow
 def test_encoder_and_decoder_come_from_different_runs(tiny):
     for seed in (1, 2):
         call(metasdf, *tiny, "--run", seed, steps=2, seed=seed)

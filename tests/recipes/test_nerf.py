@@ -84,7 +84,7 @@ def test_the_tour_is_a_video_that_plays_and_a_mesh_of_the_scene(trained):
     assert [colors[gaps.argmin(axis=1) == ball].mean(axis=0).argmax() for ball in (0, 1, 3)] == [0, 2, 1]
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["nerf", "spheres"])
 def test_the_networks_learn(tiny_spec, model):
     settings = {f"{model}__width": 32, f"{model}__density_noise": 0, "random_background": False, "precrop_steps": 0}
@@ -106,6 +106,7 @@ def test_each_named_loss_has_its_definition():
     assert {name: term.item() for name, term in terms.items()} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_what_a_mask_hides_changes_neither_weights_nor_scores(tiny_spec, photos):
     for name, paint in (("a", 0), ("b", 255)):
         shutil.copytree(photos, name)
@@ -169,6 +170,7 @@ def test_a_batch_too_large_for_a_real_memory_cap_gives_the_same_losses(tiny_spec
     np.testing.assert_allclose(losses("cramped"), losses("roomy"), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_do_not_go_on_with_the_cameras_of_another_scene(tiny_spec):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=2, model="spheres")
     toy_scene.write_toy_scene(Path("other"), 3, side=12)

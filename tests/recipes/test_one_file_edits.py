@@ -61,6 +61,7 @@ def edited(recipe, *changes):
     return SimpleNamespace(main=runpy.run_path("mine.py")["main"])
 
 
+@pytest.mark.slow
 def test_another_densification_rule_with_a_statistic_of_its_own_resumes_exactly(tiny_spec):
     counted = "        splats.num_seen.add_(gradients > 0)\n"
     mine = edited(

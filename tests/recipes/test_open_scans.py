@@ -55,6 +55,7 @@ def write_pcd(path, points, viewpoint=(0, 0, 0), colours=None, kind="U"):
     return path
 
 
+@pytest.mark.slow
 def test_a_terrain_stays_an_open_sheet_in_its_place_on_the_map_with_small_holes_closed():
     points, place = hills(6000), np.array([512_700.123, 5_403_547.456, 300])
     small, large = np.hypot(points[:, 0] - 0.5, points[:, 1]) < 0.07, np.hypot(points[:, 0] + 0.4, points[:, 1]) < 0.3

@@ -63,7 +63,7 @@ def test_neither_the_data_nor_an_input_is_replaced_even_through_a_link(shapes):
     assert contents("data") == before and not Path("scans/part.ply").exists()
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 def test_another_file_is_moved_aside_once_and_a_repeat_just_works(shapes):
     command = "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "scans"
     Path("scans/part.ply").write_text("mine")
@@ -106,7 +106,7 @@ def test_output_names_the_format(shapes, tiny_spec):
     assert ".glb" in refusal(shapes, "predict", "--run", "run", "--input", "scans/part.xyz", "--output", "out.fbx")
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 def test_prepare_keeps_a_users_splits_and_samples(shapes, tiny_spec):
     command = "prepare", *tiny_spec(shapes), "--output", "out"
     settings = {"data": "data", "prepared_samples": 500}
@@ -209,7 +209,7 @@ def test_export_can_be_repeated_and_keeps_what_it_did_not_write(recipe, tiny_spe
     assert [x.read_text() for x in Path("out").rglob("*.old-*")] == ["mine"] and file.stat().st_size > 100
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 def test_a_read_only_run_predicts_elsewhere(shapes, monkeypatch):
     access, before = os.access, contents("run")
     monkeypatch.setattr(os, "access", lambda path, mode: "run" not in Path(path).parts and access(path, mode))

@@ -67,6 +67,7 @@ def test_a_table_of_fits_is_no_input_and_a_few_points_are_no_evidence():
     assert "it has only 32 points" in Fit(Frame()).measure(Scan(np.load("scans/few.npy")), RING).doubts
 
 
+@pytest.mark.slow
 def test_a_fit_keeps_the_turn_of_an_aligned_sample_file(small):
     spec, model = deepsdf.load_run(small)
     frame = Frame(np.ones(3), 2.0, Rotation.from_rotvec([1, 2, 3]).as_matrix())

@@ -231,6 +231,7 @@ def test_label_free_on_other_sensors(real_data):
         assert results("run")["metrics"]["epe3d"] < 0.02
 
 
+@pytest.mark.slow
 def test_another_methods_flows_are_scored_on_the_same_points_in_the_files_own_units():
     random = np.random.default_rng(0)
     Path("pairs").mkdir(), Path("theirs").mkdir()

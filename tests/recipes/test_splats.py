@@ -91,6 +91,7 @@ def test_without_points_they_start_from_a_grid():
     assert np.median(np.abs(gaps).min(axis=1)) < 0.05
 
 
+@pytest.mark.slow
 def test_the_ply_has_the_usual_columns_and_opens_as_the_same_scene(trained):
     call(splats, "predict", "--run", trained / "run", "--output", "scene.splat.ply")
     table, own = trimesh.load("scene.splat.ply").metadata["_ply_raw"]["vertex"]["data"], weights(trained / "run")

@@ -91,6 +91,7 @@ def test_depths_that_do_not_fit_the_poses_are_left_out(spoil, caplog):
     assert not any(view.depth_file for view in capture_of(folder).train) and "are not used" in caplog.text
 
 
+@pytest.mark.slow
 def test_splats_start_on_them_and_never_read_those_of_held_out_views():
     folder = write_capture(in_steps(1000))
     for index in (0, 8):

@@ -82,6 +82,7 @@ def test_a_checkpoint_goes_back_as_it_came(scene):
             assert not isinstance(before[key], dict) or list(after[key]) == list(before[key])
 
 
+@pytest.mark.slow
 def test_nerf_pytorchs_command_takes_up_its_run_with_adam_and_the_rate():
     theirs("blender")
     call(nerf, "--config", "config.txt", "--N_rand", 300, "--chunk", 9, steps=803)
@@ -119,7 +120,7 @@ def test_a_checkpoint_alone_renders_given_cameras_without_its_data():
     np.testing.assert_allclose(np.asarray(Image.open("out/0000.png")) / 255, expected["rgb"][0], atol=0.003)
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["nerf-pytorch", "fovnerf"])
 @pytest.mark.parametrize(("view_directions", "fine_samples"), [(True, 0), (False, 0), (False, 4), (True, 4)])
 def test_our_classic_nerf_is_exported_and_read_back_whole(tiny_spec, variant, view_directions, fine_samples):

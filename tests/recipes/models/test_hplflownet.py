@@ -97,6 +97,7 @@ def test_keys_hold_points_at_the_stated_limit():
     assert all(0 <= level.keys.min() <= level.keys.max() < lattice.CLOUD for level in levels)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "settings",
     [

@@ -41,7 +41,7 @@ def test_a_ball_is_closed_faces_outward_and_lies_where_it_should():
     np.testing.assert_allclose(np.linalg.norm(mesh.vertices - [0.3, -0.1, 0.2], axis=1), 0.5, atol=2e-4)
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("trusted", [math.inf, 0.1, 0.02])
 def test_no_thin_part_is_lost(trusted):
     """A plate, a wire and a speck, each about one cell of 256³ thick and far from each other."""

@@ -121,6 +121,7 @@ def test_a_path_goes_smoothly_through_its_views_and_replaces_no_earlier_one():
         assert np.abs(gaps).max() < (0.03 if number % 10 else 1e-9)
 
 
+@pytest.mark.slow
 def test_a_path_becomes_a_video_of_its_views_unless_their_sizes_cannot_be_encoded(tiny_spec):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=4)
     views = [Camera(toy_scene._pose(x, 0.3)[:3], 33, 24, 30, 30, 16.5, 12) for x in (0, 1)]
@@ -268,6 +269,7 @@ def test_a_click_that_fails_loses_no_view_and_a_saved_path_comes_with_its_comman
         assert status().endswith("python x.py predict --input 'my paths/path-1.json' --output 'my paths/path-1.mp4'")
 
 
+@pytest.mark.slow
 def test_every_photo_is_offered_by_name_and_without_the_photos_the_checkpoints_cameras(tiny_spec, photos, monkeypatch):
     call(nerf, *tiny_spec(nerf), "--run", "run", steps=1, data=shutil.copytree(photos, "photos"))
     seen = []
