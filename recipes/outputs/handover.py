@@ -16,7 +16,7 @@ from common.files import write_bytes
 from recipes.data.photos.placement import up_direction
 from recipes.io.spz import write_spz
 from recipes.models.cameras import Camera, spread
-from recipes.models.splats.editing import count_sightings, level_up, moved
+from recipes.models.splats.editing import level_up, moved, seen_by
 from recipes.models.splats.formulas import Gaussians
 from recipes.models.splats.model import Splats
 from recipes.outputs.browser import DEPTH, add_splats, aim, local_server
@@ -49,7 +49,7 @@ class Handover:
         from scipy.spatial.transform import Rotation
 
         scene = model.scene
-        is_seen = count_sightings(model, [cameras[index] for index in spread(len(cameras), MOST_VIEWS)]).numpy() > 0
+        is_seen = seen_by(model, [cameras[index] for index in spread(len(cameras), MOST_VIEWS)]).numpy()
         splats = Gaussians(*(x.detach().cpu() for x in model.gaussians))
         offsets = splats.positions.T.numpy() - np.array(scene.local_center)  # [N, 3]
         reach = np.abs(offsets / scene.half_sides).max(axis=1)

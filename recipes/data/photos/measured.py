@@ -13,7 +13,7 @@ from common.console import log
 from common.errors import UserError
 from recipes.data.photos.images import Fitted, same_shape
 from recipes.data.photos.views import Capture, View
-from recipes.io.images import Orientation, read_depths, read_header
+from recipes.io.images import read_depths, read_header
 from recipes.models.cameras import Camera, spread
 from recipes.models.depth_scale import find_scale
 
@@ -33,7 +33,7 @@ def read_map(view: View, camera: Camera) -> Tensor:
     image = Image.fromarray(read_depths(view.depth_file))
     if not same_shape(image.size, header.size):
         raise UserError(f"{view.depth_file} has another shape than {view.image}. Export the depths again.")
-    upright = (Orientation() if view.stretch else header.orientation).of_image(image)
+    upright = header.orientation.of_image(image)
     small = upright.resize((camera.width, camera.height), Image.Resampling.NEAREST)  # A mean would blur the edges.
     return torch.from_numpy(np.array(small)) * view.depth_scale
 

@@ -22,21 +22,16 @@ LEAST_FLOOR = 0.08
 """The share of the subject's splats that a floor must hold."""
 
 
-def pixels_covered(splats: Splats, camera: Camera) -> Tensor:
-    """[N] sums of each splat's blending weights in a view. They are the gradient of the image by its colour."""
+@torch.enable_grad()
+def seen_by(splats: Splats, cameras: Sequence[Camera]) -> Tensor:
+    """[N] flags of the splats that any camera sees. A splat's blending weights sum to the gradient by its colour."""
     grey = splats.gaussians._replace(colors=torch.zeros_like(splats.colors), harmonics=splats.harmonics[:0])
     model = Splats(splats.scene, Gaussians(*(x.detach() for x in grey))).to(splats.positions.device)
-    with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(model(camera).color[0].sum(), model.colors)
-    return gradient[0] / FLAT
-
-
-def count_sightings(splats: Splats, cameras: Sequence[Camera]) -> Tensor:
-    """[N] numbers of the cameras that see each splat."""
-    counts = torch.zeros(len(splats), dtype=torch.long)
+    is_seen = torch.zeros(len(splats), dtype=torch.bool)
     for camera in cameras:
-        counts += pixels_covered(splats, camera).cpu() > LEAST_PIXELS
-    return counts
+        (gradient,) = torch.autograd.grad(model(camera).color[0].sum(), model.colors)
+        is_seen |= gradient[0].cpu() / FLAT > LEAST_PIXELS
+    return is_seen
 
 
 def level_up(points: np.ndarray, up: np.ndarray, size: float) -> np.ndarray:
