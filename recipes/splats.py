@@ -6,15 +6,17 @@
     python recipes/splats.py predict --run runs/splats/fast --output scene.splat.ply
 
 A scene is a set of Gaussians, each with a position, a shape, an opacity and a colour. A step draws them for one photo's
-camera and moves them towards that photo. Now and then the faint ones are pruned, and those with the largest
-screen-space gradients are split. That departs from the paper: a budget sets their number, not a threshold; gradients
-are absolute (Ye et al. 2024); and there is no cloning, and no reset of the opacities.
+camera, and moves them and the camera towards that photo. Now and then the faint ones are pruned, and those with the
+largest screen-space gradients are split. That departs from the paper: a budget sets their number, not a threshold;
+gradients are absolute (Ye et al. 2024); and there is no cloning, and no reset of the opacities. `--spec paper` has the
+paper's own rules.
 """
 
 # Axes: N splats, M of them that are split, H rows and W columns of an image. In a parameter, a splat is a column.
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import common.threads  # noqa: F401  Before torch: keeps its threads from spinning on a busy machine.
 
@@ -22,7 +24,7 @@ import common.threads  # noqa: F401  Before torch: keeps its threads from spinni
 import numpy as np
 import torch
 from accelerate import Accelerator
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from common import cli, draws
@@ -41,12 +43,16 @@ from recipes.legacy import splats as legacy
 from recipes.models.cameras import Camera
 from recipes.models.exposure import Exposures
 from recipes.models.radiance.rendering import Scene
-from recipes.models.splats.model import MAX_SPLATS, Raster, Splats
+from recipes.models.splats.model import MAX_SPLATS, Splats
+from recipes.models.splats.original import Original, OriginalSpec
 from recipes.models.splats.similarity import ssim
+from recipes.models.splats.surfaces import Surface, robust
 from recipes.outputs.images import Render
 
 COARSEST_SIDE = 180
 FEW_VIEWS = 20
+REFINING_FROM, THINNING_FROM = 0.05, 0.15
+"""Shares of the run, before which the splats are too rough to tell a camera's error or a surface."""
 MIN_OPACITY = 0.02
 MAX_SPLIT_SHARE = 0.3
 """At most this share of the splats is split in one round."""
@@ -73,6 +79,8 @@ class Rates(Settings):
     """The factor for the colour that is the same from all sides."""
     harmonics: NonNegativeFloat = 0.2
     """The factor for the higher spherical harmonics."""
+    cameras: NonNegativeFloat = 0.0
+    """The factor for the corrections of the poses, in radians, and of the lenses. 0 takes the cameras as exact."""
 
 
 class SplatSpec(Settings):
@@ -82,12 +90,16 @@ class SplatSpec(Settings):
     """There are at most a photo's pixels × √photos / this many splats, so that few small photos are not memorised."""
     degree: int = Field(default=2, ge=0, le=3)
     """The degree of the spherical harmonics by which a colour depends on the view."""
+    degrees_from: tuple[float, ...] = ()
+    """Shares of the run. The degree is one lower for each that is still ahead."""
     grow_every: PositiveInt = 100
     """Steps between rounds of densification."""
     grow_until: float = Field(default=0.7, ge=0, le=1)
     """The share of the run after which densification ends."""
     coarse_until: tuple[float, ...] = (0.15, 0.45)
     """Shares of the run. The photos' sides are halved once for each that is still ahead, down to 180 pixels."""
+    rough_until: float = Field(default=0.0, ge=0, le=1)
+    """Until this share of the run, splats are drawn without their faint fringes, which is quicker."""
     dropout: float = Field(default=0.25, ge=0, lt=1)
     """The share of splats that each training view goes without, so that none can lean on another's error.
     With more than 20 views it falls as the square of their number."""
@@ -97,14 +109,23 @@ class SplatSpec(Settings):
     """The share of 1 − SSIM in the loss. The rest is the absolute error."""
     squared_weight: NonNegativeFloat = 5.0
     """The squared error is added to the absolute one with this weight."""
+    normal_weight: NonNegativeFloat = 0.0
+    """Weight of the loss that makes the normals agree with the depths, and plain surfaces flat."""
+    distortion_weight: NonNegativeFloat = 0.0
+    """Weight of the loss that draws the splats of a pixel to one depth."""
+    opacity_weight: NonNegativeFloat = 0.0
+    """Weight of the mean opacity. Splats that no photo needs then fade, and are pruned."""
     sketch_steps: PositiveInt = 400
-    """Without COLMAP's points, the first splats are put on the surfaces that a small grid finds in this many steps."""
+    """Where stereo finds no depths, the first splats are put on the surfaces that a small grid finds in this many steps."""
     rates: Rates = Rates()
     """Each part of a splat learns at so many times `lr`."""
+    original: OriginalSpec | None = None
+    """The paper's first splats, densification and Adam, in place of ours."""
 
 
 class Spec(SceneSpec):
     model_keys = (*SceneSpec.model_keys, "splats.degree")
+    usual_video_size = 1920, 1080
 
     splats: SplatSpec = SplatSpec()
     """The splats, their densification and their loss."""
@@ -115,9 +136,17 @@ class Spec(SceneSpec):
     fit_exposure: bool = True
     """Fit each photo's exposure and white balance."""
     depth_weight: NonNegativeFloat = 0.3
-    """Weight of the error against measured depths, or else those that COLMAP's points and stereo give."""
+    """Weight of the error against measured depths, or else those that stereo gives."""
     lr: Schedule = Schedule(initial=5e-4)
     """Adam's learning rate: a number or a schedule."""
+    video_frames: int = Field(default=300, ge=0, le=100_000)
+    """predict: frames of the fly-through, at 30 a second; 0 for no video."""
+
+    @model_validator(mode="after")
+    def _one_view(self) -> Self:
+        if self.splats.original and self.batch_size > 1:
+            raise ValueError("splats.original measures each view's gradient, so batch_size must be 1")
+        return self
 
 
 def most_splats(spec: Spec, views: TrainingViews) -> int:
@@ -125,8 +154,10 @@ def most_splats(spec: Spec, views: TrainingViews) -> int:
     return max(16, int(min(spec.splats.budget, by_pixels)))
 
 
-def new_model(spec: Spec, views: TrainingViews) -> Splats:
+def new_model(spec: Spec, views: TrainingViews, original: Original | None) -> Splats:
     """As many splats as the checkpoint that training starts from has, or else the first ones, within the budget."""
+    if views.source is None and original:
+        return Splats(views.scene, original.first_splats(views.points, views.scene, spec.splats.degree))
     if views.source is None:
         first = views.first_splats(most_splats(spec, views), spec.splats.degree, spec.splats.sketch_steps)
         return Splats(views.scene, first)
@@ -136,12 +167,12 @@ def new_model(spec: Spec, views: TrainingViews) -> Splats:
     return splats
 
 
-def new_optimizer(spec: Spec, splats: Splats) -> torch.optim.Optimizer:
+def new_optimizer(spec: Spec, splats: Splats, original: Original | None) -> torch.optim.Optimizer:
     """Adam, with a group for each part of a splat. It learns at `scale` times the spec's learning rate."""
     scales = spec.splats.rates.model_dump()
-    scales["positions"] *= max(splats.scene.half_sides)
+    scales["positions"] *= original.extent if original else max(splats.scene.half_sides)
     groups = [{"params": [parameter], "scale": scales[name]} for name, parameter in splats.named_parameters()]
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+    return torch.optim.Adam(groups, betas=(0.9, 0.999 if original else 0.99), eps=1e-15, fused=True)
 
 
 def color_losses(spec: Spec, image: Tensor, photo: Tensor) -> dict[str, Tensor]:
@@ -153,11 +184,24 @@ def color_losses(spec: Spec, image: Tensor, photo: Tensor) -> dict[str, Tensor]:
     }
 
 
-def depth_loss(raster: Raster, views: TrainingViews, view: int) -> Tensor:
-    """The mean error of 1 / distance where that is known, as a fraction of the view's median."""
+def depth_loss(surface: Surface, views: TrainingViews, view: int) -> Tensor:
+    """The mean error of the depth where that is known, as a fraction of it."""
     assert views.depth_maps
-    known, median = views.depth_maps.inverse_distance(view, raster.color.shape[1:])  # [1, H, W], 0 where unknown
-    return ((raster.inverse_distance - known) * (known > 0)).abs().mean() / median
+    known = views.depth_maps.depth(view, surface.rays.shape[1:])  # [H, W], 0 where unknown
+    return robust((surface.inverse_depth * known - 1) * (known > 0), 0.05).mean()
+
+
+def surface_losses(
+    spec: Spec, surface: Surface, photo: Tensor, views: TrainingViews, view: int, progress: float
+) -> dict[str, Tensor]:
+    terms = {}
+    if views.depth_maps:  # They are coarser than what the splats learn in the end, so the weight falls.
+        terms["depth"] = spec.depth_weight * 0.1**progress * depth_loss(surface, views, view)
+    if spec.splats.normal_weight and progress >= THINNING_FROM:
+        terms["normals"] = spec.splats.normal_weight * surface.normal_loss(photo)
+    if spec.splats.distortion_weight and progress >= THINNING_FROM:
+        terms["distortion"] = spec.splats.distortion_weight * surface.distortion_loss()
+    return terms
 
 
 def dropout(spec: Spec, splats: Splats, random: np.random.Generator, num_views: int, progress: float) -> Tensor:
@@ -174,6 +218,7 @@ def forward_backward(
     splats: Splats,
     views: TrainingViews,
     exposures: Exposures | None,
+    original: Original | None,
     state: TrainState,
     micro_batches: MicroBatches,
 ) -> dict[str, float]:
@@ -183,32 +228,51 @@ def forward_backward(
     halvings = sum(progress < share for share in spec.splats.coarse_until)
     factor = max(1, min(2**halvings, max(splats.scene.image_size) // COARSEST_SIDE))
     pixel_center = 0.5 + (spec.pixel_center - 0.5) / factor
-    probe = torch.zeros(1, len(splats), device=accelerator.device, requires_grad=True)  # Gets screen-space gradients.
+    options = {
+        "degree": max(0, spec.splats.degree - sum(progress < share for share in spec.splats.degrees_from)),
+        "planes": bool(views.depth_maps or spec.splats.normal_weight or spec.splats.distortion_weight),
+        "rough": progress < spec.splats.rough_until,
+    }
+    probe = torch.zeros_like(splats.positions, requires_grad=True)  # Gets the screen-space gradients.
+    camera_probes = views.refinement.probes(accelerator.device)
+    is_refining = spec.splats.rates.cameras and progress >= REFINING_FROM
+    indices = state.next_batch()
     measured = []
 
-    for batch in micro_batches(state.next_batch(), leaves=[probe]):  # One view each, under no_sync.
-        view = int(batch.indices)
-        random = draws.generator(spec.seed, "splats", state.step, int(batch.positions))
-        camera, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]
-        raster = model(camera, pixel_center, dropout(spec, splats, random, len(views.names), progress), probe)
-        if exposures:
-            measured.append(exposures.measure_image(view, raster.color, rgba, mask))
-            raster = raster.exposed(exposures.gains[view], exposures.offsets[view])
+    for batch in micro_batches(indices, leaves=[probe, camera_probes]):  # One view each, under no_sync.
+        view = int(indices[batch.span])
+        random = draws.generator(spec.seed, "splats", state.step, batch.span.start)
+        given, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]
+        camera = views.refined(view, given)
+        fade = dropout(spec, splats, random, len(views.names), progress)
+        raster = model(camera, pixel_center, fade, probe, camera_probes[view] if is_refining else None, **options)
         background = rgba.new_tensor(random.random((3, 1, 1)) if spec.random_background else spec.background_level)
         photo = torch.lerp(background, rgba[:3], rgba[3:])
-        image = Exposures.clipped_like(raster.on(background), photo)
-        image = torch.lerp(photo, image, mask)  # What the mask hides has no error.
-        terms = color_losses(spec, image, photo)
-        if views.depth_maps:  # They are coarser than what the splats learn in the end, so the weight falls.
-            terms["depth"] = spec.depth_weight * 0.1**progress * depth_loss(raster, views, view)
+        if exposures:
+            measured.append(exposures.measure_image(view, raster.color, rgba, mask))
+            image = raster.exposed(exposures.gains[view], exposures.offsets[view]).on(background)
+            image = Exposures.clipped_like(image, photo)
+        else:
+            image = raster.on(background)
+        terms = color_losses(spec, torch.lerp(photo, image, mask), photo)  # What the mask hides has no error.
+        if options["planes"]:
+            terms |= surface_losses(spec, Surface.of(raster, camera, given), photo, views, view, progress)
+        if spec.splats.opacity_weight:
+            terms["opacity"] = spec.splats.opacity_weight * splats.opacities.sigmoid().mean()
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
         batch.record(loss=loss, **terms)
 
-    if probe.grad is not None and probe.grad.sum().isfinite():  # fp16 may overflow it.
-        loss_scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
-        gradients = probe.grad[0] / (factor * loss_scale)  # [N], per pixel of the photos at their full size.
-        splats.screen_gradients.add_(gradients)
+    loss_scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
+    if probe.grad is not None:  # fp16 may overflow it.
+        gradients = probe.grad.nan_to_num(0, 0, 0) / (
+            factor * loss_scale
+        )  # Per pixel of the photos at their full size.
+        splats.screen_gradients.add_(gradients[0])
+        if original:
+            original.record(splats, views.pixels.cameras[int(indices)], gradients[1:])
+    if camera_probes.grad is not None:
+        views.refinement.step(camera_probes.grad / loss_scale, spec.splats.rates.cameras * spec.lr.rate(state))
     if exposures:
         exposures.update(accelerator.reduce(sum(measured, torch.zeros_like(exposures.sums)), "sum"))
     return micro_batches.means | {"splats": len(splats)}
@@ -255,14 +319,22 @@ def train(run: Run[Spec]) -> None:
     accelerator = run.accelerator
     start = run.starting_point()
     views = TrainingViews(run, start)
-    views.find_depths()
+    if spec.depth_weight or not spec.splats.original:
+        views.find_depths(without_points=True)
+    if spec.splats.rates.cameras:
+        accelerator.register_for_checkpointing(views.refinement)
     exposures = None
     if spec.fit_exposure:
         exposures = Exposures(views.names, accelerator.device)
         accelerator.register_for_checkpointing(exposures)
+    original = None
+    if spec.splats.original:
+        is_white = spec.background == "white"
+        original = Original(spec.splats.original, views.pixels.cameras, spec.splats.budget, spec.seed, is_white)
+        accelerator.register_for_checkpointing(original)
 
-    splats = new_model(spec, views).to(accelerator.device)
-    model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats))
+    splats = new_model(spec, views, original).to(accelerator.device)
+    model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats, original))
     state = TrainState(spec, len(views.names))
     micro_batches = MicroBatches(accelerator, model, state, 1, "splats.budget or max_image_side")
 
@@ -273,13 +345,18 @@ def train(run: Run[Spec]) -> None:
             if state.finished:
                 break
             optimizer.zero_grad()
-            losses = forward_backward(spec, model, splats, views, exposures, state, micro_batches)
+            losses = forward_backward(spec, model, splats, views, exposures, original, state, micro_batches)
             lr = spec.lr.rate(state)
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["scale"]
+            if original:  # The first group has the positions.
+                optimizer.param_groups[0]["lr"] *= original.spec.position_decay ** (state.step / state.last_step)
             optimizer.step()
             state.advance(losses["loss"])
-            if state.every(spec.splats.grow_every) and state.step <= spec.splats.grow_until * state.last_step:
+            growing_steps = spec.splats.grow_until * state.last_step
+            if original and state.step < growing_steps:
+                original.control(splats, optimizer, state.step, spec.splats.grow_every)
+            elif not original and state.every(spec.splats.grow_every) and state.step <= growing_steps:
                 densify(splats, optimizer, planned_count(spec, len(splats), most_splats(spec, views), state))
             accelerator.log(losses | {"lr": lr}, step=state.step)
             checkpointer.save_if_due()

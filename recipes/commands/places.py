@@ -60,6 +60,7 @@ def choose_scene(
                 "tool will not fit them. Set `data` to the capture, with its cameras, that they were trained on."
             )
     scene = replace(scene, near=spec.near or scene.near, far=spec.far or scene.far)
+    scene = replace(scene, longest_focal=pixels.longest_focal) if pixels else scene
     if not 0 < scene.near < scene.far:
         raise UserError(f"near is {scene.near:g} and far is {scene.far:g}. Set both, with 0 < near < far.")
     if learnt and (scene.near, scene.far) != tuple(learnt):

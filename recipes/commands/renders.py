@@ -3,6 +3,7 @@
 # Axes: H rows and W columns of an image.
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,12 @@ from recipes.commands.pictured import Pictured
 from recipes.commands.views import open_capture, split_views
 from recipes.data.photos.others import match_renders, read_render
 from recipes.data.photos.pixels import Pixels
-from recipes.evaluation.images import image_scores
+from recipes.evaluation.alignment import aligned
+from recipes.evaluation.images import fit_gains, image_scores
+from recipes.evaluation.lpips import LEAST_SIDE, load_lpips
 from recipes.models.cameras import Camera, Cameras, spread
 from recipes.models.radiance.rendering import blend
+from recipes.models.refinement import Refinement
 from recipes.outputs.images import Render, render_paths, write_png
 
 NUM_PICTURES = 8
@@ -49,9 +53,18 @@ def render_field(spec: Any, field: Any, camera: Camera, pixel_center: float | No
 
 
 def score_views(
-    run: Run, model: nn.Module, render: Renderer, pixels: Pixels, most: int | None = None, folder: Path | None = None
+    run: Run,
+    model: nn.Module,
+    render: Renderer,
+    pixels: Pixels,
+    refinement: Refinement,
+    most: int | None = None,
+    folder: Path | None = None,
 ) -> tuple[dict[str, dict[str, float]], dict[str, np.ndarray]]:
-    """The scores of at `most` so many views, worst first, and pictures of a few. Renders are saved in `folder`."""
+    """The scores of at `most` so many views, worst first, and pictures of a few.
+
+    With a `folder`, the renders are saved there, and the slower scores are taken too.
+    """
     paths = render_paths(folder or Path(), pixels.views)
     chosen = spread(len(pixels.views), most)
     indices = {pixels.views[index].name: index for index in chosen}
@@ -63,12 +76,18 @@ def score_views(
     )
     for name in work.remaining():
         index = indices[name]
-        rendered = render(run.spec, model, pixels.cameras[index])
+        rendered = render(
+            run.spec, model, refinement.camera(name, pixels.views[index].lens_name, pixels.cameras[index])
+        )
         rgba, mask = pixels.image(index)
         photo = blend(rgba, run.spec.background_level)
         if folder:
             write_png(paths[index], rendered.image)
         scores = image_scores(rendered.color.numpy(), photo.numpy(), mask.numpy()) if mask.any() else {}
+        if folder and scores:
+            scores |= _lpips_score(run, rendered.color, photo, mask)
+            if run.spec.aligned_scores:
+                scores |= _aligned_scores(partial(render, run.spec, model), rendered, photo.numpy(), mask.numpy())
         work[name] = scores, rendered.beside(photo) if pictured.wants(name, -scores.get("psnr", np.inf)) else None
     results = work.gather()
     items = {name: results[name][0] for name in sorted(results, key=lambda x: results[x][0].get("psnr", np.inf))}
@@ -78,12 +97,36 @@ def score_views(
     return items, {caption: picture for caption, picture in pictures.items() if picture is not None}
 
 
+def _lpips_score(run: Run, image: Tensor, photo: Tensor, mask: Tensor) -> dict[str, float]:
+    if not run.spec.lpips or min(mask.shape) < LEAST_SIDE:
+        return {}
+    return {"lpips": load_lpips().to(run.accelerator.device).between(image.where(mask[..., None], photo), photo)}
+
+
+def _aligned_scores(
+    render: Callable[[Camera], Render], rendered: Render, photo: np.ndarray, mask: np.ndarray
+) -> dict[str, float]:
+    """Of the right half, from the pose and with the gains that suit the left half."""
+    is_left = np.arange(mask.shape[1]) < mask.shape[1] // 2
+    camera = aligned(rendered.camera, rendered.color.numpy(), rendered.depth.numpy(), photo, mask & is_left)
+    image = render(camera).color.numpy()
+    matched = (image * fit_gains(image[mask & is_left], photo[mask & is_left])).clip(0, 1)
+    scores = image_scores(matched, photo, mask & ~is_left) if (mask & ~is_left).any() else {}
+    return {f"{name}_aligned": scores[name] for name in ("psnr", "ssim") if name in scores}
+
+
 def evaluate_views(
-    run: Run, model: nn.Module, render: Renderer, step: int, pixels: Pixels | None, is_held_out: bool
+    run: Run,
+    model: nn.Module,
+    render: Renderer,
+    step: int,
+    pixels: Pixels | None,
+    refinement: Refinement,
+    is_held_out: bool,
 ) -> None:
     """Score every held-out view, save its render, and write the report."""
     folder = run.folder / "renders"
-    items, pictures = score_views(run, model, render, pixels, folder=folder) if pixels else ({}, {})
+    items, pictures = score_views(run, model, render, pixels, refinement, folder=folder) if pixels else ({}, {})
     run.finish(step, means(items.values()), items, pictures, {"Renders": folder}, ["predict"], is_held_out)
 
 
@@ -98,6 +141,8 @@ def evaluate_renders(run: Run) -> None:
         image = blend(read_render(renders[view.name]), spec.background_level)
         rgba, mask = pixels.image(index)
         if mask.any():
-            results[view.name] = image_scores(image.numpy(), blend(rgba, spec.background_level).numpy(), mask.numpy())
+            photo = blend(rgba, spec.background_level)
+            results[view.name] = image_scores(image.numpy(), photo.numpy(), mask.numpy())
+            results[view.name] |= _lpips_score(run, image, photo, mask)
     items = dict(sorted(run.gather(results).items(), key=lambda item: item[1]["psnr"]))
     run.finish(0, means(items.values()), items, {})

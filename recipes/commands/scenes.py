@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -26,7 +27,7 @@ from recipes.commands.novel_views import Studio
 from recipes.commands.places import choose_scene, hide_place, is_of_another_capture, restore_place
 from recipes.commands.renders import Renderer, evaluate_renders, evaluate_views, score_views
 from recipes.commands.viewing import view_in_browser
-from recipes.commands.views import open_capture, split_views
+from recipes.commands.views import open_capture, refinement_in, split_views
 from recipes.data.photos import transforms
 from recipes.data.photos.captures import PhotoSpec
 from recipes.data.photos.depths import DepthMaps, depths_of_views, measured_maps, small_picture
@@ -35,22 +36,28 @@ from recipes.data.photos.placement import view_depths
 from recipes.data.photos.points import point_files
 from recipes.data.photos.quality import capture_faults, capture_problems
 from recipes.data.photos.views import Capture
+from recipes.evaluation.lpips import load_lpips
 from recipes.evaluation.scene_check import unexplained
 from recipes.legacy import releases
 from recipes.legacy.nerf import write_checkpoint
-from recipes.models.cameras import spread
+from recipes.models.cameras import Camera, spread
 from recipes.models.depth_maps import SWEPT_VIEWS
 from recipes.models.radiance.rendering import Scene
 from recipes.models.radiance.sketch import depths_of_field, sketch_grid
+from recipes.models.refinement import Refinement
 from recipes.models.splats.formulas import Gaussians
 from recipes.models.splats.initialisation import first_splats
 from recipes.models.splats.model import Splats
 from recipes.outputs.capture_map import describe_capture
 from recipes.outputs.images import Render, render_paths
-from recipes.outputs.tours import MESH_VIEWS, tour_note
+from recipes.outputs.tours import TOUR_VIEWS, tour_note
 
 USEFUL_POINTS = 100
-"""A capture with fewer gets no depth maps."""
+"""Fewer count as none."""
+LEAST_STEREO = 0.05
+"""Without points, stereo must find the depths of this share of the pixels to be used."""
+
+VideoSide = Annotated[int, Field(ge=16, le=8192, multiple_of=2)]
 
 
 class SceneSpec(PhotoSpec):
@@ -60,26 +67,37 @@ class SceneSpec(PhotoSpec):
     input_keys: ClassVar[tuple[str, ...]] = ("background",)
     inference_keys: ClassVar[tuple[str, ...]] = (
         "val_views",
+        "aligned_scores",
+        "lpips",
         "video_frames",
+        "video_size",
         "resolution",
         "test_every",
         "turn",
         "crop",
     )
     scores_others = True
+    usual_video_size: ClassVar[tuple[int, int] | None] = None
+    """The long and the short side. None is the size of the training views."""
 
     background: Literal["black", "white"] = "white"
     """What shows where a ray meets nothing, and through an image's alpha."""
     val_views: PositiveInt | None = 4
     """At most this many views are scored at eval_every."""
+    aligned_scores: bool = False
+    """Also score the right half of each held-out view from the pose that suits its left half."""
+    lpips: bool = False
+    """Also score the held-out views by LPIPS with VGG. It needs the extra [lpips], and weights from the Hub."""
     video_frames: int = Field(default=120, ge=0, le=100_000)
-    """predict: frames of the fly-through; 0 for no video."""
+    """predict: frames of the fly-through, at 30 a second; 0 for no video."""
+    video_size: tuple[VideoSide, VideoSide] | None = None
+    """predict: its width and height; by default 1080p for splats, and the training views' for a radiance field."""
     resolution: int = Field(default=160, ge=0, le=512)
     """predict: nodes along the longest side of the mesh's grid; 0 for no mesh."""
     turn: tuple[float, float, float] = (0, 0, 0)
-    """predict to .spz or .html: turn the upright splats by these degrees about x, then y (up), then z."""
+    """predict to .spz, .html, .glb or .obj: turn the upright scene by these degrees about x, then y (up), then z."""
     crop: PositiveFloat | None = None
-    """predict to .spz or .html: keep only the splats within this multiple of the subject's box."""
+    """predict to .spz, .html or a mesh: keep what is within this multiple of the subject's box."""
 
     @model_validator(mode="after")
     def _fine_enough(self) -> Self:
@@ -97,9 +115,11 @@ class SceneSpec(PhotoSpec):
 
     def prepare_to_share(self, checkpoint: Checkpoint) -> None:
         hide_place(checkpoint)
-        extras = checkpoint.extra_state()  # Exposures are those of named photos, and only training needs them.
+        extras = checkpoint.extra_state()  # Exposures and poses are those of named photos, and stay behind.
         for _, state in (x for x in extras["registered"] if x[0] == "Exposures"):
             state.update(names=[], sums=state["sums"][:0])
+        for _, state in (x for x in extras["registered"] if x[0] == "Refinement"):
+            state.update(names=[""] * len(state["names"]))
         checkpoint.set_extra_state(extras)
 
 
@@ -108,6 +128,8 @@ class TrainingViews:
 
     def __init__(self, run: Run, start: Checkpoint | None) -> None:
         spec = run.spec
+        if spec.lpips:
+            load_lpips()  # Now, so that no training is lost to a missing package.
         capture = open_capture(run)
         # Weights mean something only in the scene that they were learnt in, so it comes along with them.
         sources = run.lineage(start)
@@ -126,6 +148,9 @@ class TrainingViews:
         self.pixels = Pixels(split.train, spec, run.accelerator.device)
         self.points = capture.points
         self.depth_maps: DepthMaps | None = None
+        depth = float(np.median(view_depths(split.train)[:, 1]))
+        self.refinement = Refinement(self.names, [view.lens_name for view in split.train], depth)
+        """It corrects nothing unless it is stepped."""
         self._run = run
         self._is_held_out = split.is_held_out
         self._held_out = Pixels(split.held_out, spec, "cpu") if split.held_out else None
@@ -137,33 +162,46 @@ class TrainingViews:
         run.failed |= capture_faults(capture)
 
         self.evaluations = {"val" if capture.val else "test": spec.eval_every if self._watched else None}
-        toured = spread(len(split.train), MESH_VIEWS)
+        toured = spread(len(split.train), TOUR_VIEWS)
         tour = tour_note([self.pixels.cameras[index] for index in toured], view_depths(split.train)[toured, 1])
         self.notes: dict[str, Any] = {"scene": asdict(self.scene), "split": split.note, "tour": tour}
         if self._is_validated:
             self.notes["val_split"] = {"held_out": {view.name: "" for view in capture.val}}
 
-    def find_depths(self) -> None:
-        """Sets `depth_maps`: measured ones, or else from the capture's points, if it has any.
+    def refined(self, index: int, camera: Camera) -> Camera:
+        """A training view's camera, at any size, with what `refinement` has learnt of it."""
+        return self.refinement.camera(self.names[index], self.refinement.lenses[index], camera)
 
-        The run keeps the latter for as long as its cameras stay.
+    def find_depths(self, without_points: bool = False) -> None:
+        """Sets `depth_maps`: measured ones, or else by stereo. The run keeps those for as long as its cameras stay.
+
+        Stereo needs the capture's points, unless it is to work `without_points`. A lone object then gets none.
         """
         if any(view.depth_file for view in self.pixels.views):
             self.depth_maps = DepthMaps(self.pixels, measured_maps(self.pixels.on_cpu()))
             return
-        if (points := self.points) is None or len(points.positions) < USEFUL_POINTS:
+        points = self.points if self.points and len(self.points.positions) >= USEFUL_POINTS else None
+        if not points and (self.scene.is_object or not without_points):
             return
         cameras = [(x.camera_to_world.tolist(), x.intrinsics) for x in self.pixels.cameras]
 
         def make(file: Path) -> None:
-            with _on_one_thread():
-                maps = depths_of_views(self.pixels.on_cpu(), points, self.scene.origin)
+            with _on_one_thread() as threads:
+                maps = depths_of_views(self.pixels.on_cpu(), points, self.scene.origin, threads)
             write_bytes(file, to_safetensors({str(index): x for index, x in enumerate(maps)}))
 
-        file = self._run.made_once(f"depths/{draws.key(repr(cameras), len(points.positions)):x}.safetensors", make)
+        file = self._run.made_once(
+            f"depths/{draws.key(repr(cameras), len(points.positions) if points else 0):x}.safetensors", make
+        )
         with reading(file, "depth maps, which may be deleted"):
             stored = safetensors.torch.load(file.read_bytes())
-            self.depth_maps = DepthMaps(self.pixels, [stored[str(index)] for index in range(len(cameras))])
+            maps = [stored[str(index)] for index in range(len(cameras))]
+        known = torch.cat([x[x > 0] for x in maps])
+        if points or len(known) > LEAST_STEREO * sum(maps[k].numel() for k in spread(len(maps), SWEPT_VIEWS)):
+            self.depth_maps = DepthMaps(self.pixels, maps)
+        if self.depth_maps and not (points or self.source or self._run.spec.near):  # `near` was only a guess.
+            self.scene = replace(self.scene, near=min(self.scene.near, 0.8 * float(np.percentile(known, 1))))
+            self.notes["scene"] = asdict(self.scene)
 
     def first_splats(self, budget: int, degree: int, sketch_steps: int) -> Gaussians:
         """On the `depth_maps`, or else on the surfaces that a small grid finds in `sketch_steps` steps."""
@@ -191,7 +229,7 @@ class TrainingViews:
         run = self._run
         (part,) = self.evaluations
         with checkpointer.evaluating():
-            items, pictures = score_views(run, model, render, self._watched, run.spec.val_views)
+            items, pictures = score_views(run, model, render, self._watched, self.refinement, run.spec.val_views)
             scores = means(items.values())
             run.accelerator.log({f"{part}/{name}": x for name, x in scores.items()}, step=checkpointer.state.step)
             checkpointer.record_evaluation(-scores.get("psnr", 0) if self._is_validated else None, items, pictures)
@@ -210,7 +248,7 @@ class TrainingViews:
             )
             if cause:
                 run.reject_model(cause)
-        evaluate_views(run, model, render, step, self._held_out, self._is_held_out)
+        evaluate_views(run, model, render, step, self._held_out, self.refinement, self._is_held_out)
 
 
 def scene_command(run: Run, restore: Callable[[Any, Checkpoint, Scene], Any], render: Renderer) -> None:
@@ -243,7 +281,8 @@ def scene_command(run: Run, restore: Callable[[Any, Checkpoint, Scene], Any], re
             )
         split = split_views(run, capture, [checkpoint], training=False)
         run.show_data(*describe_capture(capture, split.held_out))
-        evaluate_views(run, model, render, checkpoint.step, Pixels(split.held_out, spec, "cpu"), split.is_held_out)
+        pixels = Pixels(split.held_out, spec, "cpu")
+        evaluate_views(run, model, render, checkpoint.step, pixels, refinement_in(checkpoint), split.is_held_out)
     elif args.command == "predict":
         Studio(run, model, partial(render, spec, model)).predict(args.output or run.folder / "predictions")
     elif isinstance(model, Splats):
@@ -274,11 +313,14 @@ def render_file(spec: SceneSpec, model: Any, path: str | Path, render: Renderer)
 
 
 @contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """For work that picks and counts, where a rounding that depends on the number of cores would change much."""
+def _on_one_thread() -> Iterator[int]:
+    """For work that picks and counts, where a rounding that depends on the number of cores would change much.
+
+    It gives the number of threads that PyTorch had.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        yield threads
     finally:
         torch.set_num_threads(threads)

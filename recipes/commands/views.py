@@ -14,6 +14,7 @@ from recipes.data.photos.captures import read_capture
 from recipes.data.photos.inherited import inherit_poses
 from recipes.data.photos.views import Capture, View
 from recipes.legacy import releases
+from recipes.models.refinement import Refinement
 
 RULE_KEYS = ("holdout_every", "test_every")
 
@@ -63,3 +64,9 @@ def _record_in(checkpoint: Checkpoint, capture: Capture) -> Record | None:
         return UNKNOWN if capture.split_is_drawn or "extent" in state else None
     trained, held_out = releases.view_names(checkpoint, capture)
     return record_of(state["spec"], RULE_KEYS if held_out else (), (trained, held_out))
+
+
+def refinement_in(checkpoint: Checkpoint | None) -> Refinement:
+    """What a run has learnt of its cameras, which may be nothing."""
+    registered = dict(checkpoint.extra_state()["registered"]) if checkpoint else {}
+    return Refinement.of(registered["Refinement"]) if "Refinement" in registered else Refinement([], [])

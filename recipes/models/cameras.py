@@ -120,7 +120,7 @@ class Camera:
         pinhole = (self.fx, self.fy, self.cx + shift, self.cy + shift)
         size = self.width, self.height
         field = _field_of_view(*size, *pinhole, self.lens)
-        angle = _widest_angle(*size, *pinhole, self.lens)
+        angle = math.pi if self.lens.is_usual else _widest_angle(*size, *pinhole, self.lens)
         return Viewpoint(turn, self.position - origin, *size, pinhole, self.lens, field, angle, near)
 
     def project(self, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Each view's depths, from COLMAP's points and from stereo among the views that share them."""
+"""Each view's depths, from stereo among the views that see the same things, and from COLMAP's points."""
 
 # Axes: P points, h rows and w columns of a small image.
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 from torch import Tensor
 
 from common.console import progress
@@ -17,14 +18,17 @@ LEAST_POINTS = 10
 """That a view must see to be swept."""
 MOST_POINTS = 2000
 """By which its neighbours are chosen."""
+GUESSED = (0.4, 0.7, 1.2)
+"""Without points, they are chosen as if things were at these multiples of the guessed depth."""
+MOST_THREADS = 8
 
 
 def find_depths(
-    pictures: list[stereo.Picture], positions: Tensor, observed: Sequence[np.ndarray | None]
+    pictures: list[stereo.Picture], positions: Tensor, observed: Sequence[np.ndarray | None], threads: int
 ) -> list[Tensor]:
     """An [h, w] map for each picture, which is 0 where nothing is known.
 
-    A swept depth counts if the photos match there and a neighbour agrees. Other views have their points alone.
+    Views that are not swept have their points alone.
 
     Args:
         positions: [P, 3] points.
@@ -40,16 +44,42 @@ def find_depths(
         if indices is not None:  # Otherwise they may be hidden.
             maps[-1].view(-1).scatter_reduce_(0, shown[shown >= 0], depths[shown >= 0], "amin", include_self=False)
 
-    chosen = [index for index in spread(len(pictures), SWEPT_VIEWS) if len(seen[index]) >= LEAST_POINTS]
-    swept = {}
+    return _swept(pictures, maps, seen, SWEPT_VIEWS, threads)
+
+
+def depths_from_poses(pictures: list[stereo.Picture], guesses: list[float], threads: int) -> list[Tensor]:
+    """The same without points, from a rough guess of each picture's typical depth."""
+    factors = torch.tensor(GUESSED)
+    seen = [
+        x.camera.rays().at(guess * factors[None])[::37].flatten(0, 1)
+        for x, guess in zip(pictures, guesses, strict=True)
+    ]
+    maps = [torch.zeros(x.camera.height, x.camera.width) for x in pictures]
+    return _swept(pictures, maps, seen, 2 * SWEPT_VIEWS, threads)
+
+
+def _swept(
+    pictures: list[stereo.Picture], maps: list[Tensor], seen: list[Tensor], most: int, threads: int
+) -> list[Tensor]:
+    """The `maps` with the swept depths at which the photos match and a neighbour agrees. `seen` are [P, 3] points."""
+    chosen = [index for index in spread(len(pictures), most) if len(seen[index]) >= LEAST_POINTS]
     partners = {}
-    with progress("Finding depths", len(chosen)) as advance:
-        for index in chosen:
-            others = [k for k in chosen if k != index]
-            if found := stereo.neighbours(pictures[index].camera, [pictures[k].camera for k in others], seen[index]):
-                partners[index] = [others[k] for k in found]
-                nearest = float(pictures[index].camera.project(seen[index])[1].quantile(0.05))
-                swept[index] = stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest / 4)
+    for index in chosen:
+        others = [k for k in chosen if k != index]
+        if found := stereo.neighbours(pictures[index].camera, [pictures[k].camera for k in others], seen[index]):
+            partners[index] = [others[k] for k in found]
+
+    def sweep(index: int) -> tuple[Tensor, Tensor]:
+        nearest = float(pictures[index].camera.project(seen[index])[1].quantile(0.05))
+        return stereo.sweep(pictures[index], [pictures[k] for k in partners[index]], nearest / 4)
+
+    swept = {}
+    with progress("Finding depths", len(partners)) as advance:
+        results = Parallel(min(threads, MOST_THREADS), backend="threading", return_as="generator")(
+            map(delayed(sweep), partners)
+        )
+        for index, result in zip(partners, results, strict=True):
+            swept[index] = result
             advance()
     for index, (depths, matched) in swept.items():
         camera = pictures[index].camera

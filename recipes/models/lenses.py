@@ -41,6 +41,11 @@ class Lens:
         """Whether it may see past 90° from its axis. A depth is then a distance, and is not measured along the axis."""
         return self.projection in ("fisheye", "eucm", "equirectangular")
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether it is a pinhole with radial and tangential distortion alone, which has a closed Jacobian."""
+        return self.projection == "perspective" and not (self.denominator or self.prism)
+
     def turned(self) -> "Lens":
         """For an image that is turned a quarter anticlockwise."""
         if self.projection == "equirectangular":

@@ -1,9 +1,9 @@
-"""A coloured mesh from rendered depths and colours (Curless and Levoy 1996).
+"""A mesh from rendered depths (Curless and Levoy 1996).
 
 Unlike a level of the density, this works for any field, and has only the surfaces that the cameras see.
 """
 
-# Axes: P nodes or vertices.
+# Axes: P nodes, points or vertices.
 
 from dataclasses import replace
 
@@ -14,13 +14,25 @@ from torch import Tensor
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.images import Render, to_bytes
 
-BAND_CELLS = 3
+BAND_CELLS = 2
 """A depth says something of the nodes up to this many cells behind it."""
+COARSE = 4
+"""Nodes are first measured so many cells apart, and then one by one where there may be a surface."""
+FREE_WEIGHT = 0.3
+"""A view that looks past a node counts for less than one that sees a surface there, or thin things would vanish."""
+AGREEMENT = 0.02
+"""Depths that differ by less than this share are of one surface."""
+MOST_PARTNERS = 24
+WIDEST_HOLE = 0.05
+"""Holes up to this share of the box's longest side are closed."""
 CHUNK = 1 << 16
 SPECK = 0.002
-"""A separate piece with less than this share of the vertices is dropped."""
-CRUMB = 0.05
-"""In an open scene, real objects stand on something. There a piece needs this share of the largest one's vertices."""
+"""A separate piece of a lone object with less than this share of the vertices is dropped."""
+CRUMB = 0.03
+"""In an open scene, one is dropped unless it comes within this share of the box's longest side of a large one."""
+LARGE = 0.05
+"""As a share of the largest piece's vertices."""
+NOTHING = np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
 
 
 def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -28,7 +40,8 @@ def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarr
 
     The vertices are in the cameras' frame, and in float64.
     """
-    from scipy.ndimage import minimum_filter
+    from scipy import ndimage
+    from scipy.spatial import KDTree
     from skimage import measure
 
     renders = [replace(rendered, camera=rendered.camera.relative_to(scene.origin)) for rendered in renders]
@@ -37,26 +50,99 @@ def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarr
     corner = np.array(scene.local_center) - cell * (np.array(shape) - 1) / 2
     pixel = float(np.median([x.depth[x.depth > 0].median().nan_to_num().item() / abs(x.camera.fx) for x in renders]))
     band = BAND_CELLS * max(cell, pixel)
-    sums, counts = torch.zeros(2, int(np.prod(shape)))
-    for nodes in torch.arange(len(sums), dtype=torch.int32).split(CHUNK):
-        points = torch.stack(torch.unravel_index(nodes, shape), dim=1) * cell + sums.new_tensor(corner)
-        span = slice(int(nodes[0]), int(nodes[-1]) + 1)
-        for rendered in renders:
-            _, gaps = _gaps(rendered, points, scene.is_object)
-            sums[span] += (gaps / band).clamp(max=1).where(gaps > -band, 0)
-            counts[span] += gaps > -band
 
-    distances = (sums / counts).nan_to_num(-1).view(shape).numpy()  # What no camera sees is inside.
+    def distances_at(nodes: np.ndarray) -> np.ndarray:
+        parts = torch.from_numpy(nodes).split(CHUNK)
+        points = (part * cell + torch.from_numpy(corner) for part in parts)
+        return torch.cat([_distances(renders, x.float(), band, scene.is_object) for x in points]).numpy()
+
+    def at_each_node(blocks: np.ndarray) -> np.ndarray:
+        return blocks[np.ix_(*(np.arange(side) // COARSE for side in shape))]
+
+    is_near = np.zeros([-(-side // COARSE) for side in shape], bool)
+    points = [_surface_points(rendered) for rendered in renders]
+    for part in points:
+        blocks = np.floor((part - corner) / (COARSE * cell)).astype(int)
+        is_near[*blocks[((blocks >= 0) & (blocks < is_near.shape)).all(axis=1)].T] = True
+    coarse = distances_at(COARSE * np.argwhere(np.ones_like(is_near)) + COARSE // 2).reshape(is_near.shape)
+    if scene.is_object:
+        is_near |= ndimage.binary_dilation(coarse > 0) & ~(coarse > 0)
+    distances = at_each_node(coarse)
+    is_near = at_each_node(ndimage.maximum_filter(is_near, 3))
+    distances[is_near] = distances_at(np.argwhere(is_near))
+
     if scene.is_object:
         distances[[0, -1]] = distances[:, [0, -1]] = distances[:, :, [0, -1]] = 1
-    # A room has no inside, so there the surface ends where the views do.
-    known = None if scene.is_object else minimum_filter(counts.view(shape).numpy() >= min(2, len(renders)), 3)
-    try:
-        vertices, faces, _, _ = measure.marching_cubes(distances, 0.0, mask=known, allow_degenerate=False)
+    known = np.isfinite(distances)
+    try:  # What no camera sees is inside.
+        vertices, faces, _, _ = measure.marching_cubes(np.nan_to_num(distances, nan=-1), 0.0, allow_degenerate=False)
     except (ValueError, RuntimeError):  # Its two ways to say that there is no surface.
-        return np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
-    vertices, faces = _without_specks(vertices * cell + corner, faces, 0 if scene.is_object else CRUMB)
-    return vertices + scene.origin, faces, _colors(renders, sums.new_tensor(vertices), band)
+        return NOTHING
+    is_seen = known[*np.floor(vertices).astype(int).T] & known[*np.ceil(vertices).astype(int).T]
+    vertices = vertices * cell + corner
+    if not scene.is_object:  # A room has no inside, so there the surface ends where the views do.
+        reach = band / BAND_CELLS
+        tree = KDTree(np.vstack(points), balanced_tree=False)
+        is_seen[is_seen] = tree.query(vertices[is_seen], distance_upper_bound=reach)[0] < reach
+        faces = faces[is_seen[faces].all(axis=1)]
+    if not len(faces):
+        return NOTHING
+    vertices, faces = _without_specks(vertices, faces, None if scene.is_object else CRUMB * resolution * cell)
+    vertices, faces = _without_holes(vertices, faces, WIDEST_HOLE * resolution * cell)
+    return vertices + scene.origin, faces, _colors(renders, torch.from_numpy(vertices).float(), band)
+
+
+def confirmed(renders: list[Render], origin: list[float]) -> list[Render]:
+    """With only the depths that another view has too. The rest are edges, fog and guesses."""
+    local = [replace(rendered, camera=rendered.camera.relative_to(origin)) for rendered in renders]
+    results = []
+    for rendered, own in zip(renders, local, strict=True):
+        depths = own.depth.flatten()
+        points = own.camera.rays().at(depths[:, None])[:, 0]
+        others = sorted(
+            (x for x in local if x is not own), key=lambda x: -int((x.camera.project(points[::97])[0] >= 0).sum())
+        )
+        agrees = torch.full_like(depths, not others, dtype=torch.bool)
+        for other in others[:MOST_PARTNERS]:
+            left = (~agrees & (depths > 0)).nonzero()[:, 0]
+            agrees[left] = _gaps(other, points[left], False)[1].abs() < AGREEMENT * depths[left]
+        results.append(replace(rendered, depth=own.depth * agrees.view_as(own.depth)))
+    return results
+
+
+def _surface_points(rendered: Render) -> np.ndarray:
+    """[P, 3] for the pixels that have a depth."""
+    depths = rendered.depth.flatten()
+    return rendered.camera.rays().at(depths[:, None])[depths > 0, 0].numpy()
+
+
+def _distances(renders: list[Render], points: Tensor, band: float, blank_is_empty: bool) -> Tensor:
+    """[P] truncated distances in front of the surface, in bands; NaN where no render tells."""
+    sums, counts = torch.zeros(2, len(points))
+    for rendered in renders:
+        _, gaps = _gaps(rendered, points, blank_is_empty)
+        weights = (1 + gaps / band).clamp(0, 1) * torch.where(
+            gaps > band, FREE_WEIGHT, 1
+        )  # Farther behind a surface, it may have ended.
+        sums += weights * (gaps / band).clamp(-1, 1)
+        counts += weights
+    return sums / counts
+
+
+def _without_holes(vertices: np.ndarray, faces: np.ndarray, widest: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each rim that fits into a box with this diagonal gets a fan of faces."""
+    from trimesh.graph import connected_component_labels
+
+    edges = faces[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2).astype(np.int64)
+    rims = edges[~np.isin(edges @ [len(vertices), 1], edges @ [1, len(vertices)])]
+    if not len(rims):
+        return vertices, faces
+    _, holes = np.unique(connected_component_labels(rims, len(vertices))[rims[:, 0]], return_inverse=True)
+    corners = vertices[rims[:, 0]]
+    centers = np.column_stack([np.bincount(holes, x) for x in corners.T]) / np.bincount(holes)[:, None]
+    is_small = np.bincount(holes, np.linalg.norm(corners - centers[holes], axis=1) > widest / 2) == 0
+    fans = np.column_stack([rims[:, ::-1], len(vertices) + is_small.cumsum()[holes] - 1])[is_small[holes]]
+    return np.vstack([vertices, centers[is_small]]), np.vstack([faces, fans])
 
 
 def _gaps(rendered: Render, points: Tensor, blank_is_empty: bool) -> tuple[Tensor, Tensor]:
@@ -79,10 +165,16 @@ def _colors(renders: list[Render], vertices: Tensor, band: float) -> np.ndarray:
     return to_bytes((sums / weights).numpy())
 
 
-def _without_specks(vertices: np.ndarray, faces: np.ndarray, crumb: float) -> tuple[np.ndarray, np.ndarray]:
+def _without_specks(vertices: np.ndarray, faces: np.ndarray, reach: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Given a `reach`, small pieces stay if they come so near a large one: real things stand on something."""
+    from scipy.spatial import KDTree
     from trimesh.graph import connected_component_labels
 
     pieces = connected_component_labels(np.vstack([faces[:, :2], faces[:, 1:]]), len(vertices))
-    sizes = np.bincount(pieces)
-    kept = sizes[pieces] >= min(sizes.max(), max(SPECK * len(vertices), crumb * sizes.max()))
+    sizes = np.bincount(pieces)[pieces]
+    kept = sizes >= max(3, min(sizes.max(), LARGE * sizes.max() if reach else SPECK * len(vertices)))
+    if reach:
+        small = ~kept & (sizes >= 12)
+        gaps, _ = KDTree(vertices[kept]).query(vertices[small], distance_upper_bound=reach)
+        kept |= np.isin(pieces, pieces[small][gaps < reach])
     return vertices[kept], (kept.cumsum() - 1)[faces[kept[faces[:, 0]]]]

@@ -4,7 +4,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -13,15 +13,14 @@ import torch
 
 from common.errors import UserError, needing
 from common.files import write_bytes
-from recipes.data.photos.placement import up_direction
 from recipes.io.spz import write_spz
 from recipes.models.cameras import Camera, spread
-from recipes.models.splats.editing import level_up, moved, seen_by
+from recipes.models.splats.editing import moved, seen_by
 from recipes.models.splats.formulas import Gaussians
 from recipes.models.splats.model import Splats
 from recipes.outputs.browser import DEPTH, add_splats, aim, local_server
-from recipes.outputs.meshes import upright_rotation
 from recipes.outputs.splats import for_browser
+from recipes.outputs.upright import Upright
 
 MOST_VIEWS = 300
 SIZES = 0.1, 20
@@ -36,18 +35,13 @@ address, viser starts its worker from a data URL."""
 
 @dataclass
 class Handover:
-    """A point p of the cameras' frame lies at `scale · rotation @ (p − center)` here, with y up and the front at +z."""
-
     splats: Gaussians
-    center: np.ndarray
-    rotation: np.ndarray
-    scale: float
+    """They are in the `frame`."""
+    frame: Upright
 
     @classmethod
     def of(cls, model: Splats, cameras: list[Camera], turn: Sequence[float], crop: float | None) -> Self:
         """`turn` is degrees about x, y and z in turn. `crop` is a multiple of the subject's box."""
-        from scipy.spatial.transform import Rotation
-
         scene = model.scene
         is_seen = seen_by(model, [cameras[index] for index in spread(len(cameras), MOST_VIEWS)]).numpy()
         splats = Gaussians(*(x.detach().cpu() for x in model.gaussians))
@@ -57,20 +51,11 @@ class Handover:
         if not kept.any():
             raise UserError("No splat that a photo sees is left to write. Raise crop, or train longer.")
 
-        size = max(scene.half_sides)
-        up = level_up(offsets[is_seen & (reach < 1.5) & (splats.opacities[0].numpy() > 0)], up_direction(cameras), size)
-        front = -np.mean([camera.forward for camera in cameras], axis=0)
-        rotation = Rotation.from_euler("xyz", turn, degrees=True).as_matrix() @ upright_rotation(up, front)
-        scale = 1.0 if SIZES[0] <= size <= SIZES[1] else 10.0 ** -np.floor(np.log10(size))
-        splats = moved(Gaussians(*(x[:, kept] for x in splats)), np.array(scene.local_center), rotation, scale)
-        return cls(splats, np.array(scene.center), rotation, float(scale))
-
-    def camera(self, camera: Camera) -> Camera:
-        """One of the cameras' frame, in this one."""
-        position = self.scale * (camera.position - self.center)
-        return replace(
-            camera, camera_to_world=self.rotation @ np.column_stack([camera.camera_to_world[:, :3], position])
-        )
+        frame = Upright.of(scene, cameras, offsets[is_seen & (splats.opacities[0].numpy() > 0)] + scene.center, turn)
+        if not SIZES[0] <= (size := max(scene.half_sides)) <= SIZES[1]:
+            frame.scale = float(10.0 ** -np.floor(np.log10(size)))
+        splats = Gaussians(*(x[:, kept] for x in splats))
+        return cls(moved(splats, np.array(scene.local_center), frame.rotation, frame.scale), frame)
 
     def write_spz(self, path: Path) -> None:
         write_spz(path, *(x.numpy() for x in self.splats))
@@ -79,9 +64,9 @@ class Handover:
         """It opens where `start` stands, and looks at what is `depth` away. Both are in the cameras' frame."""
         with needing("view", "A page of splats"):
             import viser  # noqa: F401
-        to_browser = DEPTH / (self.scale * depth)
+        to_browser = DEPTH / (self.frame.scale * depth)
         centers, covariances, colors, opacities = for_browser(self.splats, [0.0] * 3)
-        start = self.camera(start)
+        start = self.frame.camera(start)
         with closing(local_server(0, path.stem)) as server:
             server.scene.set_up_direction("+y")
             server.scene.set_background_image(np.full((2, 2, 3), background), "png")

@@ -22,20 +22,10 @@ MESH_FORMATS = (".ply", ".glb", ".obj", ".stl", ".off")
 NO_SURFACE = "the model gives it no surface. Train longer, or check that it is like the training shapes."
 
 
-def write_mesh(
-    path: Path,
-    vertices: np.ndarray,
-    faces: np.ndarray,
-    colors: np.ndarray | None = None,
-    up: np.ndarray | None = None,
-    front: np.ndarray | None = None,
-) -> None:
+def write_mesh(path: Path, vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None = None) -> None:
     """In the format of the path's suffix. Only STL cannot keep the detail of a small mesh far from the origin.
 
-    Args:
-        colors: [V, 3] bytes in sRGB, as photos have them.
-        up: the [3] direction that is up. A GLB is turned so that this is its +y; other formats have no up.
-        front: with `up`, the mean of the unit vectors towards those who saw it. A GLB faces +z, where viewers start.
+    `colors` are [V, 3] bytes in sRGB, as photos have them.
     """
     import trimesh
 
@@ -44,8 +34,7 @@ def write_mesh(
     mesh = trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
     far = np.abs(vertices).max() > 100 * mesh.scale
     if kind == "glb":
-        rotation = np.eye(3) if up is None else upright_rotation(up, front)
-        content = _glb(vertices, faces, colors, mesh.bounds.mean(axis=0) * far, rotation)
+        content = _glb(vertices, faces, colors, mesh.bounds.mean(axis=0) * far)
     elif kind == "stl":
         content = mesh.export(file_type="stl_ascii" if far else "stl")
     else:
@@ -68,25 +57,14 @@ def decimated(mesh: "Trimesh", num_faces: int | None) -> "Trimesh":
     return small
 
 
-def upright_rotation(up: np.ndarray, front: np.ndarray | None = None) -> np.ndarray:
-    """The [3, 3] rotation that turns `up` into +y and `front` towards +z; the least one, if there is no clear front."""
-    from scipy.spatial.transform import Rotation
-
-    if front is None or np.linalg.norm(np.cross(up, front)) < 0.3:
-        return Rotation.align_vectors([0.0, 1.0, 0.0], up)[0].as_matrix()
-    return Rotation.align_vectors(np.eye(3)[1:], [up, front], weights=[np.inf, 1])[0].as_matrix()
-
-
-def _glb(
-    vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None, center: np.ndarray, rotation: np.ndarray
-) -> Any:
-    """The vertices are stored in float32, so they count from `center`. The node puts them back, and upright."""
+def _glb(vertices: np.ndarray, faces: np.ndarray, colors: np.ndarray | None, center: np.ndarray) -> Any:
+    """The vertices are stored in float32, so they count from `center`. The node puts them back."""
     import trimesh
 
     mesh = trimesh.Trimesh(vertices - center, faces, process=False)
     scene = trimesh.Scene()
     transform = np.eye(4)
-    transform[:3] = np.column_stack([rotation, rotation @ center])
+    transform[:3, 3] = center
     scene.add_geometry(mesh, transform=transform)
     if colors is None:
         return scene.export(file_type="glb")

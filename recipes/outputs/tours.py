@@ -12,7 +12,8 @@ from recipes.models.lenses import COEFFICIENTS, Lens
 
 SHARPNESS = 6.0
 """The larger, the more closely the path keeps to single cameras."""
-MESH_VIEWS = 48
+TOUR_VIEWS = 48
+"""A checkpoint keeps so many cameras."""
 
 
 def tour_note(cameras: list[Camera], depths: np.ndarray) -> list[dict[str, Any]]:
@@ -37,11 +38,14 @@ def read_tour(note: list[dict[str, Any]]) -> tuple[list[Camera], np.ndarray]:
     return cameras, np.array([view["depth"] for view in note])
 
 
-def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> list[Camera]:
+def fly_through(
+    cameras: list[Camera], depths: np.ndarray, num_frames: int, size: tuple[int, int] | None = None
+) -> list[Camera]:
     """A closed loop at an even pace among cameras that look at what is [V] depths away.
 
     The cameras are ordered by their angle in the plane in which they vary most, and averaged along that order. An
-    orbit thus gives an orbit, and a capture from one side gives an oval; neither leaves what the photos cover.
+    orbit thus gives an orbit, and a capture from one side gives an oval; neither leaves what the photos cover. Frames
+    of another `size` than the photos show the middle of what those do.
     """
     positions = np.stack([camera.position for camera in cameras])
     targets = positions + depths[:, None] * np.stack([camera.forward for camera in cameras])
@@ -63,5 +67,10 @@ def fly_through(cameras: list[Camera], depths: np.ndarray, num_frames: int) -> l
     axes = np.stack([rights, np.cross(backs, rights), backs], axis=2)
     poses = np.dstack([axes / np.linalg.norm(axes, axis=1, keepdims=True), eyes])
     first = cameras[0]
-    even = replace(first, width=first.width + first.width % 2, height=first.height + first.height % 2)  # For H.264.
-    return [replace(even, camera_to_world=pose) for pose in poses]
+    lens = replace(first, width=first.width + first.width % 2, height=first.height + first.height % 2)  # For H.264.
+    if size:
+        width, height = size
+        zoom = max(width / first.width, height / first.height)
+        cx, cy = width / 2 + zoom * (first.cx - first.width / 2), height / 2 + zoom * (first.cy - first.height / 2)
+        lens = replace(first, width=width, height=height, fx=zoom * first.fx, fy=zoom * first.fy, cx=cx, cy=cy)
+    return [replace(lens, camera_to_world=pose) for pose in poses]

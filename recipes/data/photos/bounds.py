@@ -49,7 +49,18 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None, measured: np.
     size = [first.width, first.height]
     focal = [first.fx, first.fy]
     landmarks = {view.name: view.camera.position.tolist() for view in pixels.views[:: -(-len(pixels.views) // 8)]}
-    return Scene(near, far, (center + origin).tolist(), half_sides.tolist(), is_object, size, focal, landmarks, origin)
+    return Scene(
+        near,
+        far,
+        (center + origin).tolist(),
+        half_sides.tolist(),
+        is_object,
+        size,
+        focal,
+        landmarks,
+        origin,
+        pixels.longest_focal,
+    )
 
 
 def _silhouettes_box(

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from recipes.data.photos.measured import read_map
 from recipes.data.photos.pixels import Pixels
+from recipes.data.photos.placement import view_depths
 from recipes.data.photos.views import Points
-from recipes.models.depth_maps import find_depths
+from recipes.models.depth_maps import depths_from_poses, find_depths
 from recipes.models.stereo import Picture
 
 SIDE = 120
@@ -27,13 +28,9 @@ class DepthMaps:
     def __init__(self, pixels: Pixels, maps: list[Tensor]) -> None:
         self.pixels = pixels
         self.maps = maps
+        self._on_device = [x.to(pixels.device) for x in maps]
         squares = [F.interpolate(x[None, None], (SIDE, SIDE), mode="nearest-exact") for x in maps]
         self._squares = torch.cat(squares).flatten().to(pixels.device)
-        self._inverses = []
-        for camera, depths in zip(pixels.cameras, maps, strict=True):
-            lengths = camera.resized(*depths.shape[::-1]).rays().directions.norm(dim=1).view_as(depths)
-            inverse = torch.where(depths > 0, 1 / (depths * lengths), 0)
-            self._inverses.append((inverse.to(pixels.device), float(inverse[depths > 0].median().nan_to_num(1))))
 
     def of_pixels(self, ids: Tensor) -> Tensor:
         """[R] depths."""
@@ -41,13 +38,7 @@ class DepthMaps:
 
     def depth(self, view: int, size: Sequence[int]) -> Tensor:
         """A view's [H, W] depths, for that height and width."""
-        depths = self.maps[view].to(self.pixels.device)
-        return F.interpolate(depths[None, None], size, mode="nearest-exact")[0, 0]
-
-    def inverse_distance(self, view: int, size: Sequence[int]) -> tuple[Tensor, float]:
-        """A view's [1, H, W] values of 1 / distance from the camera, and the median of those that are known."""
-        inverse, median = self._inverses[view]
-        return F.interpolate(inverse[None, None], size, mode="nearest-exact")[0], median
+        return F.interpolate(self._on_device[view][None, None], size, mode="nearest-exact")[0, 0]
 
 
 def small_picture(pixels: Pixels, index: int, origin: list[float]) -> Picture:
@@ -57,11 +48,13 @@ def small_picture(pixels: Pixels, index: int, origin: list[float]) -> Picture:
     return Picture(camera.relative_to(origin), torch.cat([rgba[:3], rgba[3:] * mask]))
 
 
-def depths_of_views(pixels: Pixels, points: Points, origin: list[float]) -> list[Tensor]:
+def depths_of_views(pixels: Pixels, points: Points | None, origin: list[float], threads: int) -> list[Tensor]:
     """The `maps`, for pixels on the CPU."""
     pictures = [small_picture(pixels, index, origin) for index in range(len(pixels.views))]
+    if points is None:
+        return depths_from_poses(pictures, view_depths(pixels.views)[:, 1].tolist(), threads)
     positions = torch.from_numpy(points.positions - origin).float()
-    return find_depths(pictures, positions, [points.seen_in.get(view.name) for view in pixels.views])
+    return find_depths(pictures, positions, [points.seen_in.get(view.name) for view in pixels.views], threads)
 
 
 def measured_maps(pixels: Pixels) -> list[Tensor]:

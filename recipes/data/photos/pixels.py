@@ -76,6 +76,10 @@ class Pixels:
         pixels = torch.arange(self._view_size, device=self.device).split(1 << 16)
         return torch.cat([self._cameras.own_directions(torch.zeros_like(part), part) for part in pixels])
 
+    @property
+    def longest_focal(self) -> float:
+        return max(abs(float(camera.fx)) for camera in self.cameras)
+
     def on_cpu(self) -> "Pixels":
         return self if self._rgba.is_cpu else Pixels(self.views, self._spec, "cpu")
 

@@ -35,6 +35,11 @@ class View:
     depth_scale: float = 1.0
     """The factor that takes those to the camera's unit."""
 
+    @property
+    def lens_name(self) -> str:
+        """The same for views whose files give them the same intrinsics."""
+        return repr([float(x) for x in self.camera.intrinsics[:-1]])
+
 
 @dataclass(frozen=True, eq=False)
 class Points:

@@ -62,6 +62,8 @@ class Scene:
     """Where a few training views were taken from, by which to know the capture and its frame again."""
     origin: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
     """The point that a field takes for its zero. It is another only for cameras far from that, as on a map."""
+    longest_focal: float | None = None
+    """Of the training views, in pixels. Nothing finer than their pixels has been learnt."""
 
     @property
     def local_center(self) -> list[float]:

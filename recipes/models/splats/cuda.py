@@ -11,7 +11,7 @@ from recipes.models.splats.formulas import Gaussians, Viewpoint
 from recipes.models.splats.plain import TILE
 
 
-def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Tensor:
     """As `plain.rasterise`, but a depth is the mean over the splats that a pixel shows, as gsplat has no median."""
     ellipses = plain.project(splats, view, fade, probe)
     if not len(ellipses.depths):
@@ -26,8 +26,8 @@ def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -
     image, alpha = gsplat.rasterize_to_pixels(
         centers, conics, values, opacities, view.width, view.height, TILE, starts, listed, absgrad=True
     )
-    depth = torch.where(alpha >= 0.5, image[..., 4:] / alpha, 0)[0, ..., 0]
-    return torch.cat([image[..., :3], 1 - alpha, image[..., 3:4]], dim=3)[0].permute(2, 0, 1), depth.detach()
+    depth = torch.where(alpha >= 0.5, image[..., -1:] / alpha, 0).detach()
+    return torch.cat([image[..., :3], 1 - alpha, image[..., 3:4], depth, image[..., 4:-1]], dim=3)[0].permute(2, 0, 1)
 
 
 class _Probed(torch.autograd.Function):
@@ -40,4 +40,4 @@ class _Probed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradients[0], context.held.pop().absgrad.sum(dim=2), None
+        return gradients[0], torch.cat([context.held.pop().absgrad.sum(dim=2, keepdim=True), gradients[0]], dim=2), None

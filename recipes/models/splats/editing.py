@@ -1,4 +1,4 @@
-"""What is done to trained splats before they are handed over: pruning by the photos, levelling and moving."""
+"""What is done to trained splats before they are handed over: pruning by the photos, and moving."""
 
 # Axes: N splats, K coefficients of the harmonics for each colour, D directions.
 
@@ -14,12 +14,6 @@ from recipes.models.splats.model import Splats
 
 LEAST_PIXELS = 0.05
 """A splat that gives a view less light than this share of a pixel's is not seen there."""
-MOST_TILT = np.radians(12)
-"""Of a floor, from the level that the cameras suggest."""
-FLOOR_THICKNESS = 0.01
-"""As a share of the subject's size."""
-LEAST_FLOOR = 0.08
-"""The share of the subject's splats that a floor must hold."""
 
 
 @torch.enable_grad()
@@ -32,28 +26,6 @@ def seen_by(splats: Splats, cameras: Sequence[Camera]) -> Tensor:
         (gradient,) = torch.autograd.grad(model(camera).color[0].sum(), model.colors)
         is_seen |= gradient[0].cpu() / FLAT > LEAST_PIXELS
     return is_seen
-
-
-def level_up(points: np.ndarray, up: np.ndarray, size: float) -> np.ndarray:
-    """The [3] normal of the floor among [N, 3] points of a subject of this `size`; without a floor, `up` itself."""
-    from scipy.linalg import null_space
-
-    points = points[:: 1 + len(points) // 10_000]
-    thickness = FLOOR_THICKNESS * size
-    slopes = np.linspace(-np.tan(MOST_TILT), np.tan(MOST_TILT), 41)
-    normals = up + np.stack(np.meshgrid(slopes, slopes), axis=2).reshape(-1, 2) @ null_space(up[None]).T
-    best = np.zeros(len(points), bool)
-    for normal in normals if len(points) > 100 else []:
-        heights = points @ normal
-        layers = ((heights - heights.min()) / thickness).astype(int)
-        counts = np.convolve(np.bincount(layers), [1, 1])  # Of two layers, as the floor may lie between them.
-        if counts.max() > best.sum():
-            best = np.isin(layers, [counts.argmax() - 1, counts.argmax()])
-    if best.sum() < max(100, LEAST_FLOOR * len(points)):
-        return up
-    _, spreads, axes = np.linalg.svd(points[best] - points[best].mean(axis=0), full_matrices=False)
-    normal = axes[2] * np.sign(axes[2] @ up)
-    return normal if spreads[1] > 10 * spreads[2] and normal @ up > np.cos(MOST_TILT) else up
 
 
 def moved(splats: Gaussians, center: np.ndarray, rotation: np.ndarray, scale: float) -> Gaussians:

@@ -14,6 +14,8 @@ FAINTEST, STRONGEST = 1 / 255, 0.99
 """A smaller alpha counts as none, and a larger one as this."""
 HIDDEN = 1e-3
 """A pixel is finished once less than this share of light gets through."""
+ROUGH_FAINTEST, ROUGH_HIDDEN = 0.02, 0.01
+"""With these instead, blending takes a third less time."""
 FLAT = 0.28209479177387814
 """The spherical harmonic of degree 0."""
 TAPS = 11
@@ -54,16 +56,21 @@ class Viewpoint:
     """fx, fy, cx and cy."""
     lens: Lens
     field: tuple[float, ...]
-    """The least and greatest x/z in view, the same of y/z, and the greatest radius. It serves `is_usual` lenses."""
+    """The least and greatest x/z in view, the same of y/z, and the greatest radius. It serves usual lenses."""
     widest_angle: float
     """Between the axis and any direction in view. It serves the others."""
     near: float
     """Splats whose centres are nearer than this are not drawn."""
+    blur: float = BLUR
+    faintest: float = FAINTEST
+    hidden: float = HIDDEN
+    has_planes: bool = False
+    """Whether to blend the splats' planes too, which takes longer."""
 
     @property
-    def is_usual(self) -> bool:
-        """Whether the lens is a pinhole with radial and tangential distortion alone, which has a closed Jacobian."""
-        return self.lens.projection == "perspective" and not (self.lens.denominator or self.lens.prism)
+    def thinnest(self) -> float:
+        """The blur as an angle. For its plane, a splat is widened by so much."""
+        return self.blur**0.5 / abs(self.pinhole[0])
 
     @property
     def distortion(self) -> tuple[float, ...]:

@@ -21,7 +21,7 @@ SAME_SURFACE = 0.1
 """Depths that differ by less than this share."""
 SKY_SPLATS, SKY_DISTANCE = 1000, 20
 """It lies this many times as far off as the cameras and the subject reach."""
-OPACITY = 0.3
+OPACITY = 0.7
 GUESSED_OPACITY = 0.1
 SKY_OPACITY = 0.6
 GUESS_STRIDE = 3
@@ -104,7 +104,7 @@ def _sheets(sketches: list[Sketch]) -> Seeds:
             shown, there = other.camera.project(positions)
             same = (shown >= 0) & ((there - other.depths[shown]).abs() < SAME_SURFACE * there)
             kept &= ~(same & (there / abs(other.camera.fx) < sizes * (1.1 if k < index else 0.9)))
-        parts.append((positions[kept], 0.7 * sizes[kept], colors[kept]))
+        parts.append((positions[kept], 0.55 * sizes[kept], colors[kept]))
     return Seeds(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -153,7 +153,7 @@ def _sky(sketches: list[Sketch], scene: Scene, count: int) -> Seeds:
     center = np.array(scene.local_center)
     reach = max(*scene.half_sides, *(float(np.linalg.norm(x.camera.position - center)) for x in sketches))
     radius = SKY_DISTANCE * reach
-    sizes = torch.full((count,), 0.9 * spacing * radius)
+    sizes = torch.full((count,), 0.6 * spacing * radius)
     return Seeds(torch.tensor(center).float() + radius * directions, sizes, sums[:, :3] / sums[:, 3:])
 
 

@@ -2,18 +2,21 @@
 
 # Axes: N splats, H rows and W columns of an image.
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
+from recipes.models.refinement import CameraProbe
 from recipes.models.splats import plain
-from recipes.models.splats.formulas import FLAT, Gaussians, Viewpoint
+from recipes.models.splats.formulas import BLUR, FLAT, ROUGH_FAINTEST, ROUGH_HIDDEN, Gaussians, Viewpoint
 
 MAX_SPLATS = 30_000_000
 
@@ -28,12 +31,25 @@ class Raster:
     """[1, H, W] blend of the splats' 1 / distance."""
     median: Tensor
     """[H, W] `depth`, without a gradient."""
+    planes: Tensor
+    """[3, H, W] blend of the splats' planes, as in `plain.planes`; or [0, H, W] if they were not asked for."""
+
+    @property
+    def normals(self) -> Tensor:
+        """[3, H, W] unit vectors in the scene's axes, towards the camera's side; 0 where nothing is met."""
+        return -F.normalize(self.planes, dim=0)
 
     @property
     def depth(self) -> Tensor:
         """[H, W] at which half of the light is stopped; 0 where it never is. It has the gradient of a mean depth."""
         mean = ((1 - self.transmittance).clamp(min=1e-6) / self.inverse_distance.clamp(min=1e-12))[0]
         return self.median * (mean / mean.detach())
+
+    def resized(self, height: int, width: int) -> "Raster":
+        """Sampled at so many places, without the colour."""
+        images = self.transmittance, self.inverse_distance, self.median[None], self.planes
+        light, nearness, median, planes = (F.interpolate(x[None], (height, width), mode="bilinear")[0] for x in images)
+        return Raster(planes[:0], light, nearness, median[0], planes)
 
     def on(self, background: Tensor | float) -> Tensor:
         return self.color + self.transmittance * background
@@ -105,24 +121,51 @@ class Splats(nn.Module):
         for name, buffer in list(self.named_buffers(recurse=False)):
             setattr(self, name, buffer[..., indices])
 
-    def viewpoint(self, camera: Camera, pixel_center: float) -> Viewpoint:
-        return camera.viewpoint(self.scene.origin, self.scene.near / 2, pixel_center)
+    def viewpoint(self, camera: Camera, pixel_center: float, has_planes: bool = False) -> Viewpoint:
+        """Splats have learnt to count on the blur. So in a larger image it keeps the angle that it had in training."""
+        zoom = max(1.0, abs(camera.fx) / (self.scene.longest_focal or math.inf))
+        view = camera.viewpoint(self.scene.origin, self.scene.near / 2, pixel_center)
+        return replace(view, blur=BLUR * zoom**2, has_planes=has_planes)
 
     def forward(
-        self, camera: Camera, pixel_center: float = 0.5, fade: Tensor | None = None, probe: Tensor | None = None
+        self,
+        camera: Camera,
+        pixel_center: float = 0.5,
+        fade: Tensor | None = None,
+        probe: Tensor | None = None,
+        camera_probe: Tensor | None = None,
+        degree: int = 3,
+        planes: bool = False,
+        rough: bool = False,
     ) -> Raster:
-        """`fade` and `probe` are those of `plain.rasterise`. It is in float32, whatever the mixed precision."""
+        """It is in float32, whatever the mixed precision.
+
+        Args:
+            fade: and `probe` are those of `plain.rasterise`.
+            camera_probe: [10], and not read. Its gradient is that of a correction of the camera; see `Refinement`.
+            degree: higher harmonics are left out.
+            planes: whether the raster is to have them, and so normals.
+            rough: whether to leave out the faint fringes of splats, and what is nearly hidden.
+        """
         device = self.positions.device
-        ones = torch.ones_like(self.screen_gradients)
-        fade = ones if fade is None else fade
-        probe = ones[None] if probe is None else probe
+        splats = self.gaussians
+        fade = torch.ones_like(self.screen_gradients) if fade is None else fade
+        probe = torch.empty_like(self.positions) if probe is None else probe
+        view = self.viewpoint(camera, pixel_center, planes)
+        if rough:
+            view = replace(view, faintest=ROUGH_FAINTEST, hidden=ROUGH_HIDDEN)
+        if (count := (degree + 1) ** 2 - 1) < len(splats.harmonics) // 3:
+            harmonics = splats.harmonics if count else splats.harmonics.detach()  # Adam then has nothing to do.
+            splats = splats._replace(harmonics=harmonics.unflatten(0, (3, -1))[:, :count].flatten(0, 1))
         with torch.autocast(device.type, enabled=False):
-            image, depth = _rasteriser(device)(self.gaussians, self.viewpoint(camera, pixel_center), fade, probe)
-        color, transmittance, inverse_distance = image.split([3, 1, 1])
-        return Raster(color, transmittance, inverse_distance, depth)
+            if camera_probe is not None:
+                splats = splats._replace(positions=CameraProbe.apply(splats.positions, camera_probe, view))
+            image = _rasteriser(device)(splats, view, fade, probe)
+        color, transmittance, inverse_distance, median, blend = image.split([3, 1, 1, 1, len(image) - 6])
+        return Raster(color, transmittance, inverse_distance, median[0].detach(), blend)
 
 
-def _rasteriser(device: torch.device) -> Callable[[Gaussians, Viewpoint, Tensor, Tensor], tuple[Tensor, Tensor]]:
+def _rasteriser(device: torch.device) -> Callable[[Gaussians, Viewpoint, Tensor, Tensor], Tensor]:
     if device.type == "cpu":
         from recipes.models.splats.cpu import rasteriser
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from recipes.models.splats import formulas
-from recipes.models.splats.formulas import BLUR, FAINTEST, FLAT, HIDDEN, STRONGEST, Gaussians, Viewpoint
+from recipes.models.splats.formulas import FLAT, STRONGEST, Gaussians, Viewpoint
 
 TILE = 16
 MARGIN = 0.5
@@ -26,33 +26,49 @@ class Ellipses(NamedTuple):
     """[M, 3] the entries xx, xy and yy of the inverse covariance."""
     opacities: Tensor
     colors: Tensor
-    """[M, 4] with 1 / distance as the last."""
+    """[M, 4] with 1 / distance as the last, or [M, 7] with the plane after that."""
     depths: Tensor
     half_sides: Tensor
     """[M, 2] of the box outside which a splat is too faint."""
     probe: Tensor
 
 
-def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
-    """A [5, H, W] image, and the [H, W] depths at which half of the light is stopped.
+def rasterise(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Tensor:
+    """A [6, H, W] image, or a [9, H, W] one if the view `has_planes`.
 
-    The image has the colour as if on black, the light that gets through, and the blend of 1 / distance.
+    It has the colour as if on black; the light that gets through; the blend of 1 / distance; without a gradient, the
+    depth at which half of the light is stopped; and the blend of the `planes`.
 
     Args:
         fade: [N] factors of the opacities.
-        probe: [1, N], and not read. As its gradient it gets the sum over pixels of the size of the gradient of each
-            splat's place on the screen (Ye et al. 2024), which is large where one splat cannot show all the detail.
+        probe: [3, N], and not read. Its gradient is that of each splat's place on the screen: first the sum over pixels
+            of its size (Ye et al. 2024), which is large where one splat cannot show all the detail; then its x and y.
     """
     ellipses = project(splats, view, fade, probe)
-    rows = [checkpoint(_row, ellipses, top, view.width, use_reentrant=False) for top in range(0, view.height, TILE)]
-    image = torch.cat(rows, dim=1)[:, : view.height, : view.width]
-    return image[:5], image[5].detach()
+    rows = [checkpoint(_row, ellipses, top, view, use_reentrant=False) for top in range(0, view.height, TILE)]
+    return torch.cat(rows, dim=1)[:, : view.height, : view.width]
 
 
 def arms(splats: Gaussians) -> Tensor:
     """[N, 3, 3] whose columns are the splats' axes, each a deviation long. A covariance is `arms @ arms.mT`."""
+    return _axes(splats) * splats.scales.T.exp()[:, None]
+
+
+def _axes(splats: Gaussians) -> Tensor:
     columns = formulas.axes(*F.normalize(splats.rotations, dim=0))
-    return torch.stack([torch.stack(x, dim=1) for x in columns], dim=2) * splats.scales.T.exp()[:, None]
+    return torch.stack([torch.stack(x, dim=1) for x in columns], dim=2)
+
+
+def planes(splats: Gaussians, offsets: Tensor, thinnest: float) -> Tensor:
+    """[N, 3] vectors m for splats at [N, 3] `offsets` from a camera, whose rays r meet their planes at r / (m · r).
+
+    A plane holds the densest point of each ray near the splat's centre (Zhang et al. 2024). So a flat splat lies in
+    its plane, and that of a round one faces the camera.
+    """
+    axes = _axes(splats)
+    variances = (2 * splats.scales.T).exp() + thinnest**2 * offsets.detach().square().sum(1, keepdim=True) + 1e-24
+    normals = (axes * ((axes * offsets[..., None]).sum(1) / variances)[:, None]).sum(2)
+    return normals / ((normals * offsets).sum(1, keepdim=True) + 1e-24)
 
 
 def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Ellipses:
@@ -60,27 +76,29 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> 
     turn = new(view.world_to_camera)
     offsets = splats.positions.T - new(view.position)
     points = offsets @ turn.T
-    centers, slopes = (through_usual_lens if view.is_usual else through_any_lens)(view, points)
+    centers, slopes = (through_usual_lens if view.lens.is_usual else through_any_lens)(view, points)
     in_x, in_y = (slopes @ turn @ arms(splats)).unbind(1)
-    xx = in_x.square().sum(1) + BLUR
+    xx = in_x.square().sum(1) + view.blur
     xy = (in_x * in_y).sum(1)
-    yy = in_y.square().sum(1) + BLUR
-    determinants = torch.linalg.cross(in_x, in_y).square().sum(1) + BLUR * (xx + yy - BLUR)
+    yy = in_y.square().sum(1) + view.blur
+    determinants = torch.linalg.cross(in_x, in_y).square().sum(1) + view.blur * (xx + yy - view.blur)
     conics = torch.stack([yy, -xy, xx], dim=1) / determinants[:, None]
 
     count = len(splats.harmonics) // 3
     basis = torch.stack(formulas.spherical_harmonics(*F.normalize(offsets.detach(), dim=1).T))[:count]
     colors = (0.5 + FLAT * splats.colors + (splats.harmonics.unflatten(0, (3, count)) * basis).sum(1)).relu().T
     colors = torch.cat([colors, 1 / offsets.norm(dim=1, keepdim=True).clamp(min=1e-12)], dim=1)
+    if view.has_planes:
+        colors = torch.cat([colors, planes(splats, offsets, view.thinnest)], dim=1)
     opacities = splats.opacities[0].sigmoid() * fade
     with torch.no_grad():
-        half_sides = (2 * (opacities / FAINTEST).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
+        half_sides = (2 * (opacities / view.faintest).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
         middle = new([view.width, view.height]) / 2
         depths = offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
         seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
-        order = (seen & (opacities > FAINTEST)).nonzero()[:, 0]
+        order = (seen & (opacities > view.faintest)).nonzero()[:, 0]
         order = order[depths[order].argsort(stable=True)]
-    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, probe[0])))
+    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, probe.T)))
 
 
 def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,10 +146,10 @@ def through_any_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
     return pixels, slopes
 
 
-def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
-    """[6, TILE, W or more] for one row of tiles."""
+def _row(ellipses: Ellipses, top: int, view: Viewpoint) -> Tensor:
+    """[6 or 9, TILE, W or more] for one row of tiles."""
     new = ellipses.centers.new_tensor
-    lefts = torch.arange(0, width, TILE).to(ellipses.centers)
+    lefts = torch.arange(0, view.width, TILE).to(ellipses.centers)
     corners = torch.stack([lefts, torch.full_like(lefts, top)], dim=1)[:, None]  # [T, 1, 2]
     touches = ((ellipses.centers - corners - TILE / 2).abs() < ellipses.half_sides + TILE / 2).all(2)  # [T, M]
     chosen = touches.byte().argsort(dim=1, descending=True, stable=True)[:, : int(touches.sum(1).max())]  # [T, K]
@@ -142,17 +160,17 @@ def _row(ellipses: Ellipses, top: int, width: int) -> Tensor:
     xx, xy, yy = ellipses.conics[chosen][:, None].unbind(3)  # [T, P, K]
     opacities = (ellipses.opacities[chosen] * touches.gather(1, chosen))[:, None]
     alphas = opacities * torch.exp(-0.5 * (xx * dx * dx + yy * dy * dy) - xy * dx * dy)
-    alphas = alphas.clamp(max=STRONGEST) * (alphas > FAINTEST)
+    alphas = alphas.clamp(max=STRONGEST) * (alphas > view.faintest)
     light = F.pad(1 - alphas, (1, 0), value=1).cumprod(dim=2)
-    weights = alphas * light[..., :-1] * (light[..., :-1] > HIDDEN)
+    weights = alphas * light[..., :-1] * (light[..., :-1] > view.hidden)
     depths = F.pad(ellipses.depths[chosen], (0, 1)).gather(1, (light[..., 1:] > 0.5).sum(2))
-    color, inverse_distance = (weights @ ellipses.colors[chosen]).split([3, 1], dim=2)
-    planes = torch.cat([color, 1 - weights.sum(2, keepdim=True), inverse_distance, depths[..., None]], dim=2)
-    return planes.unflatten(1, (TILE, TILE)).permute(3, 1, 0, 2).flatten(2)
+    blend = weights @ ellipses.colors[chosen]
+    channels = blend[..., :3], 1 - weights.sum(2, keepdim=True), blend[..., 3:4], depths[..., None], blend[..., 4:]
+    return torch.cat(channels, dim=2).unflatten(1, (TILE, TILE)).permute(3, 1, 0, 2).flatten(2)
 
 
 class _Probed(torch.autograd.Function):
-    """Passes [T, P, K, 2] offsets on, and gives the sizes of their gradients to the [T, K] probe."""
+    """Passes [T, P, K, 2] offsets on, and gives the sizes and the sums of their gradients to the [T, K, 3] probe."""
 
     @staticmethod
     def forward(context: Any, offsets: Tensor, probe: Tensor) -> Tensor:
@@ -160,4 +178,4 @@ class _Probed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        return gradients[0], gradients[0].abs().sum(dim=(1, 3))
+        return gradients[0], torch.cat([gradients[0].abs().sum(dim=(1, 3))[..., None], -gradients[0].sum(1)], dim=2)

@@ -1,7 +1,20 @@
 description: Gaussian splats, for a laptop
-steps: 5000
+steps: 1600
 batch_size: 1
 max_image_side: 480
 random_background: true
-lr: {kind: cosine, initial: 1e-2, final: 3e-4}
+depth_weight: 0.6
+lr: {kind: cosine, initial: 2e-2, final: 6e-4}
+splats:
+  budget: 80000
+  grow_every: 50
+  degrees_from: [0.45, 0.45]
+  rough_until: 0.9
+  dropout: 0.1
+  normal_weight: 0.015
+  distortion_weight: 0.3
+  opacity_weight: 0.02
+  rates: {cameras: 0.1}
 checkpoint_every: 500
+aligned_scores: true
+resolution: 320

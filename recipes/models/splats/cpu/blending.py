@@ -7,6 +7,7 @@ backward pass goes front to back again, taking each splat's light off the final 
 from typing import Any
 
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from recipes.models.kernels import kernel
 from recipes.models.splats.cpu.lanes import (
@@ -25,7 +26,8 @@ from recipes.models.splats.cpu.lanes import (
     sums,
     where,
 )
-from recipes.models.splats.formulas import FAINTEST, HIDDEN, STRONGEST
+from recipes.models.splats.cpu.vectors import dot, plus, times
+from recipes.models.splats.formulas import STRONGEST
 
 BAND = 32
 SIDE = 4
@@ -34,6 +36,12 @@ AHEAD = 4
 CENTERS = (np.array(np.divmod(np.arange(WIDTH), SIDE)) + 0.5).astype(np.float32)
 """[2, 16] y and x of a block's pixels."""
 HALF = np.float32(0.5)
+X, Y, PER_X, PER_Y, SLANT, OPACITY, COLOR, DEPTH, HALF_WIDTH, HALF_HEIGHT, NEARNESS, PLANE = *range(7), *range(9, 14)
+"""The columns of an ellipse; `COLOR` and `PLANE` take three. At an offset (dx, dy) from its centre, its alpha is
+OPACITY · 2^(−across² − down²), with across = PER_X · (dx − SLANT · dy) and down = PER_Y · dy."""
+LIGHT, NEAR, LAST, PLANES = 3, 4, 5, 6
+"""The channels of a block, after the colour's. `LAST` is the median depth, or in the backward pass what is to come."""
+TWO_LN_2 = np.float32(2 * np.log(2))
 
 
 @inlined
@@ -90,74 +98,94 @@ def _blocks(low: Any, high: Any, count: int) -> Any:
 
 
 @inlined
-def _columns(ellipses: np.ndarray, n: int, y: float, row: int, count: int) -> Any:
-    """The blocks of a row that lie both in the ellipse's box and in the slanted strip around it."""
-    x = ellipses[n, 0]
-    half_width = ellipses[n, 10]
-    slant = ellipses[n, 12]
-    half_strip = ellipses[n, 13]
+def _copied(ellipses: np.ndarray, n: int) -> Any:
+    """An ellipse as a tuple. The compiler would read an array again after each store."""
+    return to_fixed_tuple(ellipses[n], WIDTH)
+
+
+@inlined
+def _three(ellipse: Any, first: int) -> Any:
+    return ellipse[first], ellipse[first + 1], ellipse[first + 2]
+
+
+@inlined
+def _row(ellipse: Any, y: float, row: int, count: int) -> Any:
+    """The blocks of a row that lie both in the ellipse's box and in the slanted strip around it.
+
+    With them come `across` for the block before the first, and `down`.
+    """
+    x = ellipse[X]
+    slant = ellipse[SLANT]
+    half_width = ellipse[HALF_WIDTH]
     middle = slant * (np.float32(row * SIDE + 2) - y)
-    half = half_strip + np.float32(1.5) * abs(slant)
-    return _blocks(x + max(middle - half, -half_width), x + min(middle + half, half_width), count)
+    half = ellipse[HALF_HEIGHT] * ellipse[PER_Y] / ellipse[PER_X] + np.float32(1.5) * abs(slant)
+    columns = _blocks(x + max(middle - half, -half_width), x + min(middle + half, half_width), count)
+    dx = load(CENTERS, (1,)) + (np.float32((columns.start - 1) * SIDE) - x)
+    dy = load(CENTERS, (0,)) + (np.float32(row * SIDE) - y)
+    return columns, ellipse[PER_X] * (dx - slant * dy), ellipse[PER_Y] * dy
 
 
 @inlined
-def _alpha(conic: Any, opacity: float, dx: Lanes, dy: Lanes, light: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """Alpha, not yet capped, at these offsets from the centre; and the conic times the offsets."""
-    kx = conic[0] * dx + conic[1] * dy
-    ky = conic[1] * dx + conic[2] * dy
-    alpha = opacity * exp2(at_least(-0.7213475204 * (dx * kx + dy * ky), -20))
-    return where(alpha > FAINTEST, where(light > HIDDEN, alpha, 0), 0), kx, ky
+def _alpha(opacity: float, across: Lanes, down: Lanes, light: Lanes, faintest: float, hidden: float) -> Lanes:
+    """It is not yet capped."""
+    alpha = exp2(at_least((0 - down * down) - across * across, -20), where(light > hidden, opacity, 0))
+    return where(alpha > faintest, alpha, 0)
 
 
 @inlined
-def _new_blocks(rows: int, width: int, planes: int) -> np.ndarray:
+def _add(blocks: np.ndarray, row: int, column: int, first: int, weight: Lanes, values: Any) -> None:
+    for k in range(3):
+        store(blocks, (row, column, first + k), load(blocks, (row, column, first + k)) + weight * values[k])
+
+
+@inlined
+def _channels(blocks: np.ndarray, row: int, column: int, first: int) -> Any:
+    place = row, column
+    return load(blocks, (*place, first)), load(blocks, (*place, first + 1)), load(blocks, (*place, first + 2))
+
+
+@inlined
+def _new_blocks(rows: int, width: int, channels: int) -> np.ndarray:
     """Zeros, starting on a cache line."""
-    shape = (rows + SIDE - 1) // SIDE, (width + SIDE - 1) // SIDE, planes, WIDTH
-    size = shape[0] * shape[1] * planes * WIDTH
+    shape = (rows + SIDE - 1) // SIDE, (width + SIDE - 1) // SIDE, channels, WIDTH
+    size = shape[0] * shape[1] * channels * WIDTH
     memory = np.zeros(size + WIDTH, np.float32)
     skipped = -np.int64(memory.ctypes.data) % 64 // 4
     return memory[skipped : skipped + size].reshape(shape)
 
 
 @kernel
-def blend(ellipses: np.ndarray, keys: np.ndarray, band: int, image: np.ndarray) -> None:
-    """Fill a band of the [6, H, W] image: colour, light that gets through, nearness, and the depth where half did."""
+def blend(ellipses: np.ndarray, keys: np.ndarray, band: int, cutoffs: np.ndarray, image: np.ndarray) -> None:
+    """Fill a band of the [6, H, W] image, or of a [9, H, W] one with planes. It has the channels of a block."""
     top = band * BAND
-    width = image.shape[2]
-    rows = min(BAND, image.shape[1] - top)
-    blocks = _new_blocks(rows, width, 6)
-    down = load(CENTERS, (0,))
-    across = load(CENTERS, (1,))
-    blocks[:, :, 3] = 1
+    faintest, hidden = cutoffs
+    channels, height, width = image.shape
+    rows = min(BAND, height - top)
+    blocks = _new_blocks(rows, width, channels)
+    blocks[:, :, LIGHT] = 1
     for k in range(len(keys)):
-        n = _next(ellipses, keys, k)
-        x = ellipses[n, 0]
-        y = ellipses[n, 1] - np.float32(top)
-        conic = (ellipses[n, 2], ellipses[n, 3], ellipses[n, 4])
-        opacity = ellipses[n, 5]
-        color = (ellipses[n, 6], ellipses[n, 7], ellipses[n, 8])
-        depth = ellipses[n, 9]
-        inverse_distance = ellipses[n, 14]
-        for row in _blocks(y - ellipses[n, 11], y + ellipses[n, 11], blocks.shape[0]):
-            dy = down + (np.float32(row * SIDE) - y)
-            for column in _columns(ellipses, n, y, row, blocks.shape[1]):
-                light = load(blocks, (row, column, 3))
-                if not any_of(light > HIDDEN):
+        ellipse = _copied(ellipses, _next(ellipses, keys, k))
+        y = ellipse[Y] - np.float32(top)
+        for row in _blocks(y - ellipse[HALF_HEIGHT], y + ellipse[HALF_HEIGHT], blocks.shape[0]):
+            columns, across, down = _row(ellipse, y, row, blocks.shape[1])
+            for column in columns:
+                across = across + np.float32(SIDE) * ellipse[PER_X]
+                light = load(blocks, (row, column, LIGHT))
+                if not any_of(light > hidden):
                     continue
-                alpha, _, _ = _alpha(conic, opacity, across + (np.float32(column * SIDE) - x), dy, light)
-                weight = at_most(alpha, STRONGEST) * light
-                for channel in range(3):
-                    store(
-                        blocks, (row, column, channel), load(blocks, (row, column, channel)) + weight * color[channel]
-                    )
-                store(blocks, (row, column, 3), light - weight)
-                store(blocks, (row, column, 4), load(blocks, (row, column, 4)) + weight * inverse_distance)
-                store(blocks, (row, column, 5), where(light > 0.5, depth, load(blocks, (row, column, 5))))
-    for plane in range(6):
+                weight = at_most(_alpha(ellipse[OPACITY], across, down, light, faintest, hidden), STRONGEST) * light
+                store(blocks, (row, column, LIGHT), light - weight)
+                # This adds, since a choice between the old and the new would become a slow masked store.
+                crossing = where(light > 0.5, ellipse[DEPTH], 0) - where(light - weight > 0.5, ellipse[DEPTH], 0)
+                store(blocks, (row, column, LAST), load(blocks, (row, column, LAST)) + crossing)
+                store(blocks, (row, column, NEAR), load(blocks, (row, column, NEAR)) + weight * ellipse[NEARNESS])
+                _add(blocks, row, column, 0, weight, _three(ellipse, COLOR))
+                if channels > PLANES:
+                    _add(blocks, row, column, PLANES, weight, _three(ellipse, PLANE))
+    for channel in range(channels):
         for i in range(rows):
             for j in range(width):
-                image[plane, top + i, j] = blocks[i >> 2, j >> 2, plane, (i & 3) << 2 | j & 3]
+                image[channel, top + i, j] = blocks[i >> 2, j >> 2, channel, (i & 3) << 2 | j & 3]
 
 
 @kernel
@@ -166,59 +194,60 @@ def blend_backward(
     spans: np.ndarray,
     keys: np.ndarray,
     band: int,
+    cutoffs: np.ndarray,
     image: np.ndarray,
     gradient: np.ndarray,
     first_slots: np.ndarray,
     slots: np.ndarray,
 ) -> None:
-    """From the [5, H, W] gradient, fill the band's [S, 16] slots.
+    """From the image's `gradient`, fill the band's [S, 16] slots.
 
     A slot has the gradients of the centre (2), twice those of the covariance (3), those of the exponent and the colour
-    (3); the screen-space gradient, which is the sum over pixels of the size of the centre's gradient; and
-    that of the inverse distance.
+    (3); the sum over pixels of the size of the centre's gradient; and the gradients of the inverse distance and of the
+    plane (3).
     """
     top = band * BAND
-    width = image.shape[2]
-    rows = min(BAND, image.shape[1] - top)
-    blocks = _new_blocks(rows, width, 6)
-    down = load(CENTERS, (0,))
-    across = load(CENTERS, (1,))
-    for i in range(rows):  # The gradients, the light, and the loss's share of all that is yet to come.
-        for j in range(width):
-            lane = (i & 3) << 2 | j & 3
-            to_come = np.float32(0)
-            for channel in range(5):
-                blocks[i >> 2, j >> 2, channel, lane] = gradient[channel, top + i, j]
-                to_come += gradient[channel, top + i, j] * image[channel, top + i, j]
-            blocks[i >> 2, j >> 2, 3, lane] = 1
-            blocks[i >> 2, j >> 2, 5, lane] = to_come
+    faintest, hidden = cutoffs
+    channels, height, width = image.shape
+    rows = min(BAND, height - top)
+    blocks = _new_blocks(rows, width, channels)
+    for channel in range(channels):  # The gradients, and the loss's share of all that is yet to come.
+        for i in range(rows * (channel != LAST)):
+            for j in range(width):
+                lane = (i & 3) << 2 | j & 3
+                slope = gradient[channel, top + i, j]
+                blocks[i >> 2, j >> 2, channel, lane] = 1 if channel == LIGHT else slope
+                blocks[i >> 2, j >> 2, LAST, lane] += slope * image[channel, top + i, j]
     for k in range(len(keys)):
         n = _next(ellipses, keys, k)
-        x = ellipses[n, 0]
-        y = ellipses[n, 1] - np.float32(top)
-        conic = (ellipses[n, 2], ellipses[n, 3], ellipses[n, 4])
-        opacity = ellipses[n, 5]
-        color = (ellipses[n, 6], ellipses[n, 7], ellipses[n, 8])
-        inverse_distance = ellipses[n, 14]
-        slot = first_slots[n] + band - _bands(spans, n)[0]
-        of_x = of_y = of_xx = of_xy = of_yy = of_power = of_red = of_green = of_blue = probe = of_near = lanes(0)
-        for row in _blocks(y - ellipses[n, 11], y + ellipses[n, 11], blocks.shape[0]):
-            dy = down + (np.float32(row * SIDE) - y)
-            for column in _columns(ellipses, n, y, row, blocks.shape[1]):
-                light = load(blocks, (row, column, 3))
-                if not any_of(light > HIDDEN):
+        ellipse = _copied(ellipses, n)
+        y = ellipse[Y] - np.float32(top)
+        of_x = of_y = of_xx = of_xy = of_yy = of_power = probe = of_near = zero = lanes(0)
+        of_color = of_plane = zero, zero, zero
+        for row in _blocks(y - ellipse[HALF_HEIGHT], y + ellipse[HALF_HEIGHT], blocks.shape[0]):
+            columns, across, down = _row(ellipse, y, row, blocks.shape[1])
+            for column in columns:
+                across = across + np.float32(SIDE) * ellipse[PER_X]
+                light = load(blocks, (row, column, LIGHT))
+                if not any_of(light > hidden):
                     continue
-                alpha, kx, ky = _alpha(conic, opacity, across + (np.float32(column * SIDE) - x), dy, light)
+                alpha = _alpha(ellipse[OPACITY], across, down, light, faintest, hidden)
                 weight = at_most(alpha, STRONGEST) * light
-                red = load(blocks, (row, column, 0))
-                green = load(blocks, (row, column, 1))
-                blue = load(blocks, (row, column, 2))
-                near = load(blocks, (row, column, 4))
-                own = weight * (red * color[0] + green * color[1] + blue * color[2] + near * inverse_distance)
-                behind = load(blocks, (row, column, 5)) - own
-                store(blocks, (row, column, 3), light - weight)
-                store(blocks, (row, column, 5), behind)
-                power = where(alpha < STRONGEST, own - behind * alpha / (1 - alpha), 0)
+                store(blocks, (row, column, LIGHT), light - weight)
+                near = load(blocks, (row, column, NEAR))
+                color = _channels(blocks, row, column, 0)
+                worth = near * ellipse[NEARNESS] + dot(color, _three(ellipse, COLOR))
+                of_near = of_near + weight * near
+                of_color = plus(of_color, times(weight, color))
+                if channels > PLANES:
+                    plane = _channels(blocks, row, column, PLANES)
+                    worth = worth + dot(plane, _three(ellipse, PLANE))
+                    of_plane = plus(of_plane, times(weight, plane))
+                to_come = load(blocks, (row, column, LAST))
+                store(blocks, (row, column, LAST), to_come - weight * worth)
+                power = where(alpha < STRONGEST, alpha / (1 - alpha) * (light * worth - to_come), 0)
+                kx = (TWO_LN_2 * ellipse[PER_X]) * across  # The inverse covariance times the offset.
+                ky = (TWO_LN_2 * ellipse[PER_Y]) * down - ellipse[SLANT] * kx
                 along_x = power * kx
                 along_y = power * ky
                 of_x = of_x + along_x
@@ -227,10 +256,6 @@ def blend_backward(
                 of_xx = of_xx + along_x * kx
                 of_xy = of_xy + along_x * ky
                 of_yy = of_yy + along_y * ky
-                of_red = of_red + weight * red
-                of_green = of_green + weight * green
-                of_blue = of_blue + weight * blue
-                probe = probe + absolute(along_x) + absolute(along_y)
-                of_near = of_near + weight * near
-        totals = of_x, of_y, of_xx, of_xy, of_yy, of_power, of_red, of_green, of_blue, probe, of_near
-        store(slots, (slot,), sums(totals))
+                probe = probe + (absolute(along_x) + absolute(along_y))
+        totals = of_x, of_y, of_xx, of_xy, of_yy, of_power, *of_color, probe, of_near, *of_plane
+        store(slots, (first_slots[n] + band - _bands(spans, n)[0],), sums(totals))

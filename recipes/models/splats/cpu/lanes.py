@@ -18,6 +18,8 @@ from numba.extending import intrinsic, lower_builtin, lower_cast, models, regist
 WIDTH = 16
 Lanes = Any
 """In a kernel: 16 floats, or a number that stands for 16 of itself."""
+ROUNDING = 2.0**23 + 2.0**22 + 127
+"""Adding it rounds a float, and leaves the whole number in its lowest bits, with an exponent's bias."""
 
 inlined = numba.njit(forceinline=True, error_model="numpy")
 
@@ -102,13 +104,13 @@ def absolute(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def floor(_: Any, x: Any) -> Any:
-    return _function_of_lanes(partial(_call, "llvm.floor.v16f32"), _LANES, _LANES)
+def _power_of_two(_: Any, x: Any) -> Any:
+    """Moves the lowest bits of a float into its exponent."""
 
+    def build(builder: Any, x: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(x, _INTS), _INTS([23] * WIDTH)), _FLOATS)
 
-@intrinsic
-def _of_bits(_: Any, x: Any) -> Any:
-    return _function_of_lanes(lambda builder, x: builder.bitcast(builder.fptosi(x, _INTS), _FLOATS), _LANES, _LANES)
+    return _function_of_lanes(build, _LANES, _LANES)
 
 
 @intrinsic
@@ -127,17 +129,18 @@ def at_most(x: Lanes, high: Lanes) -> Lanes:
 
 
 @inlined
-def exp2(x: Lanes) -> Lanes:
-    """To 2 parts in 10⁷, for x from −126 to 127."""
-    whole = floor(x)
-    f = x - whole
-    rest = 1 + f * (0.69315131 + f * (0.24016445 + f * (0.05579991 + f * (0.00901703 + f * 0.00186713))))
-    return rest * _of_bits(whole * 2.0**23 + 127 * 2.0**23)
+def exp2(x: Lanes, factor: Lanes) -> Lanes:
+    """`factor` · 2ˣ to 3 parts in 10⁶, for x from −126 to 127. Blending waits for this, so its chain is short."""
+    shifted = x + ROUNDING
+    f = x - (shifted - ROUNDING)
+    square = f * f
+    rest = (0.99999926 + 0.69312181 * f) + square * ((0.24024745 + 0.05591786 * f) + 0.00957010 * square)
+    return rest * (factor * _power_of_two(shifted))
 
 
 @inlined
 def exp(x: Lanes) -> Lanes:
-    return exp2(at_most(at_least(x, -60), 60) * 1.4426950409)
+    return exp2(at_most(at_least(x, -60), 60) * 1.4426950409, 1)
 
 
 @inlined
@@ -181,9 +184,14 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> tuple[A
     array = context.make_array(signature.args[0])(context, builder, values[0])
     index = map(partial(context.cast, builder), cgutils.unpack_tuple(builder, values[1]), index_kinds, [types.intp] * 9)
     places = [*index, context.get_constant(types.intp, 0)][: kind.ndim]
-    pointer = builder.bitcast(cgutils.get_item_pointer(context, builder, kind, array, places), _FLOATS.as_pointer())
-    left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], places[-1])
-    return pointer, left if len(index_kinds) == kind.ndim else left.type(WIDTH)
+    sides = cgutils.unpack_tuple(builder, array.shape)
+    if len(index_kinds) < kind.ndim:
+        sides[-1] = places[0].type(WIDTH)  # As a constant, it puts neighbouring rows at fixed offsets.
+    offset = places[0]
+    for side, place in zip(sides[1:], places[1:], strict=True):
+        offset = builder.add(builder.mul(offset, side), place)
+    pointer = builder.bitcast(builder.gep(array.data, [offset]), _FLOATS.as_pointer())
+    return pointer, builder.sub(sides[-1], places[-1])
 
 
 def _move(context: Any, builder: Any, signature: Any, values: Any) -> Any:
