@@ -68,7 +68,7 @@ SPLIT_ALONG, SPLIT_ACROSS, SPLIT_OPACITY = 0.62, 0.9, 0.8
 
 class Rates(Settings):
     positions: NonNegativeFloat = 0.05
-    """The positions' factor, which is also multiplied by the subject's size."""
+    """The positions' factor, which is also multiplied by the size of what a view shows."""
     scales: NonNegativeFloat = 2.0
     """The factor for the logarithms of the scales."""
     rotations: NonNegativeFloat = 1.0
@@ -167,10 +167,11 @@ def new_model(spec: Spec, views: TrainingViews, original: Original | None) -> Sp
     return splats
 
 
-def new_optimizer(spec: Spec, splats: Splats, original: Original | None) -> torch.optim.Optimizer:
+def new_optimizer(spec: Spec, splats: Splats, views: TrainingViews, original: Original | None) -> torch.optim.Optimizer:
     """Adam, with a group for each part of a splat. It learns at `scale` times the spec's learning rate."""
     scales = spec.splats.rates.model_dump()
-    scales["positions"] *= original.extent if original else max(splats.scene.half_sides)
+    size = min(max(splats.scene.half_sides), 0.6 * views.typical_depth)  # In a room, a view shows but a part.
+    scales["positions"] *= original.extent if original else size
     groups = [{"params": [parameter], "scale": scales[name]} for name, parameter in splats.named_parameters()]
     return torch.optim.Adam(groups, betas=(0.9, 0.999 if original else 0.99), eps=1e-15, fused=True)
 
@@ -334,7 +335,7 @@ def train(run: Run[Spec]) -> None:
         accelerator.register_for_checkpointing(original)
 
     splats = new_model(spec, views, original).to(accelerator.device)
-    model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats, original))
+    model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats, views, original))
     state = TrainState(spec, len(views.names))
     micro_batches = MicroBatches(accelerator, model, state, 1, "splats.budget or max_image_side")
 

@@ -6,6 +6,7 @@ from math import ceil
 from pathlib import Path
 
 import numpy as np
+import torch.nn.functional as F
 
 from common.console import log
 from common.errors import FailedChecks
@@ -51,13 +52,15 @@ def write_scene_mesh(
     if not run.is_main:
         return
     renders = list(rendering)
-    solid = renders
-    if views and all(view.depth_file for view in views):  # A sensor is more exact than any model that learnt from it.
-        solid = [replace(x, depth=read_map(view, x.camera)) for x, view in zip(renders, views, strict=True)]
-    elif not scene.is_object:
-        solid = [without_sky(x, up_direction(cameras)) for x in renders]
+    if scene.is_object:
+        solid = renders
+    elif any(view.depth_file for view in views):  # A sensor is more exact than a model that learnt from it.
+        solid = [_measured(x, view) if view.depth_file else x for x, view in zip(renders, views, strict=True)]
+        solid = confirmed(solid, scene.origin)
+    else:
+        solid = confirmed([without_sky(x, up_direction(cameras)) for x in renders], scene.origin)
     box = replace(scene, half_sides=[half * (spec.crop or 1) for half in scene.half_sides])
-    vertices, faces, colors = fuse(solid if scene.is_object else confirmed(solid, scene.origin), box, spec.resolution)
+    vertices, faces, colors = fuse(solid, box, spec.resolution)
     if not len(faces):
         raise FailedChecks({str(file): "the model has no surface. Train longer, or set resolution=0."})
     if file.suffix.lower() in TEXTURED_FORMATS:
@@ -66,6 +69,13 @@ def write_scene_mesh(
     else:
         write_mesh(file, vertices, faces, colors)
     log.info(f"Mesh: {file}")
+
+
+def _measured(rendered: Render, view: View) -> Render:
+    """With the sensor's depths. Gaps of a pixel or two in them get a neighbour's."""
+    depth = read_map(view, rendered.camera)[None]
+    closed = -F.max_pool2d(-F.max_pool2d(depth, 3, 1, 1), 3, 1, 1)
+    return replace(rendered, depth=depth.where(depth > 0, closed)[0])
 
 
 def _texture(

@@ -148,8 +148,8 @@ class TrainingViews:
         self.pixels = Pixels(split.train, spec, run.accelerator.device)
         self.points = capture.points
         self.depth_maps: DepthMaps | None = None
-        depth = float(np.median(view_depths(split.train)[:, 1]))
-        self.refinement = Refinement(self.names, [view.lens_name for view in split.train], depth)
+        self.typical_depth = float(np.median(view_depths(split.train)[:, 1]))
+        self.refinement = Refinement(self.names, [view.lens_name for view in split.train], self.typical_depth)
         """It corrects nothing unless it is stepped."""
         self._run = run
         self._is_held_out = split.is_held_out
@@ -199,7 +199,10 @@ class TrainingViews:
         known = torch.cat([x[x > 0] for x in maps])
         if points or len(known) > LEAST_STEREO * sum(maps[k].numel() for k in spread(len(maps), SWEPT_VIEWS)):
             self.depth_maps = DepthMaps(self.pixels, maps)
-        if self.depth_maps and not (points or self.source or self._run.spec.near):  # `near` was only a guess.
+        if points or not self.depth_maps:
+            return
+        self.typical_depth = float(known.median())  # So far this, and `near`, were guessed from the cameras.
+        if not (self.source or self._run.spec.near):
             self.scene = replace(self.scene, near=min(self.scene.near, 0.8 * float(np.percentile(known, 1))))
             self.notes["scene"] = asdict(self.scene)
 

@@ -5,12 +5,11 @@ from itertools import combinations
 
 import numpy as np
 
-MAX_EXHAUSTIVE = 200
-"""More photos than this are taken for a video."""
+MAX_EXHAUSTIVE = 24
+NUM_SIMILAR = 10
+"""With more photos than that, each is also matched with so many that look most like it."""
 OFFSETS = (1, 2, 3, 4, 6, 9, 14)
-"""A video's frame is matched with those so far after it."""
-NUM_KEYFRAMES = 30
-"""So many frames, evenly spaced, are all matched with each other. That closes loops."""
+"""A video's frame is matched with those so far after it, and a photo with the first two."""
 NUM_NEIGHBOURS = 8
 NUM_CANDIDATES = 60
 
@@ -18,12 +17,11 @@ Pair = tuple[int, int]
 
 
 def first_pairs(count: int, in_order: bool) -> list[Pair]:
-    """All pairs, or for frames that are `in_order`, a number that grows only as `count` does."""
-    if not in_order and count <= MAX_EXHAUSTIVE:
+    """All pairs of a few photos. Of more, those that are close in the order; the similar ones then close loops."""
+    if count <= MAX_EXHAUSTIVE:
         return list(combinations(range(count), 2))
-    pairs = {(first, first + offset) for offset in OFFSETS for first in range(count - offset)}
-    keyframes = _spread(count, max(NUM_KEYFRAMES, round(2 * count**0.5)))
-    return sorted(pairs.union(combinations(keyframes, 2)))
+    offsets = OFFSETS if in_order else OFFSETS[:2]
+    return sorted((first, first + offset) for offset in offsets for first in range(count - offset))
 
 
 def second_pairs(count: int, in_order: bool, lost: set[int], inliers: list[list[int]]) -> list[Pair]:

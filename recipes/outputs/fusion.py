@@ -28,9 +28,9 @@ WIDEST_HOLE = 0.05
 CHUNK = 1 << 16
 SPECK = 0.002
 """A separate piece of a lone object with less than this share of the vertices is dropped."""
-CRUMB = 0.03
+CRUMB = 0.05
 """In an open scene, one is dropped unless it comes within this share of the box's longest side of a large one."""
-LARGE = 0.05
+LARGE = 0.005
 """As a share of the largest piece's vertices."""
 NOTHING = np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
 

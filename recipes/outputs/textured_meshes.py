@@ -18,7 +18,10 @@ TEXTURED_FORMATS = (".glb", ".obj")
 def textured_files(path: Path) -> list[Path]:
     """All that is written for `path`. An OBJ names the others, and readers stumble over spaces in those names."""
     stem = re.sub(r"[^\w.-]", "_", path.stem)
-    return [path, *(path.with_name(f"{stem}{suffix}") for suffix in (".mtl", ".texture.jpg") if path.suffix.lower() == ".obj")]
+    return [
+        path,
+        *(path.with_name(f"{stem}{suffix}") for suffix in (".mtl", ".texture.jpg") if path.suffix.lower() == ".obj"),
+    ]
 
 
 def write_textured(path: Path, vertices: np.ndarray, faces: np.ndarray, texture: Texture) -> None:

@@ -19,7 +19,7 @@ from recipes.data.photos.images import read_mask
 from recipes.io.colmap.process import ask_colmap
 from recipes.io.colmap.worker import Described
 from recipes.io.images import Header, Orientation, read_image, read_lens_tags
-from recipes.models.matching import Pair, first_pairs, second_pairs
+from recipes.models.matching import MAX_EXHAUSTIVE, NUM_SIMILAR, Pair, first_pairs, second_pairs
 
 MaskPair = tuple[Path | None, Path | None]
 
@@ -96,6 +96,7 @@ def _attempt(
     one_camera = len({size for size, _ in lenses}) == 1 and len({focal for _, focal in lenses if focal}) <= 1
     doubled = min(effort.side, max(max(size) for size, _ in lenses)) < effort.doubled_below
     job = {"names": list(map(copy_name, range(len(headers)))), "pairs": pairs, "one_camera": one_camera}
+    job["num_similar"] = NUM_SIMILAR * (len(headers) > MAX_EXHAUSTIVE)
     job |= {"sift": {"max_num_features": effort.num_features, "first_octave": -doubled}, "threads": threads}
     advice = "The same command goes on from there. Try it with fewer `threads`, or with fewer photos."
     return ask_colmap(job, work, f"Finding the poses of the photos in {folder}", advice)

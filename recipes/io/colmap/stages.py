@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from recipes.io.colmap.retrieval import similar_pairs
+
 MIN_PHOTOS = 3
 PHOTOS_AT_ONCE, PAIRS_AT_ONCE = 4, 100
 """For each thread, between two reports of progress."""
@@ -62,7 +64,13 @@ class Stages:
 
         self._in_parts("Finding features", extract, left, len(self.names), PHOTOS_AT_ONCE)
 
-    def match(self, pairs: list[list[int]]) -> None:
+    def similar(self, each: int) -> set[tuple[int, int]]:
+        """Pairs of places in `names`: each photo with so many that look most like it."""
+        ids = self._ids()
+        with self._opened() as database:
+            return similar_pairs(lambda x: database.read_descriptors(ids[self.names[x]]).data, len(self.names), each)
+
+    def match(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair has two places in `names`."""
         ids = self._ids()
         listing = self.work / "pairs.txt"

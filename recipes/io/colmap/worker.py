@@ -42,11 +42,15 @@ def reconstruct(
     work: Path,
     names: list[str],
     pairs: list[list[int]],
+    num_similar: int,
     one_camera: bool,
     sift: dict[str, int],
     threads: int,
 ) -> dict[str, Any]:
-    """The `model` of the photos in `work/photos`, or None; and the `inliers` of the pairs that match."""
+    """The `model` of the photos in `work/photos`, or None; and the `inliers` of the pairs that match.
+
+    Besides the `pairs`, each photo is matched with the `num_similar` that look most like it.
+    """
 
     def tell(title: str, done: int, total: int) -> None:
         with (work / "progress.jsonl").open("a") as file:
@@ -54,7 +58,8 @@ def reconstruct(
 
     stages = Stages(pycolmap, work, names, threads, tell)
     stages.extract(one_camera, sift)
-    stages.match(pairs)
+    similar = stages.similar(num_similar) if num_similar else set()
+    stages.match(sorted(similar | {(first, second) for first, second in pairs}))
     model = stages.map()
     return {"model": None if model is None else describe(model, work / "points.npz"), "inliers": stages.inliers()}
 
