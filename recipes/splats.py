@@ -51,6 +51,7 @@ from recipes.outputs.images import Render
 
 COARSEST_SIDE = 180
 FEW_VIEWS = 20
+TRAINED_PIXELS = 3.4e8
 REFINING_FROM, THINNING_FROM = 0.05, 0.15
 """Shares of the run, before which the splats are too rough to tell a camera's error or a surface."""
 MIN_OPACITY = 0.02
@@ -116,7 +117,7 @@ class SplatSpec(Settings):
     opacity_weight: NonNegativeFloat = 0.0
     """Weight of the mean opacity. Splats that no photo needs then fade, and are pruned."""
     sketch_steps: PositiveInt = 400
-    """Where stereo finds no depths, the first splats are put on the surfaces that a small grid finds in this many steps."""
+    """Without depths, the first splats are put on the surfaces that a small grid finds in this many steps."""
     rates: Rates = Rates()
     """Each part of a splat learns at so many times `lr`."""
     original: OriginalSpec | None = None
@@ -125,8 +126,11 @@ class SplatSpec(Settings):
 
 class Spec(SceneSpec):
     model_keys = (*SceneSpec.model_keys, "splats.degree")
+    lasting_keys = (*SceneSpec.lasting_keys, "steps")
     usual_video_size = 1920, 1080
 
+    steps: PositiveInt | None = None
+    """Length of the run in steps. By default 2,000; up to 5,000 for small photos, whose steps are cheap."""
     splats: SplatSpec = SplatSpec()
     """The splats, their densification and their loss."""
     batch_size: PositiveInt = 1
@@ -152,6 +156,10 @@ class Spec(SceneSpec):
 def most_splats(spec: Spec, views: TrainingViews) -> int:
     by_pixels = len(views.pixels) / len(views.names) ** 0.5 / spec.splats.pixels_per_splat
     return max(16, int(min(spec.splats.budget, by_pixels)))
+
+
+def usual_steps(views: TrainingViews) -> int:
+    return int(np.clip(round(TRAINED_PIXELS * len(views.names) / len(views.pixels), -2), 2000, 5000))
 
 
 def new_model(spec: Spec, views: TrainingViews, original: Original | None) -> Splats:
@@ -320,6 +328,7 @@ def train(run: Run[Spec]) -> None:
     accelerator = run.accelerator
     start = run.starting_point()
     views = TrainingViews(run, start)
+    spec.steps = None if spec.epochs else spec.steps or usual_steps(views)
     if spec.depth_weight or not spec.splats.original:
         views.find_depths(without_points=True)
     if spec.splats.rates.cameras:

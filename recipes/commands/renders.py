@@ -29,6 +29,8 @@ from recipes.models.refinement import Refinement
 from recipes.outputs.images import Render, render_paths, write_png
 
 NUM_PICTURES = 8
+LEAST_GAIN = 0.05
+"""An aligned pose must take this share off the squared error, or the given one was as good."""
 ACCELERATOR_FACTOR = 32
 """Anything but a CPU renders this many times as many rays at once, or fewer if its memory runs out."""
 
@@ -108,9 +110,12 @@ def _aligned_scores(
 ) -> dict[str, float]:
     """Of the right half, from the pose and with the gains that suit the left half."""
     is_left = np.arange(mask.shape[1]) < mask.shape[1] // 2
-    camera = aligned(rendered.camera, rendered.color.numpy(), rendered.depth.numpy(), photo, mask & is_left)
-    image = render(camera).color.numpy()
-    matched = (image * fit_gains(image[mask & is_left], photo[mask & is_left])).clip(0, 1)
+    left = mask & is_left
+    camera = aligned(rendered.camera, rendered.color.numpy(), rendered.depth.numpy(), photo, left)
+    images = (x.color.numpy() for x in (rendered, render(camera)))
+    given, moved = ((x * fit_gains(x[left], photo[left])).clip(0, 1) for x in images)
+    is_better = np.square(moved - photo)[left].sum() < (1 - LEAST_GAIN) * np.square(given - photo)[left].sum()
+    matched = moved if is_better else given
     scores = image_scores(matched, photo, mask & ~is_left) if (mask & ~is_left).any() else {}
     return {f"{name}_aligned": scores[name] for name in ("psnr", "ssim") if name in scores}
 

@@ -8,7 +8,7 @@ lr: {kind: cosine, initial: 2e-2, final: 6e-4}
 splats:
   budget: 300000
   grow_every: 50
-  degrees_from: [0.45, 0.45]
+  degrees_from: [0.3, 0.3]
   rough_until: 0.9
   coarse_until: [0.15, 0.5]
   dropout: 0.1
@@ -16,7 +16,7 @@ splats:
   normal_weight: 0.02
   distortion_weight: 0.2
   opacity_weight: 0.025
-  rates: {positions: 0.03, harmonics: 0.08, cameras: 0.1}
+  rates: {positions: 0.03, harmonics: 0.1, cameras: 0.1}
 checkpoint_every: 500
 aligned_scores: true
 resolution: 320
