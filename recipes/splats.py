@@ -54,6 +54,8 @@ FEW_VIEWS = 20
 TRAINED_PIXELS = 3.4e8
 REFINING_FROM, THINNING_FROM = 0.05, 0.15
 """Shares of the run, before which the splats are too rough to tell a camera's error or a surface."""
+USUAL_LOSS = 0.1
+"""Of real photos. Where they are matched better, all other losses count for less in proportion."""
 MIN_OPACITY = 0.02
 MAX_SPLIT_SHARE = 0.3
 """At most this share of the splats is split in one round."""
@@ -264,10 +266,13 @@ def forward_backward(
         else:
             image = raster.on(background)
         terms = color_losses(spec, torch.lerp(photo, image, mask), photo)  # What the mask hides has no error.
+        priors = {}
         if options["planes"]:
-            terms |= surface_losses(spec, Surface.of(raster, camera, given), photo, views, view, progress)
+            priors = surface_losses(spec, Surface.of(raster, camera, given), photo, views, view, progress)
         if spec.splats.opacity_weight:
-            terms["opacity"] = spec.splats.opacity_weight * splats.opacities.sigmoid().mean()
+            priors["opacity"] = spec.splats.opacity_weight * splats.opacities.sigmoid().mean()
+        doubt = ((terms["color"] + terms["ssim_loss"]).detach() / USUAL_LOSS).clamp(max=1)
+        terms |= {name: doubt * prior for name, prior in priors.items()}
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
         batch.record(loss=loss, **terms)
