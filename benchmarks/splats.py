@@ -144,7 +144,9 @@ def view_and_gradient(is_plain: bool, threads: int | None = None) -> Callable[[]
     def job() -> None:
         model.zero_grad()
         ones = torch.ones_like(model.screen_gradients)
-        image = plain.rasterise(model.gaussians, view, ones, ones[None])[0][:3] if is_plain else model(camera).color
+        image = (
+            plain.rasterise(model.gaussians, view, ones, ones.expand(3, -1))[:3] if is_plain else model(camera).color
+        )
         image.square().mean().backward()
 
     return job

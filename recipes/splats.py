@@ -122,8 +122,8 @@ class SplatSpec(Settings):
     """Without depths, the first splats are put on the surfaces that a small grid finds in this many steps."""
     rates: Rates = Rates()
     """Each part of a splat learns at so many times `lr`."""
-    original: OriginalSpec | None = None
-    """The paper's first splats, densification and Adam, in place of ours."""
+    original: OriginalSpec = OriginalSpec()
+    """The paper's own rules."""
 
 
 class Spec(SceneSpec):
@@ -150,7 +150,7 @@ class Spec(SceneSpec):
 
     @model_validator(mode="after")
     def _one_view(self) -> Self:
-        if self.splats.original and self.batch_size > 1:
+        if self.splats.original.enabled and self.batch_size > 1:
             raise ValueError("splats.original measures each view's gradient, so batch_size must be 1")
         return self
 
@@ -252,7 +252,7 @@ def forward_backward(
 
     for batch in micro_batches(indices, leaves=[probe, camera_probes]):  # One view each, under no_sync.
         view = int(indices[batch.span])
-        random = draws.generator(spec.seed, "splats", state.step, batch.span.start)
+        random = draws.generator(spec.seed, "splats", state.step, int(batch.positions))
         given, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]
         camera = views.refined(view, given)
         fade = dropout(spec, splats, random, len(views.names), progress)
@@ -334,7 +334,7 @@ def train(run: Run[Spec]) -> None:
     start = run.starting_point()
     views = TrainingViews(run, start)
     spec.steps = None if spec.epochs else spec.steps or usual_steps(views)
-    if spec.depth_weight or not spec.splats.original:
+    if spec.depth_weight or not spec.splats.original.enabled:
         views.find_depths(without_points=True)
     if spec.splats.rates.cameras:
         accelerator.register_for_checkpointing(views.refinement)
@@ -343,7 +343,7 @@ def train(run: Run[Spec]) -> None:
         exposures = Exposures(views.names, accelerator.device)
         accelerator.register_for_checkpointing(exposures)
     original = None
-    if spec.splats.original:
+    if spec.splats.original.enabled:
         is_white = spec.background == "white"
         original = Original(spec.splats.original, views.pixels.cameras, spec.splats.budget, spec.seed, is_white)
         accelerator.register_for_checkpointing(original)

@@ -69,8 +69,8 @@ class Studio:
         for name in work.remaining():
             rendered = self.render(named[name], 0.5 if for_a_mesh else None)
             depth = rendered.depth if for_a_mesh else torch.empty(0)
-            if for_a_mesh and isinstance(self.model, Splats):
-                depth = surface_depth(self.model, named[name])
+            if for_a_mesh and isinstance(self.model, Splats) and not self.model.scene.is_object:
+                depth = surface_depth(self.model, named[name])  # Past an outline, planes would fatten a lone object.
             work[name] = to_jpeg(rendered.image), depth
         return (Render(x, from_jpeg(image), depth) for x, (image, depth) in zip(cameras, work.in_order(), strict=True))
 

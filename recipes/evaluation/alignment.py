@@ -9,14 +9,14 @@ from recipes.models.cameras import Camera
 from recipes.models.refinement import POSE, SIZE, corrected
 
 NUM_PIXELS, LEAST_PIXELS = 6000, 100
-BLURS = (1 / 60, 1 / 150, 1 / 500)
+BLURS = (1 / 50, 1 / 150, 1 / 500)
 """From coarse to fine, as shares of the width. What four times the blur leaves is taken off, and with it the light."""
 MARGIN = 0.015
 NOISE = 0.015
 """In a brightness. Larger errors count for less."""
-STIFFNESS = np.repeat([150.0, 600.0], 3)
-"""A turn of a radian, and a move by the typical depth, cost as much as this error in one pixel. Without that, the
-model's own faults in one half would be taken for a pose, at the cost of the other half."""
+STIFFNESS = np.repeat([0.4, 1.6], 3)
+"""A turn by a pixel, and a move that shifts as much, cost what this error in one pixel does. Without that, the model's
+own faults in one half would be taken for a pose, at the cost of the other half. Past a pixel the cost levels off."""
 
 
 def aligned(camera: Camera, image: np.ndarray, depth: np.ndarray, photo: np.ndarray, mask: np.ndarray) -> Camera:
@@ -44,7 +44,7 @@ def aligned(camera: Camera, image: np.ndarray, depth: np.ndarray, photo: np.ndar
         weights = mask.astype(np.float32)
         fine, coarse = (
             gaussian_filter(colors.mean(axis=2) * weights, x) / gaussian_filter(weights, x).clip(min=1e-6)
-            for x in (blur * camera.width, 4 * blur * camera.width)
+            for x in max(0.7, blur * camera.width) * np.array([1, 4])
         )
         return (fine - coarse).astype(np.float64)
 
@@ -52,10 +52,12 @@ def aligned(camera: Camera, image: np.ndarray, depth: np.ndarray, photo: np.ndar
         column, row = (x.numpy() - 0.5 for x in corrected(centred, correction(pose)).locate(points)[:2])
         there = map_coordinates(target, [row, column], order=1, mode="nearest")
         residuals = own * (own @ there) / (own @ own + 1e-12) - there
-        return np.concatenate([residuals / np.sqrt(1 + np.abs(residuals) / NOISE), STIFFNESS * pose])
+        shifts = pose * abs(camera.fx)
+        prior = STIFFNESS * np.sqrt(len(pixels) / NUM_PIXELS) * shifts / (1 + np.abs(shifts))
+        return np.concatenate([residuals / np.sqrt(1 + np.abs(residuals) / NOISE), prior])
 
     pose = np.zeros(POSE)
     for blur in BLURS:
         images = detail(image, blur).ravel()[pixels], detail(photo, blur)
-        pose = least_squares(errors, pose, args=images, x_scale=0.003, max_nfev=15, ftol=1e-4).x
+        pose = least_squares(errors, pose, args=images, x_scale=2 / abs(camera.fx), max_nfev=15, ftol=1e-4).x
     return corrected(camera, correction(pose))

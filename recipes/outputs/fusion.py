@@ -14,12 +14,10 @@ from torch import Tensor
 from recipes.models.radiance.rendering import Scene
 from recipes.outputs.images import Render, to_bytes
 
-BAND_CELLS = 2
+BAND_CELLS = 3
 """A depth says something of the nodes up to this many cells behind it."""
 COARSE = 4
 """Nodes are first measured so many cells apart, and then one by one where there may be a surface."""
-FREE_WEIGHT = 0.3
-"""A view that looks past a node counts for less than one that sees a surface there, or thin things would vanish."""
 AGREEMENT = 0.02
 """Depths that differ by less than this share are of one surface."""
 MOST_PARTNERS = 24
@@ -30,7 +28,7 @@ SPECK = 0.002
 """A separate piece of a lone object with less than this share of the vertices is dropped."""
 CRUMB = 0.05
 """In an open scene, one is dropped unless it comes within this share of the box's longest side of a large one."""
-LARGE = 0.005
+LARGE = 0.03
 """As a share of the largest piece's vertices."""
 NOTHING = np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
 
@@ -121,9 +119,7 @@ def _distances(renders: list[Render], points: Tensor, band: float, blank_is_empt
     sums, counts = torch.zeros(2, len(points))
     for rendered in renders:
         _, gaps = _gaps(rendered, points, blank_is_empty)
-        weights = (1 + gaps / band).clamp(0, 1) * torch.where(
-            gaps > band, FREE_WEIGHT, 1
-        )  # Farther behind a surface, it may have ended.
+        weights = (1 + gaps / band).clamp(0, 1)  # Farther behind a surface, it may have ended.
         sums += weights * (gaps / band).clamp(-1, 1)
         counts += weights
     return sums / counts

@@ -29,9 +29,9 @@ def counting(splats):
 def largest("""
 
 DEPTH_LOSS = """
-def depth_loss(raster, views, view):
-    known = views.depth_maps.depth(view, raster.depth.shape)
-    return ((raster.depth - FACTOR * known).abs() * known.sign()).mean()
+def depth_loss(surface, views, view):
+    known = views.depth_maps.depth(view, surface.raster.depth.shape)
+    return ((surface.raster.depth - FACTOR * known).abs() * known.sign()).mean()
 
 
 def dropout("""
@@ -63,13 +63,16 @@ def edited(recipe, *changes):
 
 @pytest.mark.slow
 def test_another_densification_rule_with_a_statistic_of_its_own_resumes_exactly(tiny_spec):
-    counted = "        splats.num_seen.add_(gradients > 0)\n"
+    counted = "        splats.num_seen.add_(gradients[0] > 0)\n"
     mine = edited(
         splats,
         ("\ndef largest(", CLONING),
-        ("splats = new_model(spec, views)", "splats = counting(new_model(spec, views))"),
+        ("splats = new_model(spec, views, original)", "splats = counting(new_model(spec, views, original))"),
         ("Splats.like(scene, checkpoint.model)", "counting(Splats.like(scene, checkpoint.model))"),
-        ("    if exposures:\n        exposures.update", f"{counted}    if exposures:\n        exposures.update"),
+        (
+            "        if original:\n            original.record",
+            f"{counted}        if original:\n            original.record",
+        ),
     )
     call(mine, *tiny_spec(splats), "--run", "run")
     assert np.diff([row["splats"] for row in rows("run") if "loss" in row]).tolist() == [0, 0, 10] * 2 + [0] * 5

@@ -1,8 +1,10 @@
 """The splats recipe through the command line, on a wall whose looks and depths are known."""
 
+import json
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -93,15 +95,16 @@ def test_without_points_they_start_from_a_grid():
 
 @pytest.mark.slow
 def test_the_ply_has_the_usual_columns_and_opens_as_the_same_scene(trained):
-    call(splats, "predict", "--run", trained / "run", "--output", "scene.splat.ply")
-    table, own = trimesh.load("scene.splat.ply").metadata["_ply_raw"]["vertex"]["data"], weights(trained / "run")
+    train("run", trained / "wall", splats__rates__cameras=0)  # The file has no refined lens.
+    call(splats, "predict", "--run=run", "--output=scene.splat.ply")
+    table, own = trimesh.load("scene.splat.ply").metadata["_ply_raw"]["vertex"]["data"], weights("run")
     names = ["x y z nx ny nz f_dc_0 f_dc_1 f_dc_2", *(f"f_rest_{k}" for k in range(45)), "opacity"]
     assert " ".join(table.dtype.names) == " ".join([*names, "scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"])
     first_of_green = own["harmonics"][len(own["harmonics"]) // 3]
     np.testing.assert_array_equal([table["f_rest_15"], table["scale_2"]], [first_of_green, own["scales"][2]])
 
     call(splats, "evaluate", "--spec=fast", "--resume=scene.splat.ply", "--run=scored", data=trained / "wall")
-    assert results("scored")["metrics"] == pytest.approx(results(trained / "run")["metrics"], abs=1e-3)
+    assert results("scored")["metrics"] == pytest.approx(results("run")["metrics"], abs=1e-3)
     train("more", trained / "wall", "--resume=scene.splat.ply", steps=5, lr=1e-4)
     assert max(losses("more")) < 0.3 * losses(trained / "run")[0]
 
@@ -121,7 +124,8 @@ def test_another_methods_renders_are_scored_by_the_same_rules(trained):
         call(splats, "evaluate", "--spec=fast", "--run=run", "--input", *args, data=trained / "wall")
         return results("run")["metrics"]
 
-    assert scores(trained / "run" / "renders") == pytest.approx(results(trained / "run")["metrics"], abs=0.1)
+    own = {name: x for name, x in results(trained / "run")["metrics"].items() if "aligned" not in name}
+    assert scores(trained / "run" / "renders") == pytest.approx(own, abs=0.1)
     Path("theirs").mkdir()
     for index in (0, 8):
         Image.fromarray(np.asarray(Image.open(trained / "wall" / f"{index}.png")) + 5).save(f"theirs/{index}.BMP")
@@ -148,3 +152,36 @@ def test_the_points_hold_a_grid_to_the_wall(trained):
         call(nerf, "predict", "--run", run, "--input", trained / "wall" / "transforms.json", "--output", f"{run}-out")
         errors.append(np.abs(np.load(f"{run}-out/depth/0.npy") / wall.seen(wall.pose(0))[0] - 1).mean())
     assert errors[0] < 0.1 and errors[0] < 0.5 * errors[1]
+
+
+@pytest.mark.slow
+def test_the_papers_spec_learns_and_continues_to_the_same_bits(trained):
+    short = {"steps": 400, "splats__original__grow_from": 20, "splats__original__reset_every": 120, "lpips": False}
+    short |= {"data": trained / "wall", "splats__grow_every": 20, "snapshots": "[70]"}
+    call(splats, "--spec=paper", "--run=run", **short)
+    call(splats, "--spec=paper", "--run=resumed", "--resume=run/checkpoints/step-70", **short)
+    assert_identical(weights("resumed"), weights("run"))
+    assert rows("run")[0]["splats"] == 200 < weights("run")["positions"].shape[1]
+    assert losses("run")[-1] < 0.4 * losses("run")[0]
+
+
+@pytest.mark.slow
+def test_without_points_stereo_finds_the_wall_from_the_poses():
+    file = wall.write_wall("wall") / "transforms.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"ply_file_path": None}))
+    train("run", "wall")
+    call(splats, "predict", "--run=run", "--output=wall.ply", resolution=64)
+    assert "depth" in rows("run")[0] and np.median(np.abs(trimesh.load("wall.ply").vertices @ wall.NORMAL)) < 0.06
+
+
+@pytest.mark.slow
+def test_it_is_handed_over_as_a_textured_mesh_and_as_a_video_of_any_size(trained):
+    call(splats, "predict", "--run", trained / "run", "--output=wall.glb", resolution=48)
+    (mesh,) = trimesh.load_scene("wall.glb").geometry.values()
+    assert mesh.visual.material.baseColorTexture and np.median(mesh.vertex_normals[:, 2]) > 0.8
+    for size, expected in (("null", (1920, 1080)), ("[40,90]", (40, 90))):
+        call(
+            splats, "predict", "--run", trained / "run", f"--output={expected[0]}.mp4", video_frames=2, video_size=size
+        )
+        with av.open(f"{expected[0]}.mp4") as video:
+            assert [(x.width, x.height) for x in video.decode(video=0)] == [expected] * 2

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -29,7 +29,7 @@ from recipes.synthetic.toy_scene import write_toy_scene
 class PhotoSpec(RunSpec):
     """The keys that say which pixels there are to learn from."""
 
-    lasting_keys = ("camera_axes", "masks_hide", "whole_factor", "measured_depths")
+    lasting_keys: ClassVar[tuple[str, ...]] = ("camera_axes", "masks_hide", "whole_factor", "measured_depths")
     data_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".npy", ".bin", ".txt")
 
     data: Location | None = None

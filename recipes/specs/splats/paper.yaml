@@ -8,7 +8,7 @@ measured_depths: false
 depth_weight: 0
 lr: 1e-3
 splats:
-  original: {threshold: 2e-4, grow_from: 500, reset_every: 3000, position_decay: 0.01}
+  original: {enabled: true, threshold: 2e-4, grow_from: 500, reset_every: 3000, position_decay: 0.01}
   budget: 30000000
   degree: 3
   degrees_from: [0.0333, 0.0666, 0.1]

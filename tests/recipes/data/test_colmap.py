@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from recipes.data.photos import poses
 from recipes.data.photos.captures import PhotoSpec, read_capture
 from recipes.data.photos.images import Fitted
 from recipes.io.colmap import process as colmap_process
+from recipes.io.colmap.retrieval import similar_pairs
 from recipes.models.matching import first_pairs, second_pairs
 from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap
@@ -243,11 +245,15 @@ def test_photos_that_a_quick_attempt_leaves_out_get_a_thorough_one(monkeypatch, 
     assert "Trying again" in caplog.text and procrustes(places, [x.camera.position for x in views])[2] < 0.002
 
 
-def test_a_videos_frames_are_matched_with_their_neighbours_and_across_a_loop():
-    assert len(first_pairs(100, in_order=False)) == 100 * 99 / 2
-    pairs = set(first_pairs(1000, in_order=True))
-    assert {(0, 999), *((x, x + 1) for x in range(999))} <= pairs and len(pairs) < 10_000
-    again = set(second_pairs(30, False, {7}, [[a, b, 100 - (b - a)] for a, b in first_pairs(30, False)]))
+def test_photos_are_matched_with_their_neighbours_and_with_those_that_share_their_features():
+    assert len(first_pairs(20, in_order=False)) == 20 * 19 / 2 and len(first_pairs(150, in_order=False)) < 300
+    assert {(x, x + 1) for x in range(999)} <= set(first_pairs(1000, in_order=True))
+    random = np.random.default_rng(0)
+    ring, places = random.integers(0, 200, (3000, 128)), random.permutation(30)
+    features = [np.roll(ring, 100 * x, axis=0)[:300] + random.integers(0, 30, (300, 128)) for x in places]
+    pairs = similar_pairs([*features, ring[:0]].__getitem__, 31, 2)
+    assert [abs(places[a] - places[b]) in (1, 29) for a, b in pairs if b < 30].count(True) == 30 and len(pairs) < 40
+    again = set(second_pairs(30, False, {7}, [[a, b, 100 - (b - a)] for a, b in combinations(range(30), 2)]))
     assert {(0, 7), (7, 29), (20, 21)} <= again and (0, 29) not in again
 
 

@@ -17,11 +17,13 @@ from recipes.evaluation.images import image_scores
 from recipes.models.cameras import Camera, Cameras
 from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
+from recipes.models.refinement import CameraProbe, corrected
 from recipes.models.splats import plain, similarity
 from recipes.models.splats.cpu import rasteriser as cpu
 from recipes.models.splats.cpu import threads as cpu_threads
 from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
 from recipes.models.splats.model import Splats
+from recipes.models.splats.surfaces import Surface, surface_depth
 
 POSE = np.column_stack([Rotation.from_rotvec([0.3, -0.5, 0.2]).as_matrix(), [0.2, -0.1, 0.4]])
 PINHOLE = Camera(POSE, 53, 70, 50.0, 56.0, 25.0, 37.0)
@@ -37,10 +39,11 @@ LENSES = {
 BOTH = pytest.mark.parametrize("rasterise", [plain.rasterise, cpu.rasterise], ids=["plain", "cpu"])
 
 
-def draw(rasterise, splats, camera, fade=None, probe=None):
+def draw(rasterise, splats, camera, fade=None, probe=None, **options):
     count = splats.positions.shape[1]
-    fade, probe = torch.ones(count) if fade is None else fade, torch.zeros(1, count) if probe is None else probe
-    return rasterise(splats, camera.viewpoint([0, 0, 0], 0.2), fade, probe)
+    fade, probe = torch.ones(count) if fade is None else fade, torch.zeros(3, count) if probe is None else probe
+    image = rasterise(splats, replace(camera.viewpoint([0, 0, 0], 0.2), **options), fade, probe)
+    return torch.cat([image[:5], image[6:]]), image[5].detach()
 
 
 def balls(positions, size, opacities, colors):
@@ -63,11 +66,11 @@ def scattered(count, degree, seed):
     return Gaussians(1.2 * rows[0] + center, rows[1] - 2.7, rows[2], 3 * rows[3], 1.5 * rows[4], 0.3 * rows[5])
 
 
-def with_gradients(rasterise, splats, camera):
+def with_gradients(rasterise, splats, camera, **options):
     count, random = splats.positions.shape[1], torch.Generator().manual_seed(0)
-    leaves = [x.clone().requires_grad_() for x in (*splats, torch.zeros(1, count))]
+    leaves = [x.clone().requires_grad_() for x in (*splats, torch.zeros(3, count))]
     fade = 1.2 * (torch.rand(count, generator=random) > 0.1)
-    image, depth = draw(rasterise, Gaussians(*leaves[:-1]), camera, fade, leaves[-1])
+    image, depth = draw(rasterise, Gaussians(*leaves[:-1]), camera, fade, leaves[-1], **options)
     loss = (image * torch.randn(image.shape, generator=random)).sum()
     return image, depth, *torch.autograd.grad(loss, leaves, materialize_grads=True)
 
@@ -108,7 +111,7 @@ def test_the_shape_on_the_screen_is_that_of_projected_samples(lens):
         scales=torch.tensor(deviations).float().log()[:, None],
         rotations=3 * torch.tensor(np.roll(turn.as_quat(), 1)).float()[:, None],
     )
-    xx, xy, yy = plain.project(splats, camera.viewpoint([0, 0, 0], 0.2), torch.ones(1), torch.zeros(1, 1)).conics[0]
+    xx, xy, yy = plain.project(splats, camera.viewpoint([0, 0, 0], 0.2), torch.ones(1), torch.zeros(3, 1)).conics[0]
     samples = place + turn.apply(np.random.default_rng(0).normal(size=(50_000, 3)) * deviations)
     rows, columns = np.divmod(camera.project(torch.tensor(samples))[0].numpy(), 5300)
     np.testing.assert_allclose(np.array([[xx, xy], [xy, yy]]) @ np.cov(columns, rows), np.eye(2), atol=0.04)
@@ -126,7 +129,9 @@ def test_the_harmonics_are_the_real_ones_with_the_condon_shortley_phase():
 @given(st.sampled_from(list(LENSES)), st.integers(0, 300), st.integers(0, 3), st.integers(1, 75), st.integers(1, 75))
 def test_the_kernels_give_the_plain_image_and_gradients(lens, count, degree, width, height):
     splats, camera = scattered(count, degree, seed=count), LENSES[lens].resized(width, height)
-    for ours, theirs in zip(*(with_gradients(x.rasterise, splats, camera) for x in (cpu, plain)), strict=True):
+    options = {"has_planes": width % 2 == 0} | ({"blur": 1.1, "faintest": 0.02, "hidden": 0.01} if height % 2 else {})
+    results = (with_gradients(x.rasterise, splats, camera, **options) for x in (cpu, plain))
+    for ours, theirs in zip(*results, strict=True):
         # Rounding may put a splat on the other side of a threshold in a pixel or two.
         assert (ours - theirs).abs().sum() <= 1e-3 * theirs.abs().sum() + 1e-6
 
@@ -152,7 +157,7 @@ def test_what_goes_to_gsplat_and_comes_back_gives_the_plain_image_and_gradients(
     monkeypatch.setitem(sys.modules, "gsplat", stand_in)
     rasterise, splats = runpy.run_module("recipes.models.splats.cuda")["rasterise"], scattered(60, 1, seed=0)
     splats = splats._replace(opacities=splats.opacities.clamp(max=1))
-    ours, theirs = (with_gradients(x, splats, PINHOLE) for x in (rasterise, plain.rasterise))
+    ours, theirs = (with_gradients(x, splats, PINHOLE, has_planes=True) for x in (rasterise, plain.rasterise))
     for k in (0, *range(2, len(ours))):  # Its depth is a mean, and the plain one a median.
         assert (ours[k] - theirs[k]).abs().sum() <= 1e-3 * theirs[k].abs().sum()
 
@@ -199,3 +204,60 @@ def test_a_loss_on_the_depth_moves_the_splats_there():
         ((depth := model(PINHOLE).depth[37, 25]) - 2).square().backward()
         optimizer.step()
     assert depth.item() == pytest.approx(2, abs=0.01)
+
+
+def model_of(splats, **scene):
+    return Splats(Scene(0.4, 9, [0, 0, 0], [1, 1, 1], True, [53, 70], [], **scene), splats)
+
+
+def test_a_slanted_disc_has_its_planes_depths_and_normal_and_costs_nothing():
+    center, turn = PINHOLE.position + 3 * PINHOLE.forward, Rotation.from_rotvec([0.6, -0.1, 0])
+    disc = balls([center], 1.0, [0.98], [[1, 1, 1]])._replace(
+        scales=torch.tensor([[1.0], [1.0], [-8.0]]), rotations=torch.tensor(np.roll(turn.as_quat(), 1)).float()[:, None]
+    )
+    normal, model = turn.apply([0, 0, 1]), model_of(disc)
+    raster = model(PINHOLE, planes=True)
+    np.testing.assert_allclose(raster.normals[:, 30, 20].detach(), normal, atol=1e-3)
+    depths = (center - PINHOLE.position) @ normal / (PINHOLE.rays().directions.numpy() @ normal).reshape(70, 53)
+    np.testing.assert_allclose(surface_depth(model, PINHOLE)[27:47, 15:35], depths[27:47, 15:35], rtol=1e-3)
+    assert np.ptp(depths[27:47, 15:35]) > 0.4
+
+
+def test_a_wall_of_balls_costs_more_than_one_of_discs_and_fog_more_than_a_wall():
+    def losses(thickness, flatness, opacity=0.7):
+        random = np.random.default_rng(0)
+        x, y = random.uniform(-4, 4, (2, 4000))
+        places = np.column_stack([x, y, 0.5 * x - 3 + random.normal(0, thickness, 4000), 0 * x + 1]) @ POSE.T
+        turn = Rotation.from_matrix(POSE[:, :3]) * Rotation.from_rotvec([0, -np.arctan(0.5), 0])
+        wall = balls(places, 0.15, [opacity] * 4000, np.ones((4000, 3)))
+        wall.scales[2] -= flatness
+        wall.rotations[:] = torch.tensor(np.roll(turn.as_quat(), 1))[:, None]
+        surface = Surface.of(model_of(wall)(PINHOLE, planes=True), PINHOLE, PINHOLE)
+        return surface.normal_loss(torch.zeros(3, 70, 53)).item(), surface.distortion_loss().item()
+
+    discs, round_ones, fog = losses(0, 5), losses(0, 0), losses(0.7, 5, opacity=0.2)
+    assert discs[0] < 0.5 * round_ones[0] and discs[1] < 0.5 * fog[1]
+
+
+def test_a_larger_image_shows_thin_splats_as_wide_as_they_were_learnt():
+    specks = scattered(300, 0, seed=0)._replace(scales=torch.full((3, 300), -5.0))
+    large = PINHOLE.resized(159, 210)
+    learnt = model_of(specks)(PINHOLE).color
+    kept, thinned = (model_of(specks, longest_focal=x)(large).color[:, 1::3, 1::3] for x in (PINHOLE.fx, None))
+    torch.testing.assert_close(kept, learnt, atol=1e-3, rtol=0)
+    assert thinned.sum() < 0.3 * learnt.sum()
+
+
+@pytest.mark.parametrize("lens", ["pinhole", "mirrored"])
+def test_the_cameras_probe_has_the_slope_of_each_correction(lens):
+    camera, random = LENSES[lens], torch.Generator().manual_seed(0)
+    points = camera.rays()[::97].at(torch.linspace(1, 5, 39)[:, None])[:, 0].T.double()
+    weights = torch.randn(2, 39, generator=random)
+
+    def loss(correction, points):
+        return (torch.stack(corrected(camera, correction).locate(points.T)[:2]) * weights).sum()
+
+    probe = torch.zeros(10, dtype=torch.float64, requires_grad=True)
+    loss(np.zeros(10), CameraProbe.apply(points, probe, camera.viewpoint([0, 0, 0], 0.2))).backward()
+    slopes = [(loss(step, points) - loss(-step, points)) / 2e-5 for step in 1e-5 * np.eye(10)]
+    np.testing.assert_allclose(probe.grad, slopes, rtol=1e-5)

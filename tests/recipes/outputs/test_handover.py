@@ -18,11 +18,12 @@ from recipes import splats
 from recipes.io.spz import write_spz
 from recipes.legacy.splats import read_checkpoint
 from recipes.models.radiance.rendering import Scene
-from recipes.models.splats.editing import level_up, moved
+from recipes.models.splats.editing import moved, seen_by
 from recipes.models.splats.formulas import Gaussians
 from recipes.models.splats.model import Splats, balls
 from recipes.models.splats.plain import arms
 from recipes.outputs.handover import Handover
+from recipes.outputs.upright import level_up
 from tests.helpers import call, refusal
 from tests.recipes.outputs import test_viewer as viewer
 from tests.recipes.outputs.test_viewer import page  # noqa: F401
@@ -52,19 +53,31 @@ def test_a_camera_that_is_moved_along_sees_the_same_picture(degree, turn):
     model = Splats(SCENE, scattered(60, degree, 1e3))
     handed = Handover.of(model, CAMERAS, turn, None)
     there = Splats(replace(SCENE, near=1e-3, origin=[0.0] * 3), handed.splats)
-    assert handed.scale == 1e-3
-    torch.testing.assert_close(there(handed.camera(CAMERAS[1])).color, model(CAMERAS[1]).color, atol=0.02, rtol=0)
+    assert handed.frame.scale == 1e-3
+    torch.testing.assert_close(there(handed.frame.camera(CAMERAS[1])).color, model(CAMERAS[1]).color, atol=0.02, rtol=0)
 
 
 def test_it_is_upright_faces_its_cameras_and_lacks_what_they_did_not_see_or_what_is_cropped():
     behind, beyond = (x * (CAMERAS[1].position - viewer.PLACE) for x in (3, -1))
     model = three_balls(behind, np.add(beyond, [1500, 0, 0]))
     handed = Handover.of(model, CAMERAS, (0, 0, 0), None)
-    middle = handed.camera(CAMERAS[1])
+    middle = handed.frame.camera(CAMERAS[1])
     assert handed.splats.positions.shape[1] == 16 and handed.splats.positions[1, 0] == pytest.approx(0.6, abs=1e-3)
     assert middle.position[2] > 10 * abs(middle.position[0])
     assert Handover.of(model, CAMERAS, (0, 0, 0), 1.5).splats.positions.shape[1] == 12
     assert Handover.of(model, CAMERAS, (0, 0, 90), None).splats.positions[0, 0] == pytest.approx(-0.6, abs=1e-3)
+
+
+def test_a_blob_of_which_the_photos_show_only_a_fringe_is_dropped():
+    model = three_balls([0, 0, 0], [0, 0, 0])
+    model.scales.data[:, 12:] = np.log(400)
+    camera = CAMERAS[1]
+    beside = (
+        camera.position + 4e3 * camera.forward + (4e3 * camera.cx / camera.fx + 1300) * camera.camera_to_world[:, 0]
+    )
+    model.positions.data[:, 16:] = torch.tensor(beside - viewer.PLACE)[:, None]
+    assert seen_by(model, [camera]).tolist()[12:] == [True] * 4 + [False] * 4
+    assert torch.autograd.grad(model(camera).color.sum(), model.opacities)[0][0, 16] != 0
 
 
 @settings(max_examples=5)

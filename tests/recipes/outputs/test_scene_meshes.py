@@ -1,5 +1,6 @@
-"""A scene's mesh as a GLB file."""
+"""A scene's mesh and its texture."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,16 @@ from scipy.spatial.transform import Rotation
 from recipes.data.photos.placement import up_direction
 from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
-from recipes.outputs.fusion import fuse
+from recipes.outputs import textures
+from recipes.outputs.fusion import confirmed, fuse
 from recipes.outputs.images import Render
 from recipes.outputs.meshes import write_mesh
 from recipes.outputs.sky import without_sky
+from recipes.outputs.textured_meshes import write_textured
+from recipes.outputs.textures import cut_texture, relit
+from recipes.outputs.upright import Upright
 from recipes.synthetic import toy_scene
+from tests import wall
 
 TURN = Rotation.from_rotvec([0.9, -2.0, 0.4]).as_matrix()
 
@@ -31,21 +37,63 @@ def test_up_is_found_from_cameras_that_look_down_or_up_and_one_that_lies_on_its_
 
 
 @pytest.mark.parametrize("offset", [0, 5e6])
-def test_a_glb_stands_upright_at_its_size_and_has_linear_colours(offset):
+def test_a_glb_is_at_its_place_and_size_and_has_linear_colours(offset):
     cone = trimesh.creation.cone(0.5, 2)
     colors = np.tile(np.array([255, 188, 0], np.uint8), (len(cone.vertices), 1))  # 188 is half of the light.
-    write_mesh(Path("scene.glb"), cone.vertices @ TURN.T + offset, cone.faces, colors, TURN[:, 2])
+    write_mesh(Path("scene.glb"), cone.vertices + offset, cone.faces, colors)
     mesh = trimesh.load_scene("scene.glb", process=False).to_mesh()
-    np.testing.assert_allclose(mesh.vertices[:, 1] - mesh.vertices[:, 1].min(), cone.vertices[:, 2], atol=1e-5)
-    assert mesh.apply_translation(-mesh.vertices[0]).volume == pytest.approx(cone.volume)
+    np.testing.assert_allclose(mesh.vertices - offset, cone.vertices, atol=1e-5)
     assert np.abs(mesh.visual.vertex_colors - np.array([255, 128, 0, 255])).max() <= 1
 
 
-def test_a_glb_faces_the_side_that_it_was_seen_from():
-    corners = np.array([[0, 0, 0], [1, 0, 0], [0, 0, 2.0]])  # One is to the front, and one is up.
-    write_mesh(Path("scene.glb"), corners @ TURN.T, np.array([[0, 1, 2]]), None, TURN[:, 2], TURN @ [0.6, 0, 0.5])
-    mesh = trimesh.load_scene("scene.glb", process=False).to_mesh()
-    np.testing.assert_allclose(mesh.vertices, [[0, 0, 0], [0, 0, 1], [0, 2, 0]], atol=1e-6)
+def test_a_scene_is_centred_stands_upright_and_faces_the_side_that_it_was_seen_from():
+    cameras = cameras_of([-0.4, 0, 0.4], 0.3)
+    front = cameras[1].position - (cameras[1].position @ TURN[:, 2]) * TURN[:, 2]
+    scene = Scene(1, 9, [5e6] * 3, [1] * 3, False, [8, 8], [8, 8])
+    points = 5e6 + np.array([[0, 0, 0], front / np.linalg.norm(front), 2 * TURN[:, 2]])
+    upright = Upright.of(scene, cameras, points, (0, 0, 0)).points(points)
+    np.testing.assert_allclose(upright, [[0, 0, 0], [0, 0, 1], [0, 2, 0]], atol=0.06)
+
+
+def wall_renders(count=5):
+    renders = []
+    for pose in map(wall.pose, range(count)):
+        depths, colors = (torch.from_numpy(x).float() for x in wall.seen(pose))
+        renders.append(Render(Camera(pose[:3], 64, 48, wall.FOCAL, wall.FOCAL, 32, 24), colors, depths))
+    return renders
+
+
+WALL = Scene(1, 9, [0, 0, 0], [1, 0.8, 0.6], False, [64, 48], [1, 1])
+
+
+@pytest.mark.parametrize(("name", "side"), [("my wall.obj", 4096), ("wall.glb", 4096), ("wall.glb", 256)])
+def test_the_texture_shows_the_photos_where_they_are_whatever_their_exposure(name, side, monkeypatch):
+    monkeypatch.setattr(textures, "MOST_SIDE", side)
+    renders = wall_renders()
+    vertices, faces, colors = fuse(renders, WALL, 24)
+
+    def photo_of(index):
+        photo = renders[index].color.numpy() * np.float32(0.7 + 0.15 * index)
+        return renders[index].camera, relit(photo, np.ones((48, 64), bool), renders[index])
+
+    texture = cut_texture(trimesh.Trimesh(vertices, faces, process=False), 0 * colors, renders, photo_of)
+    write_textured(Path(name), vertices, faces, texture)
+    (mesh,) = trimesh.load_scene(name, process=False).geometry.values()
+    errors = np.abs(mesh.visual.to_color().vertex_colors[:, :3] / 255 - wall.color_at(mesh.vertices))
+    assert errors.mean() < 0.3 * wall.PATTERN.std() and max(texture.image.size) <= side
+    assert np.median(mesh.vertex_normals @ wall.NORMAL) > 0.99 * np.linalg.norm(wall.NORMAL)
+
+
+def test_what_only_one_view_has_is_left_out_and_a_small_hole_is_closed():
+    renders = []
+    for rendered in wall_renders():
+        points = rendered.camera.rays().at(rendered.depth.view(-1, 1))[:, 0]
+        renders.append(replace(rendered, depth=rendered.depth * (points.norm(dim=1) > 0.12).view(48, 64)))
+    renders[0].depth[:, :20] *= 0.9
+    vertices, faces, _ = fuse(confirmed(renders, [0, 0, 0]), replace(WALL, half_sides=[5, 0.8, 0.6]), 200)
+    assert np.abs(vertices @ wall.NORMAL).max() < 0.06
+    edges, uses = np.unique(trimesh.Trimesh(vertices, faces, process=False).edges_sorted, axis=0, return_counts=True)
+    assert np.linalg.norm(vertices[edges[uses == 1]], axis=2).min() > 0.5
 
 
 def test_a_crumb_in_front_of_a_wall_is_dropped_and_a_large_board_stays():
