@@ -52,15 +52,16 @@ def write_scene_mesh(
     if not run.is_main:
         return
     renders = list(rendering)
+    measured = any(view.depth_file for view in views)
     if scene.is_object:
         solid = renders
-    elif any(view.depth_file for view in views):  # A sensor is more exact than a model that learnt from it.
+    elif measured:  # A sensor is more exact than a model that learnt from it.
         solid = [_measured(x, view) if view.depth_file else x for x, view in zip(renders, views, strict=True)]
-        solid = confirmed(solid, scene.origin)
+        solid = confirmed(solid, scene.origin, measured)
     else:
         solid = confirmed([without_sky(x, up_direction(cameras)) for x in renders], scene.origin)
     box = replace(scene, half_sides=[half * (spec.crop or 1) for half in scene.half_sides])
-    vertices, faces, colors = fuse(solid, box, spec.resolution)
+    vertices, faces, colors = fuse(solid, box, spec.resolution, measured)
     if not len(faces):
         raise FailedChecks({str(file): "the model has no surface. Train longer, or set resolution=0."})
     if file.suffix.lower() in TEXTURED_FORMATS:

@@ -18,25 +18,28 @@ BAND_CELLS = 3
 """A depth says something of the nodes up to this many cells behind it."""
 COARSE = 4
 """Nodes are first measured so many cells apart, and then one by one where there may be a surface."""
-AGREEMENT = 0.02
-"""Depths that differ by less than this share are of one surface."""
+AGREEMENT, MEASURED_AGREEMENT = 0.008, 0.02
+"""Depths that differ by less than this share are of one surface. A model's have no noise, so must agree better."""
 MOST_PARTNERS = 24
 WIDEST_HOLE = 0.05
 """Holes up to this share of the box's longest side are closed."""
 CHUNK = 1 << 16
-SPECK = 0.002
-"""A separate piece of a lone object with less than this share of the vertices is dropped."""
+SPECK, MEASURED_SPECK = 0.002, 1e-4
+"""A separate piece of a lone object, or of measured depths, is dropped under this share of the largest."""
 CRUMB = 0.05
-"""In an open scene, one is dropped unless it comes within this share of the box's longest side of a large one."""
+"""In a model's open scene, any is dropped unless it comes within this share of the box's side of a large one."""
 LARGE = 0.03
 """As a share of the largest piece's vertices."""
 NOTHING = np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
 
 
-def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def fuse(
+    renders: list[Render], scene: Scene, resolution: int, measured: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Vertices, faces and 8-bit vertex colours in the scene's box, whose longest side gets `resolution` nodes.
 
-    The vertices are in the cameras' frame, and in float64.
+    The vertices are in the cameras' frame, and in float64. Depths that were `measured` have no floaters, so small pieces
+    of them stay.
     """
     from scipy import ndimage
     from scipy.spatial import KDTree
@@ -85,14 +88,18 @@ def fuse(renders: list[Render], scene: Scene, resolution: int) -> tuple[np.ndarr
         faces = faces[is_seen[faces].all(axis=1)]
     if not len(faces):
         return NOTHING
-    vertices, faces = _without_specks(vertices, faces, None if scene.is_object else CRUMB * resolution * cell)
+    if scene.is_object or measured:
+        vertices, faces = _without_specks(vertices, faces, MEASURED_SPECK if measured else SPECK, 0)
+    else:
+        vertices, faces = _without_specks(vertices, faces, LARGE, CRUMB * resolution * cell)
     vertices, faces = _without_holes(vertices, faces, WIDEST_HOLE * resolution * cell)
     return vertices + scene.origin, faces, _colors(renders, torch.from_numpy(vertices).float(), band)
 
 
-def confirmed(renders: list[Render], origin: list[float]) -> list[Render]:
+def confirmed(renders: list[Render], origin: list[float], measured: bool = False) -> list[Render]:
     """With only the depths that another view has too. The rest are edges, fog and guesses."""
     local = [replace(rendered, camera=rendered.camera.relative_to(origin)) for rendered in renders]
+    agreement = MEASURED_AGREEMENT if measured else AGREEMENT
     results = []
     for rendered, own in zip(renders, local, strict=True):
         depths = own.depth.flatten()
@@ -103,7 +110,7 @@ def confirmed(renders: list[Render], origin: list[float]) -> list[Render]:
         agrees = torch.full_like(depths, not others, dtype=torch.bool)
         for other in others[:MOST_PARTNERS]:
             left = (~agrees & (depths > 0)).nonzero()[:, 0]
-            agrees[left] = _gaps(other, points[left], False)[1].abs() < AGREEMENT * depths[left]
+            agrees[left] = _gaps(other, points[left], False)[1].abs() < agreement * depths[left]
         results.append(replace(rendered, depth=own.depth * agrees.view_as(own.depth)))
     return results
 
@@ -161,14 +168,16 @@ def _colors(renders: list[Render], vertices: Tensor, band: float) -> np.ndarray:
     return to_bytes((sums / weights).numpy())
 
 
-def _without_specks(vertices: np.ndarray, faces: np.ndarray, reach: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Given a `reach`, small pieces stay if they come so near a large one: real things stand on something."""
+def _without_specks(
+    vertices: np.ndarray, faces: np.ndarray, share: float, reach: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pieces under this `share` of the largest stay only within `reach` of a larger: real things stand on something."""
     from scipy.spatial import KDTree
     from trimesh.graph import connected_component_labels
 
     pieces = connected_component_labels(np.vstack([faces[:, :2], faces[:, 1:]]), len(vertices))
     sizes = np.bincount(pieces)[pieces]
-    kept = sizes >= max(3, min(sizes.max(), LARGE * sizes.max() if reach else SPECK * len(vertices)))
+    kept = sizes >= max(3, share * sizes.max())
     if reach:
         small = ~kept & (sizes >= 12)
         gaps, _ = KDTree(vertices[kept]).query(vertices[small], distance_upper_bound=reach)
