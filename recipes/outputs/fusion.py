@@ -19,7 +19,7 @@ BAND_CELLS = 3
 COARSE = 4
 """Nodes are first measured so many cells apart, and then one by one where there may be a surface."""
 AGREEMENT, MEASURED_AGREEMENT = 0.008, 0.02
-"""Depths that differ by less than this share are of one surface. A model's have no noise, so must agree better."""
+"""Depths that differ by less than this share are of one surface. A model's must agree better."""
 MOST_PARTNERS = 24
 WIDEST_HOLE = 0.05
 """Holes up to this share of the box's longest side are closed."""
@@ -27,7 +27,7 @@ CHUNK = 1 << 16
 SPECK, MEASURED_SPECK = 0.002, 1e-4
 """A separate piece of a lone object, or of measured depths, is dropped under this share of the largest."""
 CRUMB = 0.05
-"""In a model's open scene, any is dropped unless it comes within this share of the box's side of a large one."""
+"""In a model's open scene, a piece must come within this share of the box's side of a large one."""
 LARGE = 0.03
 """As a share of the largest piece's vertices."""
 NOTHING = np.empty((0, 3)), np.empty((0, 3), int), np.empty((0, 3), np.uint8)
@@ -38,8 +38,8 @@ def fuse(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Vertices, faces and 8-bit vertex colours in the scene's box, whose longest side gets `resolution` nodes.
 
-    The vertices are in the cameras' frame, and in float64. Depths that were `measured` have no floaters, so small pieces
-    of them stay.
+    The vertices are in the cameras' frame, and in float64. Depths that were `measured` have no floaters, so small
+    pieces of them stay.
     """
     from scipy import ndimage
     from scipy.spatial import KDTree
