@@ -92,7 +92,8 @@ def test_depths_that_do_not_fit_the_poses_are_left_out(spoil, caplog):
 
 
 @pytest.mark.slow
-def test_splats_start_on_them_and_never_read_those_of_held_out_views():
+def test_splats_start_on_them_and_never_read_those_of_held_out_views(monkeypatch):
+    monkeypatch.setattr("recipes.commands.scenes.LEAST_STEREO", 2)  # Or stereo would find the wall without them.
     folder = write_capture(in_steps(1000))
     for index in (0, 8):
         (folder / "depth" / f"{index}.png").unlink()
