@@ -54,7 +54,7 @@ CALIBRATION_SHAPES = 4
 
 class Spec(FewShotSpec):
     model_keys = (*FewShotSpec.model_keys, "inner.rates", *(f"decoder.{key}" for key in DecoderSpec.architecture))
-    input_keys = (*FewShotSpec.input_keys, "inner.divisor")
+    input_keys = (*FewShotSpec.input_keys, "inner.divisor", "inner.huber")
     inference_keys = (*FewShotSpec.inference_keys, "adapt_steps")
     start_keys = ("init_from", "encoder_from", "decoder_from")
 
@@ -84,6 +84,8 @@ class Spec(FewShotSpec):
         plain_options = self.decoder.kind == "pe" or self.decoder.loss == "composite" or self.context == "dense"
         if self.encoder.kind != "none" and plain_options:
             raise ValueError("decoder.kind: pe, decoder.loss: composite and context: dense need encoder.kind: none")
+        if self.inner.huber and self.decoder.loss == "composite":
+            raise ValueError("inner.huber needs decoder.loss: l1")
         if self.encoder.kind == "none" and (self.encoder_from or self.freeze_encoder):
             raise ValueError("encoder_from and freeze_encoder need an encoder, and encoder.kind is none")
         return self
@@ -108,13 +110,20 @@ def shape_losses(
     return (sign_loss / sigma[0] ** 2 + distance_loss / sigma[1] ** 2).mean(dim=1) / 2 + sigma.prod().abs().log()
 
 
+def inner_losses(spec: Spec, model: MetaSDF, outputs: Tensor, true_sdf: Tensor) -> Tensor:
+    """[B] what the inner steps lower."""
+    if unit := spec.inner.huber:
+        return F.huber_loss(model.sdf(outputs) / unit, true_sdf / unit, reduction="none").mean(dim=1)
+    scale = spec.points / spec.inner.divisor if model.encoder else 1.0
+    return scale * shape_losses(model, outputs, true_sdf, model.inner_sigma)
+
+
 def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_steps: int) -> list[Tensor]:
     """The inner loop: each shape's own decoder, after gradient steps on its [B, P, F] inputs and [B, P] distances.
 
     The steps are differentiable, unless this is called under `torch.no_grad`.
     """
     differentiable = torch.is_grad_enabled()
-    scale = spec.points / spec.inner.divisor if model.encoder else 1.0
     weights = [tensor.expand(len(inputs), *tensor.shape) for tensor in model.decoder.parameters()]
     chunks = Chunks(inputs.shape[1])
     num_points = inputs.shape[1]
@@ -122,8 +131,8 @@ def adapt(spec: Spec, model: MetaSDF, inputs: Tensor, true_sdf: Tensor, num_step
     @torch.enable_grad()
     def gradients_of(inputs: Tensor, true_sdf: Tensor, second_order: bool = False) -> Sequence[Tensor]:
         # A shape's loss depends on its own weights alone, so one sum gives each shape its own gradient.
-        loss = shape_losses(model, model.decoder(inputs, weights), true_sdf, model.inner_sigma).sum()
-        return torch.autograd.grad(scale * (inputs.shape[1] / num_points) * loss, weights, create_graph=second_order)
+        loss = inner_losses(spec, model, model.decoder(inputs, weights), true_sdf).sum()
+        return torch.autograd.grad(inputs.shape[1] / num_points * loss, weights, create_graph=second_order)
 
     for step in range(num_steps):
         if differentiable:

@@ -15,7 +15,7 @@ sensor's own motion. Inside, lengths are metres, and x is left, y up and z ahead
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -35,11 +35,13 @@ from common.checkpoints import Checkpoint
 from common.console import log
 from common.devices import accelerator_options, compile_if_asked, set_threads
 from common.errors import UserError
+from common.prefetch import prefetch
 from common.run import Run
 from common.schedules import Schedule
 from common.state import TrainState
 from recipes import SPECS
 from recipes.commands.flows import FlowSpec, TrainingPairs, estimate, flow_command
+from recipes.data.sweeps.solved import SolvedPair
 from recipes.data.sweeps.tasks import Task, register
 from recipes.legacy import sceneflow as legacy
 from recipes.models.flow import label_free
@@ -51,16 +53,21 @@ CPU_POINTS = 8192
 """On a CPU, a micro-batch has about this many source points at most."""
 FEW_POINTS = 1024
 """A step on so few is thousands of tiny operations: threads gain nothing, and on a busy machine wait for each other."""
-
-Example = tuple[Pair, Task]
+CLEARLY_MOVING = 0.2
+"""Metres of flow beyond the rigid part."""
+STEPS_AHEAD = 3
+SOLVED_PAIRS = 256
+"""The solver's flows of this many pairs are kept in memory."""
 
 
 class Spec(FlowSpec):
     batch_size: PositiveInt = 1
     """Pairs in the whole batch, however many processes share it."""
-    loss: Literal["epe", "label_free", "teacher"] = "epe"
-    """The distance from the true flow. Or, without labels: how well the moved source lies on the target; or the
-    distance from a mean teacher's flow, made rigid and fitted to the target, as in DCA-SRSFE."""
+    loss: Literal["epe", "label_free", "solver", "teacher"] = "epe"
+    """The distance from the true flow. Or, without labels: how well the moved source lies on the target; the distance
+    from the solver's flow, with still objects set in motion; or that from a mean teacher's, as in DCA-SRSFE."""
+    moving_weight: NonNegativeFloat = 0.0
+    """HPLFlowNet: adds this much of the mean error of what moves. Where little does, zero flow is otherwise a trap."""
     roughness_weight: NonNegativeFloat = 1.0
     """loss: label_free adds this much of the differences between neighbours' flows."""
     lr: Schedule = Schedule(initial=1e-4)
@@ -70,9 +77,13 @@ class Spec(FlowSpec):
 
     @model_validator(mode="after")
     def _aligned_where_needed(self) -> Self:
-        if (self.network.kind == "pillars" or self.loss == "teacher") and not self.rigid_first:
-            raise ValueError("network.kind: pillars and loss: teacher work on aligned clouds; set rigid_first=true")
+        if (self.network.kind == "pillars" or self.adapts) and not self.rigid_first:
+            raise ValueError("network.kind: pillars and adapting work on aligned clouds; set rigid_first=true")
         return self
+
+    @property
+    def adapts(self) -> bool:
+        return self.loss in ("solver", "teacher")
 
     @property
     def needs_labels(self) -> bool:
@@ -93,10 +104,14 @@ def residual_flows(model: nn.Module, tasks: list[Task]) -> list[Tensor]:
     return [torch.zeros_like(task.source).index_copy(0, task.shown[0], x) for task, x in zip(tasks, flows, strict=True)]
 
 
-def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[str, Tensor]:
+def pair_losses(spec: Spec, task: Task, residual: Tensor) -> dict[str, Tensor]:
     """The terms of one pair's loss, in metres."""
-    if spec.loss != "label_free" and pair.flow is not None:
-        return {"epe3d": (task.rigid + residual - task.rigid.new_tensor(pair.flow)).norm(dim=1).mean()}
+    if spec.loss != "label_free" and task.truth is not None:
+        errors = (residual - task.truth).norm(dim=1)
+        if not spec.moving_weight:
+            return {"epe3d": errors.mean()}
+        moving = task.truth.norm(dim=1) > CLEARLY_MOVING
+        return {"epe3d": errors.mean(), "moving": spec.moving_weight * (errors * moving).sum() / (moving.sum() + 20)}
     # The ground is left out: its rings move with the sensor, and would teach that nothing else does.
     source = task.source[task.non_ground[0]]
     flow = residual[task.non_ground[0]]
@@ -107,28 +122,25 @@ def pair_losses(spec: Spec, pair: Pair, task: Task, residual: Tensor) -> dict[st
     }
 
 
-def example_losses(spec: Spec, model: nn.Module, examples: list[Example]) -> list[dict[str, Tensor]]:
+def task_losses(spec: Spec, model: nn.Module, tasks: list[Task]) -> list[dict[str, Tensor]]:
     """Given labels, the pillar network is also told which of its votes were right."""
-    tasks = [task for _, task in examples]
     if spec.network.kind != "pillars" or spec.loss == "label_free":
-        return [pair_losses(spec, *x, flow) for x, flow in zip(examples, residual_flows(model, tasks), strict=True)]
-    truths = [(task.rigid.new_tensor(pair.flow) - task.rigid)[task.shown[0]] for pair, task in examples]
-    return [
-        votes.losses(truth) for votes, truth in zip(model(*Task.shown_clouds(tasks), votes=True), truths, strict=True)
-    ]
+        return [pair_losses(spec, task, flow) for task, flow in zip(tasks, residual_flows(model, tasks), strict=True)]
+    votes = model(*Task.shown_clouds(tasks), votes=True, grids=[task.grid for task in tasks])
+    return [x.losses(task.shown_truth) for x, task in zip(votes, tasks, strict=True)]
 
 
 @retry_on_out_of_memory
 def forward_backward(
-    spec: Spec, model: nn.Module, indices: Tensor, examples: dict[int, list[Example]], micro_batches: MicroBatches
+    spec: Spec, model: nn.Module, indices: Tensor, tasks: dict[int, list[Task]], micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """Leave a batch's gradient on the model. `examples` are this process's pairs, by position in the batch."""
+    """Leave a batch's gradient on the model. `tasks` are this process's pairs, by position in the batch."""
     accelerator = micro_batches.accelerator
     for batch in micro_batches(indices):  # This process's share, under no_sync.
-        if not (chosen := [example for position in batch.positions.tolist() for example in examples[position]]):
+        if not (chosen := [task for position in range(len(indices))[batch.span] for task in tasks[position]]):
             continue
         with accelerator.autocast():
-            losses = example_losses(spec, model, chosen)
+            losses = task_losses(spec, model, chosen)
         terms = {name: torch.stack([x[name] for x in losses]).sum() / len(batch.indices) for name in losses[0]}
         loss = sum(terms.values())
         accelerator.backward(loss * batch.weight)
@@ -139,7 +151,7 @@ def forward_backward(
 def loss_and_flow(spec: Spec, network: nn.Module, pair: Pair, task: Task) -> tuple[float, Tensor]:
     """For one validation pair."""
     (residual,) = residual_flows(network, [task])
-    return sum(term.item() for term in pair_losses(spec, pair, task, residual).values()), task.rigid + residual
+    return sum(term.item() for term in pair_losses(spec, task, residual).values()), task.rigid + residual
 
 
 def pseudo_labelled(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
@@ -152,17 +164,42 @@ def pseudo_labelled(spec: Spec, teacher: nn.Module, pair: Pair) -> Pair:
     return replace(pair, flow=flow, ego_motion=registration.fitted, has_ground=False).rows(*registration.non_ground)
 
 
-def draw_pairs(
-    spec: Spec, pairs: TrainingPairs, index: int, labels: tuple[int | str, ...], teacher: nn.Module | None
-) -> list[Pair]:
-    """The pairs at one position of a batch. `labels` name its random draws."""
-    if teacher is None:
-        return [pairs.train.draw(index, spec.needs_labels, *labels, augment=True)]
-    # The student is given a changed copy of what the teacher saw, and keeps learning from labelled pairs beside it.
-    random = draws.generator(*labels, "student")
-    student = spec.augment.apply(pseudo_labelled(spec, teacher, pairs.train.draw(index, False, *labels)), random, False)
-    chosen = random.permutation(len(pairs.simulated))[: spec.simulated.per_pair].tolist()
-    return [student, *(pairs.simulated.draw(k, True, *labels, k, augment=True) for k in chosen)]
+class Batches:
+    """Draws this process's pairs and aligns them. That is the host's work, which is done ahead of the steps."""
+
+    def __init__(
+        self, spec: Spec, pairs: TrainingPairs, teacher: nn.Module | None, micro_batches: MicroBatches
+    ) -> None:
+        self.spec = spec
+        self.pairs = pairs
+        self.teacher = teacher
+        self.micro_batches = micro_batches
+        self.solved = lru_cache(SOLVED_PAIRS)(lambda index: SolvedPair.of(pairs.train.read(index), spec.label_free))
+
+    def __call__(self, step: int, indices: Tensor) -> dict[int, list[Task]]:
+        """By position in the batch."""
+        device = self.micro_batches.accelerator.device
+        tasks = {}
+        for position in self.micro_batches.share(len(indices)):
+            drawn = self.draw(int(indices[position]), (self.spec.seed, "train", step, position))
+            tasks[position] = [Task.of(self.spec, pair, device) for pair in drawn if not pair.is_empty]
+        return tasks
+
+    def draw(self, index: int, labels: tuple[int | str, ...]) -> list[Pair]:
+        """The pairs at one position. `labels` name its random draws."""
+        spec = self.spec
+        pairs = self.pairs
+        if not spec.adapts:
+            return [pairs.train.draw(index, spec.needs_labels, *labels, augment=True)]
+        # The network is given a changed copy of what was labelled, and keeps learning from simulated pairs beside it.
+        random = draws.generator(*labels, "student")
+        if self.teacher:
+            real = [pseudo_labelled(spec, self.teacher, pairs.train.draw(index, False, *labels))]
+        else:
+            real = [solved.window(random)] if (solved := self.solved(index)) else []
+        real = [spec.augment.apply(pair, random, False) for pair in real]
+        chosen = random.permutation(len(pairs.simulated))[: spec.simulated.per_pair].tolist()
+        return [*real, *(pairs.simulated.draw(k, True, *labels, k, augment=True) for k in chosen)]
 
 
 def part_size(spec: Spec, device: torch.device) -> int:
@@ -186,9 +223,9 @@ def train(run: Run[Spec]) -> None:
     if spec.network.size == "shallow" and spec.points and spec.batch_size * spec.points <= FEW_POINTS:
         set_threads(spec.threads, most=1)
     start = run.starting_point()
-    if spec.loss == "teacher" and not (spec.data and (start or spec.init_from)):
-        raise UserError("loss: teacher adapts a trained network. Give both --set init_from=RUN and --set data=SWEEPS.")
-    pairs = TrainingPairs(run, start, with_simulated=spec.loss == "teacher")
+    if spec.adapts and not (spec.data and (start or spec.init_from)):
+        raise UserError("This adapts a trained network. Give both --set init_from=RUN and --set data=SWEEPS.")
+    pairs = TrainingPairs(run, start, with_simulated=spec.adapts)
 
     torch.manual_seed(spec.seed)
     network = new_network(spec).to(accelerator.device)
@@ -205,6 +242,9 @@ def train(run: Run[Spec]) -> None:
     notes = pairs.notes | {"schedule_start": since}
 
     with Checkpointer(run, model, optimizer, state, start, pairs.evaluations, notes) as checkpointer:
+        # A teacher's labels depend on the last step. On a CPU, the cores are all at work on the step already.
+        ahead = 0 if teacher or accelerator.device.type == "cpu" else STEPS_AHEAD
+        batches = prefetch(state, Batches(spec, pairs, teacher, micro_batches), ahead)
         while True:
             if checkpointer.should_evaluate:
                 pairs.validate(checkpointer, partial(loss_and_flow, spec, network))
@@ -212,16 +252,10 @@ def train(run: Run[Spec]) -> None:
                 break
             if teacher:
                 teacher.update_parameters(network)  # The first time, it becomes a copy.
-            indices = state.next_batch()
-            examples = {}
-            for position in micro_batches.share(len(indices)):
-                labels = spec.seed, "train", state.step, position
-                drawn = draw_pairs(spec, pairs, int(indices[position]), labels, teacher)
-                checkpointer.stopwatch.lap("data")  # For profile_steps, which knows the other phases by itself.
-                examples[position] = [(x, Task.of(spec, x, accelerator.device)) for x in drawn if not x.is_empty]
-                checkpointer.stopwatch.lap("align")
+            tasks = next(batches)
+            checkpointer.stopwatch.lap("data")  # For profile_steps, which knows the other phases by itself.
             optimizer.zero_grad()
-            losses = forward_backward(spec, model, indices, examples, micro_batches)
+            losses = forward_backward(spec, model, state.next_batch(), tasks, micro_batches)
             optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state, since)
             optimizer.step()
             state.advance(losses["loss"])

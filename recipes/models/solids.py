@@ -49,7 +49,7 @@ class Solid:
         buried = sides == 2
         # A large face may be buried at its centre and still stick out.
         for weights in 0.01 + 0.97 * np.vstack([np.eye(3), (1 - np.eye(3)) / 2]):
-            buried[buried] = solid._sides_inside(weights @ corners[buried], normals[buried]) == 2
+            buried[buried] = solid._is_buried(weights @ corners[buried], normals[buried])
         solid.boundary = faces[(sides > 0) & ~buried]
         solid.sheets = faces[sides == 0]
         return solid
@@ -67,16 +67,19 @@ class Solid:
     def surface(self, count: int, random: np.random.Generator) -> Surface:
         """Points spread evenly over the visible surface."""
         faces = np.vstack([self.boundary, self.sheets])
-        num_drawn = count
-        while True:
-            drawn = sample_surface(self.vertices, faces, num_drawn, random)
-            assert drawn.normals is not None
-            visible = np.flatnonzero(self._sides_inside(drawn.points, drawn.normals) < 2)
-            if len(visible) >= count:
-                return Surface(drawn.points[visible[:count]], drawn.normals[visible[:count]])
-            if len(visible) < 0.01 * num_drawn:
+        points = normals = np.zeros((0, 3))
+        num_drawn = 0
+        while len(points) < count:
+            if len(points) < 0.01 * num_drawn:
                 raise ValueError("next to none of its surface can be seen from outside")
-            num_drawn = int(1.1 * num_drawn * count / len(visible)) + 10
+            missing = int(1.1 * num_drawn * (count / len(points) - 1)) + 10 if num_drawn else count
+            drawn = sample_surface(self.vertices, faces, missing, random)
+            assert drawn.normals is not None
+            visible = ~self._is_buried(drawn.points, drawn.normals)
+            points = np.vstack([points, drawn.points[visible]])
+            normals = np.vstack([normals, drawn.normals[visible]])
+            num_drawn += missing
+        return Surface(points[:count], normals[:count])
 
     @cached_property
     def _winding_tree(self) -> Any:
@@ -97,6 +100,12 @@ class Solid:
         if not len(faces):
             return np.full(len(points), np.inf)
         return np.sqrt(igl.point_mesh_squared_distance(np.asarray(points, np.float64), self.vertices, faces)[0])
+
+    def _is_buried(self, points: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """Whether these surface points have the inside on both sides. For most, a look at the front settles it."""
+        buried = self._winding_number(points + PROBE * normals) > CLEARLY_INSIDE
+        buried[buried] = self._winding_number(points[buried] - PROBE * normals[buried]) > CLEARLY_INSIDE
+        return buried
 
     def _sides_inside(self, points: np.ndarray, normals: np.ndarray) -> np.ndarray:
         """On how many of their two sides these surface points have the inside."""

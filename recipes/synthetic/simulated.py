@@ -27,13 +27,13 @@ HELD_OUT_SEEDS = 1 << 40
 
 class SimulatedSpec(Settings):
     streets: NonNegativeInt = 0
-    """Without `data`, learn from simulated sweeps of this many streets. loss: teacher learns from both."""
+    """Without `data`, learn from simulated sweeps of this many streets. Adapting learns from both."""
     held_out: PositiveInt = 12
     """Further streets, whose whole pairs are scored."""
     sensors: tuple[SensorName, ...] = Field(default=tuple(SENSORS), min_length=1)
     """They take turns."""
     per_pair: PositiveInt = 4
-    """loss: teacher: simulated pairs beside each of `data`."""
+    """In adapting: simulated pairs beside each of `data`."""
 
     @property
     def folder_name(self) -> str:
@@ -78,14 +78,21 @@ def windows(drive: Drive) -> Iterator[Pair]:
     pair = drive.labelled(sweeps[0], sweeps[1].points, 0)
     assert pair.ego_motion is not None and pair.classes is not None
     error = homogeneous(Rotation.from_rotvec(random.normal(0, 4e-4, 3)).as_matrix(), random.normal(0, 0.008, 3))
-    pair = replace(pair, ego_motion=error @ pair.ego_motion, has_ground=False, classes=None, ground=None)
+    motion = error @ pair.ego_motion
+    pair = replace(pair, ego_motion=motion, has_ground=False, classes=None, ground=None)
     objects, first, counts = np.unique(sweeps[0].objects, return_index=True, return_counts=True)
     weights = np.sqrt(counts) * ((drive.street.classes[objects] > 0) + 1e-6)
-    clouds = transform(pair.source, pair.ego_motion), pair.target  # type: ignore[arg-type]
+    places = transform(pair.source, motion)
     for row in random.choice(first, WINDOWS, p=weights / weights.sum()):
-        middle = clouds[0][row] + random.uniform(-5, 5, 3)
-        near = [np.hypot(*(cloud - middle).T[::2]) < WINDOW_RADIUS for cloud in clouds]
-        share = min(1, random.uniform(0.2, 2))  # Users thin their clouds too.
-        window = pair.rows(*(flags & (random.random(len(flags)) < share) for flags in near))
-        if not window.is_empty:
+        if not (window := window_around(pair, places[row], random)).is_empty:
             yield window
+
+
+def window_around(pair: Pair, place: np.ndarray, random: np.random.Generator) -> Pair:
+    """Of a pair with the sensor's motion, what is near a place in the target's frame."""
+    assert pair.ego_motion is not None
+    middle = place + random.uniform(-5, 5, 3)
+    clouds = transform(pair.source, pair.ego_motion), pair.target
+    near = [np.hypot(*(cloud - middle).T[::2]) < WINDOW_RADIUS for cloud in clouds]
+    share = min(1, random.uniform(0.2, 2))  # Users thin their clouds too.
+    return pair.rows(*(flags & (random.random(len(flags)) < share) for flags in near))

@@ -13,6 +13,7 @@ from common.spec import Settings
 from recipes.models.flow.blocks import is_large
 from recipes.models.flow.lattice import CLOUD, MAX_CLOUDS, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
+from recipes.models.flow.matching_start import VOTES, start_matching
 from recipes.models.flow.pillars import PillarSpec
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
@@ -60,12 +61,14 @@ class NetworkSpec(Settings):
     gain: PositiveFloat = 1.0
     """Scales all of those but kaiming. For normal, it is the standard deviation."""
     start_as_difference: bool = False
-    """Each correlation starts by subtracting the target's features from the source's. It learns to match far sooner."""
+    """Start as a network that matches, by the difference between the clouds' occupancies. It learns far sooner."""
 
     @model_validator(mode="after")
     def _a_row_for_each_level(self) -> Self:
         if self.levels and len(self.levels) != len(SCALES[self.size]):
             raise ValueError(f"the {self.size} network has {len(SCALES[self.size])} levels, not {len(self.levels)}")
+        if self.start_as_difference and self.channels(32) < VOTES:
+            raise ValueError(f"start_as_difference needs a width of {VOTES / 32} or more")
         for index, (_, *radii) in enumerate(self.levels):
             if not all(0 <= radius <= MAX_RADIUS for radius in radii[: 1 if index < FIRST_CORRELATED else 3]):
                 raise ValueError(f"the radii of level {index + 1} must be from 0 to {MAX_RADIUS}")
@@ -133,14 +136,11 @@ class HPLFlowNet(nn.Module):
         self.embed = Stack([3, *map(spec.channels, (32, 32, 64))], 0.1 * spec.leaky, True)
         self.stages = nn.ModuleList(Stage(spec, index) for index in range(len(spec.rows)))
         self.head = Stack([*map(spec.channels, (UP_WIDTHS[spec.size][0], 1024, 512)), 3], 0.1 * spec.leaky, False)
-        differences = []
         for layer in self.modules():
             if isinstance(layer, Kernel | nn.Linear):
                 _initialize(layer, spec)
-            if isinstance(layer, Correlation) and spec.start_as_difference:
-                differences.append(layer.match.kernel.weight.detach().split(spec.channels(64), dim=2))
-        for *_, of_source, of_target in differences:
-            of_target.copy_(-of_source)
+        if spec.start_as_difference:
+            start_matching(self)
 
     def forward(self, sources: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """The [N, 3] flow of each [N, 3] source towards its target. Clouds may have any sizes but 0."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recipes.models.flow.alignment import Registration
-from recipes.models.flow.drive import follow
+from recipes.models.flow.drive import Outcome, follow
 from recipes.models.flow.levelling import Level
 from recipes.models.flow.motions import transform
 from recipes.models.flow.objects import LabelFreeSpec
@@ -67,9 +67,16 @@ def solve(
     ego_motion: np.ndarray | None = None,
 ) -> np.ndarray:
     """[N, 3] flow of each source point, as in a drive of two sweeps. `ego_motion` is what poses give, if any do."""
+    return outcome(source, target, spec, has_ground, ego_motion).flow
+
+
+def outcome(
+    source: np.ndarray, target: np.ndarray, spec: LabelFreeSpec, has_ground: bool, ego_motion: np.ndarray | None
+) -> Outcome:
+    """All that the solver finds of a pair."""
     poses = (None, None) if ego_motion is None else (ego_motion, np.eye(4))
     scans = [Scan(source, 0, pose=poses[0]), Scan(target, PERIOD, pose=poses[1])]
-    return next(follow(lambda start: iter(scans[start:]), Level.of(source, has_ground), spec)).flow
+    return next(follow(lambda start: iter(scans[start:]), Level.of(source, has_ground), spec))
 
 
 def pseudo_labels(

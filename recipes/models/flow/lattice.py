@@ -119,8 +119,17 @@ def kernel_size(radius: int) -> int:
 @cache
 def offsets(radius: int, device: torch.device) -> Tensor:
     """[F] steps from a key to its neighbours, in the order of a kernel's weights. The first is no step."""
-    counts = torch.tensor([n for n in itertools.product(range(radius + 1), repeat=4) if 0 in n], device=device)
-    return _pack(4 * counts - counts.sum(dim=1, keepdim=True))
+    return _pack(_steps(radius)).to(device)
+
+
+def displacements(radius: int) -> Tensor:
+    """[F, 3] the same steps in space, at a scale of 1."""
+    return _steps(radius).float() @ torch.tensor(ELEVATION) / SPREAD
+
+
+def _steps(radius: int) -> Tensor:
+    counts = torch.tensor([n for n in itertools.product(range(radius + 1), repeat=4) if 0 in n])
+    return 4 * counts - counts.sum(dim=1, keepdim=True)
 
 
 def link(places: Tensor, keys: Tensor, radius: int) -> Links:

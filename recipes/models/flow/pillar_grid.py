@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipes.models.transfers import send
+
 BANDS = (0.25, 0.55, 0.9, 1.3, 1.8, 2.6, 3.8)
 """Their tops, in metres over the lowest points nearby. What is higher is not seen, and does not move."""
 NUM_INPUTS = 3 * len(BANDS) + 2
@@ -110,7 +112,7 @@ class Grid:
             "relations": np.stack(np.broadcast_arrays(*relations), axis=2),
         }
         typed = {name: x.astype(np.float32 if x.dtype.kind == "f" else np.int64) for name, x in arrays.items()}
-        return cls(**{name: torch.from_numpy(x).to(device) for name, x in typed.items()})
+        return cls(**{name: send(x, device) for name, x in typed.items()})
 
 
 def _keys(cells: np.ndarray) -> np.ndarray:

@@ -7,7 +7,9 @@ compare the clouds.
 
 # Axes: N source points, P pillars, Q patches of source pillars, K neighbours, D displacements, C channels.
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -58,7 +60,7 @@ class Votes:
         count = len(self.moves)
         radius = self.spec.radius
         sums = true_flow.new_zeros(count + 1, 4).index_add_(0, self.patches, F.pad(true_flow, (0, 1), value=1))[:-1]
-        truth = sums[:, [0, 2]] / sums[:, 3:]
+        truth = sums[:, :3:2] / sums[:, 3:]
         weights = sums[:, 3].sqrt()
         speeds = truth.norm(dim=1)
         moving = speeds > MOVING
@@ -126,14 +128,21 @@ class PillarFlow(nn.Module):
         self.mix = mlp(SCOPES * (width + 1), 2 * width, SCOPES)
         self.head = mlp(SCOPES * (width + 1 + 10) + 6, 4 * width, 3)
 
-    def forward(self, sources: list[Tensor], targets: list[Tensor], votes: bool = False) -> list[Tensor] | list[Votes]:
-        """The [N, 3] flow of each [N, 3] source towards its target; or the `votes` that it comes from."""
-        found = [self._vote(source, target) for source, target in zip(sources, targets, strict=True)]
+    def forward(
+        self, sources: list[Tensor], targets: list[Tensor], votes: bool = False, grids: Sequence[Grid | None] = ()
+    ) -> list[Tensor] | list[Votes]:
+        """The [N, 3] flow of each [N, 3] source towards its target; or the `votes` that it comes from.
+
+        Unless their `grids` are given, the clouds go back to the host for those.
+        """
+        found = [self._vote(grid or self._grid(a, b)) for a, b, grid in zip_longest(sources, targets, grids)]
         return found if votes else [x.flow for x in found]
 
-    def _vote(self, source: Tensor, target: Tensor) -> Votes:
+    def _grid(self, source: Tensor, target: Tensor) -> Grid:
         clouds: list[np.ndarray] = [x.detach().float().cpu().numpy() for x in (source, target)]
-        grid = Grid.of(clouds[0], clouds[1], self.spec.cell, self.spec.radius, source.device)
+        return Grid.of(clouds[0], clouds[1], self.spec.cell, self.spec.radius, source.device)
+
+    def _vote(self, grid: Grid) -> Votes:
         count = len(grid.pieces)
         side = 2 * self.spec.radius + 1
 
@@ -164,7 +173,8 @@ class PillarFlow(nn.Module):
             logits = ((15 * F.softplus(self.mix(context))[..., None] / sizes).mT @ votes)[:, 0]  # [Q, D]
 
         # The winner and the eight around it give the motion to less than a pillar.
-        best = torch.stack(torch.unravel_index(logits.argmax(dim=1), (side, side)), dim=1).clamp(1, side - 2)
+        winner = logits.argmax(dim=1)
+        best = torch.stack([winner // side, winner % side], dim=1).clamp(1, side - 2)
         window = best[:, None] + torch.cartesian_prod(*[torch.arange(-1, 2, device=best.device)] * 2)  # [Q, 9, 2]
         cells = F.pad(window[..., 0] * side + window[..., 1], (0, 1), value=side**2 // 2)  # and no displacement
         chances = logits.log_softmax(dim=1).gather(1, cells)
