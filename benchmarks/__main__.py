@@ -1,6 +1,8 @@
 """One table of our time and memory beside a baseline's, on whatever device there is. Data is generated unless given."""
 
 import argparse
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -8,10 +10,25 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, commands, deepsdf, metasdf, nerf, odometry, open_scans, runs, scans, sceneflow, splats
+from benchmarks import (
+    busy,
+    claims,
+    commands,
+    deepsdf,
+    metasdf,
+    nerf,
+    odometry,
+    open_scans,
+    runs,
+    scans,
+    sceneflow,
+    splats,
+)
 from benchmarks.timing import DEVICE, Row, products, side_by_side
 
-USUAL = ("deepsdf", "metasdf", "nerf", "splats", "sceneflow", "overheads", "start-up", "scans", "open", "drives")
+TABLES = ("scans", "open", "drives", "launches", "claims")
+"""The groups that print tables of their own."""
+USUAL = ("deepsdf", "metasdf", "nerf", "splats", "sceneflow", "overheads", "start-up", *TABLES)
 
 
 def main() -> None:
@@ -23,7 +40,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a scene in Blender's layout")
     parser.add_argument("--captures", type=Path, nargs="+", default=[], help="for the curves of splats")
     parser.add_argument("--pair", type=Path, help="an archive of two clouds and their flow")
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for NeRF's curves")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="for curves, and the claims' runs")
     parser.add_argument("--shapes", type=Path, metavar="RUN", help="a shape recipe's run, to scan its held-out meshes")
     parser.add_argument("--open-scans", type=Path, nargs="+", default=[], help="rooms, terrains and the like")
     parser.add_argument("--drives", type=Path, nargs="+", default=[], help="see benchmarks.odometry")
@@ -40,7 +57,7 @@ def main() -> None:
         "switches": runs.switches,
         "scale": lambda: chain(runs.scale(args.pair), commands.rows()),
     }
-    if unknown := set(args.groups) - {*groups, "scans", "open", "drives"}:
+    if unknown := set(args.groups) - {*groups, *TABLES}:
         parser.error(f"there is no group {', '.join(sorted(unknown))}")
 
     (limit,) = side_by_side(products, multiplies=True)
@@ -57,6 +74,10 @@ def main() -> None:
         open_scans.main(list(map(str, args.open_scans)))
     if "drives" in args.groups:
         odometry.main(list(map(str, args.drives)))
+    if "launches" in args.groups:
+        subprocess.run([sys.executable, "-m", "benchmarks.launches"], check=True)  # It keeps off a real GPU.
+    if "claims" in args.groups:
+        claims.main([str(args.output / "claims")])
 
 
 if __name__ == "__main__":

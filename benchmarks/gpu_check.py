@@ -27,6 +27,7 @@ from torch import Tensor
 
 from common.checkpoints import CheckpointFolder
 from common.metrics import read_rows
+from recipes.models.splats.backends import gsplat_problem
 
 STEPS = 8
 RESUMED_FROM = 4
@@ -37,7 +38,7 @@ SHORTENED = {
     "video_frames=2 resolution=0",
     "splats": "generated_views=8 max_image_side=24 batch_size=3 splats.sketch_steps=10 lr=1e-3 "
     "video_frames=2 resolution=0",
-    "sceneflow": "generated_pairs=5 val_share=0.2 batch_size=2 points=256 network.init=kaiming lr=1e-5",
+    "sceneflow": "generated_pairs=5 val_share=0.2 batch_size=2 points=256 lr=1e-5",
 }
 """Changes to each `demo`."""
 SHAPES = "generated_shapes=5 prepared_samples=20000 test_share=0.2"
@@ -51,9 +52,10 @@ MODELS = {
     "nerf.fine_samples=16 loss=[Color_L2,CoarseColor_L2] lr=1e-4",
     "nerf-spheres": "model=spheres roughness_weight=0 spheres.width=64 near=5 far=9 lr=1e-4",
     "splats": "",
+    "splats-refined": "splats.rates.cameras=0.1 splats.normal_weight=0.02",
     "sceneflow-shallow": "",
-    "sceneflow-full": "network.size=full network.levels=[] network.width=0.25",
-    "sceneflow-pillars": "network.kind=pillars rigid_first=true",
+    "sceneflow-full": "network.size=full network.levels=[]",
+    "sceneflow-pillars": "network.kind=pillars",
 }
 SCORES = {"deepsdf": "sdf_error", "metasdf": "chamfer_l1", "nerf": "psnr", "splats": "psnr", "sceneflow": "epe3d"}
 LIMITS = {"Loss": 1e-3, "Gradients": 1e-2, "Resume": 2e-2, "Score": 2e-2}
@@ -127,6 +129,8 @@ class Comparison:
 
 def compare(model: str, cpu: Worker, device: Worker) -> Comparison:
     recipe = model.split("-")[0]
+    if recipe == "splats" and device.device == "cuda" and (problem := device.submit(gsplat_problem).result()):
+        raise CommandFailed(f"{problem}, so the CPU's kernels would be compared with themselves.")
     expected = cpu.run(model, "trained")
     found = device.run(model, "trained")
     resumed = device.run(model, "resumed", "--resume", found / "checkpoints" / f"step-{RESUMED_FROM}")

@@ -53,7 +53,9 @@ class MicroBatch:
     def record(self, **means: Tensor | float) -> None:
         """Add means over this micro-batch, `loss` among them, to those of the whole batch."""
         for name, mean in means.items():
-            value = torch.as_tensor(mean, dtype=torch.float32, device=self.positions.device).detach().reshape(())
+            value = (
+                torch.as_tensor(mean).detach().to(self.positions.device, torch.float32, non_blocking=True).reshape(())
+            )
             self.totals[name] = self.totals.get(name, 0) + value * self.share
 
     def uniform(self, count: int, purpose: str) -> Tensor:
@@ -119,7 +121,7 @@ class MicroBatches:
         share = self.share(len(indices))
         count = max(state.spec.gradient_accumulation_steps, math.ceil(len(share) / (self.max_size or len(indices))))
         parts = split_evenly(share, min(count, len(share)))
-        indices = indices.to(accelerator.device)
+        indices = indices.to(accelerator.device, non_blocking=True)
         self.means = {}
         modules = prepared_modules(accelerator)
         self._leaves = [*prepared_parameters(accelerator, modules), *leaves]
@@ -153,9 +155,12 @@ class MicroBatches:
         accelerator = self.accelerator
         self._size = 0
         self._no_sync.close()
-        values = torch.stack(list(totals.values())).tolist() if totals else []  # Waits for the device.
+        sums = [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]
+        figures = [*totals.values(), *([torch.stack(sums).sum().float()] if sums else [])]
+        values = torch.stack(figures).tolist() if figures else []  # The step's one wait for the device.
         report: dict[str, Any] = {
-            "totals": dict(zip(totals, values, strict=True)),
+            "totals": dict(zip(totals, values, strict=False)),
+            "finite": not sums or math.isfinite(values[-1]),
             "gradients": [k for k, x in enumerate(self._leaves) if x.grad is not None],
             "buffers": self._buffers.changed(),
             "weights": self._weight_sums(),
@@ -178,10 +183,8 @@ class MicroBatches:
             raise Diverged(f"the loss is {self.means['loss']}")
         if scaler := accelerator.scaler:  # Under fp16 an overflow is routine: the scaler skips that update.
             scaler.scale(torch.zeros((), device=accelerator.device))  # Sets it up, also on a process with no share.
-        else:
-            sums = [x.grad.sum().to(accelerator.device) for x in self._leaves if x.grad is not None]
-            if sums and not math.isfinite(torch.stack(sums).sum()):
-                raise Diverged("a gradient is not finite")
+        elif not all(x["finite"] for x in reports):
+            raise Diverged("a gradient is not finite")
         self._buffers.num_steps += 1
 
     def _weight_sums(self) -> list[tuple[str, float]]:

@@ -61,6 +61,13 @@ class Checkpoint:
     def extra_state(self) -> dict[str, Any]:
         """The rest: `weights` outside the model, `optimizers`, and `registered` pairs of class name and state."""
         self.extras_were_read = True
+        return self._extra_state()
+
+    def registered(self) -> dict[str, Any]:
+        """By class name, the states that were registered for checkpointing."""
+        return dict(self._extra_state()["registered"])
+
+    def _extra_state(self) -> dict[str, Any]:
         return unpack(self.state.get("extras"), self.extras) or {"weights": {}, "optimizers": [], "registered": []}
 
     def set_extra_state(self, extras: dict[str, Any]) -> None:

@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
 from torch import nn
-from torch.distributed import distributed_c10d
 
 from common.console import log
 from common.errors import UserError
@@ -69,9 +68,9 @@ def _uses_cpu(asked: str) -> bool:
 
 
 def set_timeout(accelerator: Accelerator, timeout: timedelta) -> None:
-    """How long a process waits for the others from now on. Under NCCL, nothing else tells it that one has died."""
-    if accelerator.num_processes > 1 and torch.distributed.is_initialized():
-        distributed_c10d._set_pg_timeout(timeout)
+    """How long a process waits for the others from now on. Under NCCL, it is then aborted without a checkpoint."""
+    if accelerator.num_processes > 1 and (group := torch.distributed.group.WORLD):
+        group.set_timeout(timeout)
 
 
 def announce(accelerator: Accelerator, last_step: int, batch_size: int) -> None:

@@ -172,7 +172,7 @@ def forward_backward(
     """Leave the next batch's gradient on the `model`, whose prepared `decoder` this is. Returns the losses."""
     accelerator = micro_batches.accelerator
     chunk = chunk_size(spec, store.device)
-    shape_ids = state.next_batch().to(accelerator.device)  # [B]
+    shape_ids = state.next_batch().to(accelerator.device, non_blocking=True)  # [B]
     # Only this copy's gradient goes between processes, not that of the whole table.
     codes = model.codes(shape_ids).requires_grad_()  # [B, L]
 

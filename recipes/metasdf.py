@@ -160,7 +160,8 @@ class MetaLearner(MetaSDF):
         volumes = self.encode(context[..., :3])
         weights = None
         if num_steps:
-            weights = adapt(self.spec, self, self.inputs(volumes, context[..., :3]), context[..., 3], num_steps)
+            seen = context[:, : self.inner.points] if torch.is_grad_enabled() else context
+            weights = adapt(self.spec, self, self.inputs(volumes, seen[..., :3]), seen[..., 3], num_steps)
         outputs = self.field(volumes, weights, queries.shape[1])(queries[..., :3])
         losses = shape_losses(self, outputs, queries[..., 3], self.outer_sigma, outer=True)
         wrong_signs = ((self.sdf(outputs) < 0) != (queries[..., 3] < 0)).float().mean(dim=1)
@@ -238,6 +239,7 @@ def train(run: Run[Spec]) -> None:
     with Checkpointer(run, model, optimizer, state, start, tasks.evaluations, tasks.notes) as checkpointer:
         if isinstance(spec.pretrain, int) and spec.pretrain >= state.last_step:
             log.info(f"pretrain is {spec.pretrain}, so all of this run is supervised and nothing is meta-trained.")
+        was_meta = bool(learner.meta_trained)
         while True:
             if checkpointer.should_evaluate:
                 tasks.validate(checkpointer, partial(task_scores, learner))
@@ -248,9 +250,9 @@ def train(run: Run[Spec]) -> None:
                 learner.encoder.requires_grad_(not (spec.freeze_encoder and (is_meta or spec.encoder_from))).train()
             optimizer.zero_grad()
             losses = forward_backward(spec, model, tasks, state, micro_batches)
-            if is_meta != learner.meta_trained:
+            if is_meta != was_meta:
                 optimizer.state.clear()  # The loss is now another one, so Adam starts afresh.
-                learner.meta_trained.logical_not_()
+                learner.meta_trained.fill_(was_meta := is_meta)
             if spec.max_grad_value:
                 accelerator.clip_grad_value_(model.parameters(), spec.max_grad_value)
             optimizer.param_groups[0]["lr"] = lr = spec.lr.rate(state)

@@ -176,7 +176,7 @@ def forward_backward(
         ids = pixels.from_one_view(spec.batch_size, share, spec.seed, "view", state.step)
     else:
         ids = state.next_batch()
-    rays, rgba, mask = pixels[ids.to(accelerator.device)]
+    rays, rgba, mask = pixels[ids.to(accelerator.device, non_blocking=True)]
     mask = mask * len(ids) / mask.sum().clamp(min=1)  # [R] with a mean of 1; a pixel to ignore has 0.
     measured = []
 

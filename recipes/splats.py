@@ -219,7 +219,7 @@ def dropout(spec: Spec, splats: Splats, random: np.random.Generator, num_views: 
     """[N] factors of the opacities for one training view (Park et al. 2025)."""
     share = spec.splats.dropout * min(1, FEW_VIEWS / num_views) ** 2 * (progress < spec.splats.dropout_until)
     kept = random.random(len(splats), np.float32) >= share
-    return torch.from_numpy(kept / np.float32(1 - share)).to(splats.positions.device)
+    return torch.from_numpy(kept / np.float32(1 - share)).to(splats.positions, non_blocking=True)
 
 
 @retry_on_out_of_memory
@@ -251,13 +251,15 @@ def forward_backward(
     measured = []
 
     for batch in micro_batches(indices, leaves=[probe, camera_probes]):  # One view each, under no_sync.
-        view = int(indices[batch.span])
-        random = draws.generator(spec.seed, "splats", state.step, int(batch.positions))
+        (position,) = range(len(indices))[batch.span]
+        view = int(indices[position])
+        random = draws.generator(spec.seed, "splats", state.step, position)
         given, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]
         camera = views.refined(view, given)
         fade = dropout(spec, splats, random, len(views.names), progress)
         raster = model(camera, pixel_center, fade, probe, camera_probes[view] if is_refining else None, **options)
-        background = rgba.new_tensor(random.random((3, 1, 1)) if spec.random_background else spec.background_level)
+        background = torch.tensor(random.random((3, 1, 1)) if spec.random_background else spec.background_level)
+        background = background.float().to(rgba.device, non_blocking=True)
         photo = torch.lerp(background, rgba[:3], rgba[3:])
         if exposures:
             measured.append(exposures.measure_image(view, raster.color, rgba, mask))
@@ -278,10 +280,8 @@ def forward_backward(
         batch.record(loss=loss, **terms)
 
     loss_scale = accelerator.scaler.get_scale() if accelerator.scaler else 1
-    if probe.grad is not None:  # fp16 may overflow it.
-        gradients = probe.grad.nan_to_num(0, 0, 0) / (
-            factor * loss_scale
-        )  # Per pixel of the photos at their full size.
+    if probe.grad is not None:  # fp16 may overflow it. It is taken per pixel of the photos at their full size.
+        gradients = probe.grad.nan_to_num(0, 0, 0) / (factor * loss_scale)
         splats.screen_gradients.add_(gradients[0])
         if original:
             original.record(splats, views.pixels.cameras[int(indices)], gradients[1:])
@@ -349,6 +349,7 @@ def train(run: Run[Spec]) -> None:
         accelerator.register_for_checkpointing(original)
 
     splats = new_model(spec, views, original).to(accelerator.device)
+    splats.load_rasteriser()
     model, optimizer = accelerator.prepare(splats, new_optimizer(spec, splats, views, original))
     state = TrainState(spec, len(views.names))
     micro_batches = MicroBatches(accelerator, model, state, 1, "splats.budget or max_image_side")

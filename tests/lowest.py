@@ -4,8 +4,8 @@ import re
 import tomllib
 from pathlib import Path
 
-UNTESTED = {"cuda", "test"}
-"""gsplat needs a GPU, and the tools have no bounds."""
+UNTESTED = {"test"}
+"""The tools have no bounds."""
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = [x for name, listed in project["optional-dependencies"].items() if name not in UNTESTED for x in listed]

@@ -112,7 +112,7 @@ def _aligned_scores(
     is_left = np.arange(mask.shape[1]) < mask.shape[1] // 2
     left = mask & is_left
     camera = aligned(rendered.camera, rendered.color.numpy(), rendered.depth.numpy(), photo, left)
-    images = (x.color.numpy() for x in (rendered, render(camera)))
+    images = (x.color.numpy() for x in (rendered, rendered if camera is rendered.camera else render(camera)))
     given, moved = ((x * fit_gains(x[left], photo[left])).clip(0, 1) for x in images)
     is_better = np.square(moved - photo)[left].sum() < (1 - LEAST_GAIN) * np.square(given - photo)[left].sum()
     matched = moved if is_better else given

@@ -59,7 +59,8 @@ def write_scene_mesh(
         solid = [_measured(x, view) if view.depth_file else x for x, view in zip(renders, views, strict=True)]
         solid = confirmed(solid, scene.origin, measured)
     else:
-        solid = confirmed([without_sky(x, up_direction(cameras)) for x in renders], scene.origin)
+        up = up_direction(cameras)
+        solid = confirmed([without_sky(x, up) for x in renders], scene.origin)
     box = replace(scene, half_sides=[half * (spec.crop or 1) for half in scene.half_sides])
     vertices, faces, colors = fuse(solid, box, spec.resolution, measured)
     if not len(faces):

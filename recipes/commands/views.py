@@ -68,5 +68,5 @@ def _record_in(checkpoint: Checkpoint, capture: Capture) -> Record | None:
 
 def refinement_in(checkpoint: Checkpoint | None) -> Refinement:
     """What a run has learnt of its cameras, which may be nothing."""
-    registered = dict(checkpoint.extra_state()["registered"]) if checkpoint else {}
+    registered = checkpoint.registered() if checkpoint else {}
     return Refinement.of(registered["Refinement"]) if "Refinement" in registered else Refinement([], [])

@@ -16,6 +16,7 @@ from recipes.io.images import MAX_PIXELS, Orientation
 from recipes.models.lenses import COEFFICIENTS, Lens
 from recipes.models.radiance.rendering import Rays, split_in_float32
 from recipes.models.splats.formulas import Viewpoint
+from recipes.models.transfers import send
 
 OPENCV_AXES = np.diag([1.0, -1.0, -1.0, 1.0])
 """Multiplied from the right, it turns a pose in OpenCV's camera axes into ours, and back."""
@@ -135,8 +136,8 @@ class Camera:
 
     def locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For [P, 3] points: their columns and rows as fractions, their depths, and whether they are in view."""
-        world_to_camera = points.new_tensor(np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]])
-        x, y, z = world_to_camera @ (points - points.new_tensor(self.position)).T
+        world_to_camera = send(np.linalg.inv(self.camera_to_world[:, :3]) * [[1], [-1], [-1]], points)
+        x, y, z = world_to_camera @ (points - send(self.position, points)).T
         u, v = self.lens.project(x, y, z)
         column = self.fx * u + self.cx
         row = self.fy * v + self.cy
@@ -186,7 +187,7 @@ class Cameras:
                 own = views.new_tensor([x == projection for x in self._projections], dtype=torch.bool)[views]
             parts = {part: [row[views[own]] for row in table] for part, table in self._coefficients.items()}
             directions[own] = Lens(projection, **parts).unproject(u[own], v[own])
-        return directions * directions.new_tensor([1, -1, -1])
+        return directions * send([1, -1, -1], directions)
 
 
 @lru_cache(maxsize=4096)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from common.spec import Settings
 from recipes.models.linear import linear
 from recipes.models.meshing import SignedDistance, extract_mesh
+from recipes.models.transfers import send
 
 if TYPE_CHECKING:
     from trimesh import Trimesh
@@ -282,7 +283,7 @@ class ShapeSpace(nn.Module):
 
 def bent(points: Tensor, bends: Tensor) -> Tensor:
     """[B, N, 3] points, each moved by a cubic polynomial of its position with [B, NUM_BENDS] coefficients."""
-    factors = F.pad(points.mT, (0, 0, 1, 0), value=1).index_select(1, _FACTORS.to(points.device))
+    factors = F.pad(points.mT, (0, 0, 1, 0), value=1).index_select(1, send(_FACTORS, points.device))
     first, second, third = factors.chunk(3, dim=1)
     monomials = (first * second).mul_(third)  # [B, 20, N]
-    return points + ((bends.view(len(bends), -1, 3) * _SIZES.to(bends)).mT @ monomials).mT
+    return points + ((bends.view(len(bends), -1, 3) * send(_SIZES, bends)).mT @ monomials).mT

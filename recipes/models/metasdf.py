@@ -51,6 +51,8 @@ class InnerSpec(Settings):
     """Treat the gradients of all steps but the last as constants: less memory, a rougher meta-gradient."""
     divisor: PositiveFloat = 8.0
     """With an encoder, the inner loss is a sum over `points` points divided by this. FS-SDF uses its batch size."""
+    points: PositiveInt | None = None
+    """In training, the inner steps see only this many points of the context, which is quicker."""
     huber: PositiveFloat | None = None
     """The inner loss is instead the mean Huber loss of the errors in units of this distance, and `divisor` plays no
     part. Steps then shrink with the error, where those on the originals' absolute error overshoot."""

@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from recipes.models.cameras import Camera
 from recipes.models.splats.formulas import Viewpoint
+from recipes.models.transfers import send
 
 SIZE, POSE = 10, 6
 BETAS = 0.5, 0.9
@@ -56,10 +58,10 @@ class CameraProbe(torch.autograd.Function):
         (points,) = context.saved_tensors
         (gradient,) = gradients
         view = context.view
-        new = points.new_tensor
+        new = partial(send, like=points)
         offsets = points - new(view.position)[:, None]
         moments = gradient @ offsets.T
-        torque = (moments - moments.T)[[1, 2, 0], [2, 0, 1]]
+        torque = (moments - moments.T).roll((-1, 1), (0, 1)).diagonal()
         own = new(view.world_to_camera) @ offsets
         across = new(np.linalg.inv(view.world_to_camera).T[:2]) @ gradient
         outward = (across * own[:2]).sum(dim=0)

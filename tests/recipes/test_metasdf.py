@@ -61,6 +61,16 @@ def test_meta_training_steps_match_the_plain_version(shapes):
         assert step() == pytest.approx(loss.item(), rel=1e-3)
 
 
+def test_a_huber_step_is_the_closed_form_and_shrinks_with_the_error():
+    spec = metasdf.Spec(encoder={"kind": "none"}, inner={"steps": 1, "rates": "global", "lr": 1e-4, "huber": 0.1})
+    model, points = metasdf.MetaLearner(spec), torch.rand(1, 50, 3, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        sdf = model.sdf(model.decoder(points))
+        for error, slope in ((0.01, 1), (0.05, 5), (3.0, 10)):
+            bias = metasdf.adapt(spec, model, points, sdf - error, 1)[-1]
+            assert bias.item() == pytest.approx(-1e-4 * slope, rel=1e-3)
+
+
 def test_tasks_are_placed_by_their_cloud_and_keep_their_distances(shapes):
     augment = {"rotation": 180, "mirror": True}
     spec = metasdf.Spec(points=20000, queries=200, extent=0.8, augment=augment)

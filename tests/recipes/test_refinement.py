@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from common import cli
+from common.checkpoints import Checkpoint
 from recipes import splats
 from recipes.commands.views import refinement_in
 from recipes.evaluation.alignment import aligned
@@ -69,3 +70,10 @@ def test_shaken_poses_are_mended_and_the_scene_is_the_better_for_it():
     assert scores["psnr_aligned"] > results("given")["metrics"]["psnr_aligned"] + 1
     call(splats, "evaluate", "--run=refined")
     assert results("refined")["metrics"] == pytest.approx(scores)
+
+
+def test_reading_the_refinement_does_not_count_as_loading_other_weights(tmp_path):
+    checkpoint = Checkpoint({}, {}, {}, tmp_path)
+    stored = Refinement(["a"], ["lens"]).state_dict()
+    checkpoint.set_extra_state({"weights": {"gain": torch.ones(1)}, "registered": [["Refinement", stored]]})
+    assert refinement_in(checkpoint).names == ["a"] and not checkpoint.extras_were_read

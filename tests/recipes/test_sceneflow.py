@@ -8,7 +8,9 @@ import pytest
 from pyarrow import feather
 
 from benchmarks import matching
+from benchmarks.claim_data import with_reversed_motions
 from recipes import sceneflow
+from recipes.data.sweeps.pairs import read_pair
 from recipes.io.clouds import read_rows
 from recipes.io.ply import write_ply
 from recipes.synthetic.simulated import write_pair
@@ -47,17 +49,21 @@ def test_the_network_learns_motions_that_only_the_target_can_tell():
 
 
 @pytest.mark.slow
-def test_the_demo_lowers_its_loss_and_reports_on_held_out_pairs(streets):
-    """It learns how its streets tend to move, and not to match."""
-    settings = {"network__width": 0.25, "points": 256, "steps": 150, "val_share": 0.25, "lr__initial": 3e-3}
-    call(sceneflow, "--spec", "demo", "--run", "run", data=streets, **settings)
+def test_the_demo_beats_icp_on_what_moves_and_not_with_shuffled_targets():
+    call(sceneflow, "--spec", "demo", "--run", "run", generated_pairs=60, steps=250, eval_every=None)
     scores = results("run")["metrics"]
-    assert scores["epe3d"] < 0.7 * scores["epe3d_zero"]
-    assert len(results("run")["items"]) == 3 and "data:image/png" in Path("run/report.html").read_text()
+    assert scores["epe3d_moving"] < 0.7 * scores["epe3d_moving_icp"]
+    assert len(results("run")["items"]) == 6 and "data:image/png" in Path("run/report.html").read_text()
+    Path("shuffled").mkdir()
+    for name in results("run")["items"]:
+        write_pair(Path("shuffled", name), with_reversed_motions(read_pair((Path("run/generated-60", name),))))
+    call(sceneflow, "evaluate", "--run", "run", val_data="shuffled")
+    assert results("run")["metrics"]["epe3d_moving"] > 0.95 * scores["epe3d_moving_icp"]
 
 
 @pytest.mark.slow
-def test_adapting_reads_no_labels_and_continues_bit_for_bit_with_its_teacher():
+@pytest.mark.parametrize("loss", ["solver", "teacher"])
+def test_adapting_reads_no_labels_and_continues_bit_for_bit(loss):
     tiny = {"simulated": "{streets: 1, held_out: 1, sensors: [beams16], per_pair: 1}", "network__pillars__width": 8}
     call(sceneflow, "--spec", "simulated", "--run", "first", steps=2, **tiny)
     for folder in ("true", "false"):
@@ -65,7 +71,10 @@ def test_adapting_reads_no_labels_and_continues_bit_for_bit_with_its_teacher():
         for seed in range(2):
             pair = matching.matching_pair(seed)
             write_pair(Path(folder, f"{seed}.npz"), pair if folder == "true" else replace(pair, flow=-pair.flow))
-    adapt, tiny = ("--spec", "adapt", "--run"), tiny | {"up": "y", "steps": 4, "label_free__teacher_decay": 0.5}
+    adapt, tiny = (
+        ("--spec", "adapt", "--run"),
+        tiny | {"loss": loss, "up": "y", "steps": 4, "label_free__teacher_decay": 0.5},
+    )
     assert "init_from=RUN" in refusal(sceneflow, *adapt, "a", data="true", **tiny)
     call(sceneflow, *adapt, "a", data="true", init_from="first", **tiny)
     call(sceneflow, *adapt, "b", data="false", init_from="first", max_minutes=1e-9, **tiny)
@@ -84,6 +93,7 @@ def test_a_mean_teacher_stops_a_hardly_trained_network_from_moving_what_is_still
     shutil.rmtree("pairs/train"), shutil.move("pairs/val", "val")
     settings = {"init_from": "run", "data": "pairs", "val_data": "val", "up": "y", "network__pillars__radius": 5}
     settings |= {
+        "loss": "teacher",
         "simulated__streets": 0,
         "steps": 80,
         "eval_every": 80,

@@ -59,7 +59,6 @@ def find_scene(pixels: Pixels, bounds: tuple[float, float] | None, measured: np.
         focal,
         landmarks,
         origin,
-        pixels.longest_focal,
     )
 
 

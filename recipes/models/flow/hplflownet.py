@@ -13,8 +13,9 @@ from common.spec import Settings
 from recipes.models.flow.blocks import is_large
 from recipes.models.flow.lattice import CLOUD, MAX_CLOUDS, Level, build_levels, link
 from recipes.models.flow.layers import Correlation, Kernel, Stack, splat, with_skips
-from recipes.models.flow.matching_start import VOTES, start_matching
+from recipes.models.flow.matching_start import start_matching
 from recipes.models.flow.pillars import PillarSpec
+from recipes.models.transfers import send
 
 SCALES = {"full": (3, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16), "shallow": (4, 2, 1, 1 / 2, 1 / 4)}
 UP_WIDTHS = {"full": (1024, 512, 256, 256, 128, 128, 128), "shallow": (128, 64, 64, 64, 64)}
@@ -67,8 +68,6 @@ class NetworkSpec(Settings):
     def _a_row_for_each_level(self) -> Self:
         if self.levels and len(self.levels) != len(SCALES[self.size]):
             raise ValueError(f"the {self.size} network has {len(SCALES[self.size])} levels, not {len(self.levels)}")
-        if self.start_as_difference and self.channels(32) < VOTES:
-            raise ValueError(f"start_as_difference needs a width of {VOTES / 32} or more")
         for index, (_, *radii) in enumerate(self.levels):
             if not all(0 <= radius <= MAX_RADIUS for radius in radii[: 1 if index < FIRST_CORRELATED else 3]):
                 raise ValueError(f"the radii of level {index + 1} must be from 0 to {MAX_RADIUS}")
@@ -147,7 +146,7 @@ class HPLFlowNet(nn.Module):
         spec = self.spec
         sizes = [len(cloud) for cloud in sources + targets]
         points = torch.cat(sources + targets)
-        clouds = torch.repeat_interleave(torch.tensor(sizes, device=points.device), output_size=len(points))
+        clouds = torch.repeat_interleave(send(sizes, points.device), output_size=len(points))
         both = build_levels(points, clouds, spec.scales)
         # Keys are in the order of their clouds, so at every level the sources come first.
         first_target = len(sources) * CLOUD

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from recipes.models.lookup import count
+from recipes.models.transfers import send
 
 BITS = 17
 CLOUD = 1 << 3 * BITS
@@ -75,7 +76,7 @@ def build_levels(points: Tensor, clouds: Tensor, scales: list[float]) -> list[Le
         return [Level(*(x.to(points.device) for x in vars(level).values())) for level in levels]
     levels = []
     positions = points.float()
-    elevation = points.new_tensor(ELEVATION, dtype=torch.float32)
+    elevation = send(ELEVATION, positions)
     for scale in scales:
         scaled = (positions * scale).double()
         elevated = positions.new_zeros(len(positions), 4)
@@ -84,7 +85,7 @@ def build_levels(points: Tensor, clouds: Tensor, scales: list[float]) -> list[Le
         levels.append(_level(elevated * SPREAD, clouds))
         keys = levels[-1].keys
         coordinates = [(keys >> shift * BITS) % (1 << BITS) - (1 << BITS - 1) for shift in (2, 1, 0)]
-        divisor = elevation.new_tensor([SPREAD * scale])  # Dividing by a Python number may multiply by its inverse.
+        divisor = send([SPREAD * scale], elevation)  # Dividing by a Python number may multiply by its inverse.
         positions = elevation.new_zeros(len(keys), 3)
         clouds = keys // CLOUD
         for row, coordinate in zip(elevation, [*coordinates, -sum(coordinates)], strict=True):
@@ -141,7 +142,7 @@ def link(places: Tensor, keys: Tensor, radius: int) -> Links:
     found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     exists = keys[found] == wanted
     counts = exists.sum(dim=1).tolist()
-    offset, place = exists.nonzero().T.contiguous()
+    offset, place = exists.nonzero_static(size=sum(counts)).T.contiguous()
     kind = torch.int32 if len(place) > MANY_LINKS else torch.int64
     place, vertex = place.to(device, kind), found[offset, place].to(device, kind)
     return list(zip(place.split(counts), vertex.split(counts), strict=True))

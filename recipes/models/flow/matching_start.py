@@ -26,10 +26,17 @@ RESIDUALS = 4
 @torch.no_grad()
 def start_matching(network: "HPLFlowNet") -> None:
     """Change its random weights: features are occupancy, and each displacement votes by how little those differ."""
+    stages: list[Stage] = list(network.stages)  # type: ignore[arg-type]
+    for correlation in filter(None, (stage.correlation for stage in stages)):
+        *compared, of_source, of_target = correlation.match.kernel.weight.split(network.spec.channels(64), dim=2)
+        of_target.copy_(-of_source)
+        for weight in compared:
+            weight.zero_()
+    if network.spec.channels(32) < VOTES:  # Too narrow to carry them.
+        return
     first = network.embed[0]
     _weight(first).zero_()
     first.get_parameter("bias").normal_(std=0.5)
-    stages: list[Stage] = list(network.stages)  # type: ignore[arg-type]
     for stage, coarser in zip(stages, [*stages[1:], None], strict=True):
         down = stage.down.kernel.weight
         down[1:] = down[..., :RESIDUALS] = 0
@@ -58,10 +65,6 @@ def start_matching(network: "HPLFlowNet") -> None:
 
 def _vote(stage: "Stage", num_residuals: int) -> None:
     assert stage.correlation
-    *compared, of_source, of_target = stage.correlation.match.kernel.weight.split(stage.down.kernel.weight.shape[1], 2)
-    of_target.copy_(-of_source)
-    for weight in compared:
-        weight.zero_()
     blur = stage.correlation.blur.kernel.weight
     steps = displacements(stage.correlation.displacement)  # [F, 3]
     blur[:] = (steps @ torch.randn(3, blur.shape[1]))[..., None] / blur.shape[2]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recipes.models.linear import linear
 from recipes.models.radiance import mlp
 from recipes.models.radiance.rendering import Draw, Rays, Rendering, Scene
+from recipes.models.transfers import send
 
 CPU_SAMPLES = 8192
 """On a CPU, about this many samples go through the network at once, so that its activations stay in the cache."""
@@ -137,7 +138,7 @@ class ClassicField(nn.Module):
 def to_ndc(rays: Rays, scene: Scene) -> Rays:
     """Rays on which depths 0 and 1 are the plane z = −1 and infinity, and the frustum along −z is a cube."""
     start = rays.at(-(1 + rays.origins[:, 2:]) / rays.directions[:, 2:])[:, 0]  # [R, 3], with z = −1
-    scale = start.new_tensor([2 * focal / side for focal, side in zip(scene.focal, scene.image_size, strict=True)])
+    scale = send([2 * focal / side for focal, side in zip(scene.focal, scene.image_size, strict=True)], start)
     origins = scale * start[:, :2]
     directions = -scale * rays.directions[:, :2] / rays.directions[:, 2:] - origins
     return Rays(F.pad(origins, (0, 1), value=-1.0), F.pad(directions, (0, 1), value=2.0))

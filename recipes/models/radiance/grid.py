@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from common.spec import Settings
 from recipes.models.lookup import WeightedRows, count
 from recipes.models.radiance.rendering import Draw, Rays, Rendering, Scene, compositing_weights
+from recipes.models.transfers import send
 
 SHELL = 0.35
 """Thickness of the shell, where the box's half side is 1."""
@@ -160,7 +161,7 @@ class GridField(nn.Module):
             3, dtype=torch.int32, device=places.device
         )
         pairs = torch.stack([nodes, nodes + 1, nodes, nodes + side], dim=-1).view(-1, 2)
-        signs = places.new_tensor([1.0, -1.0]).expand(len(pairs), 2)
+        signs = send([1.0, -1.0], places).expand(len(pairs), 2)
         return WeightedRows.apply(self.planes.flatten(0, 2), pairs, signs).view(len(places), -1).square().mean(dim=1)
 
     def _pick_stretches(self, path: "_Paths", step: float) -> Tensor:
@@ -207,7 +208,7 @@ class _Paths:
     """Rays through the grid. A mark says how far a point is along one, in about even steps of the grid."""
 
     def __init__(self, rays: Rays, scene: Scene, shell: float) -> None:
-        center, half_sides = rays.origins.new_tensor([scene.local_center, scene.half_sides])
+        center, half_sides = send([scene.local_center, scene.half_sides], rays.origins)
         origins = (rays.origins - center) / half_sides
         directions = rays.directions / half_sides
         speed = directions.norm(dim=1)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipes.models.transfers import send
+
 Draw = Callable[[int, str], Tensor]
 """Gives [R, count] uniform numbers for a count and a purpose. A field that has one is training."""
 
@@ -33,7 +35,7 @@ class Rays:
         """The same rays in the frame that has its zero at `origin`, with the precision that float32 has there."""
         if not any(origin):
             return self
-        rounded, rest = (torch.from_numpy(x).to(self.origins.device) for x in split_in_float32(np.array(origin)))
+        rounded, rest = (send(x, self.origins.device) for x in split_in_float32(np.array(origin)))
         # Close numbers subtract exactly, so the large parts cancel before the small ones are added.
         fine = -rest if self.remainders is None else self.remainders - rest
         return Rays((self.origins - rounded) + fine, self.directions)

@@ -3,9 +3,8 @@
 # Axes: N splats, H rows and W columns of an image.
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -16,6 +15,7 @@ from recipes.models.cameras import Camera
 from recipes.models.radiance.rendering import Scene
 from recipes.models.refinement import CameraProbe
 from recipes.models.splats import plain
+from recipes.models.splats.backends import Rasteriser, rasteriser_for
 from recipes.models.splats.formulas import BLUR, FLAT, ROUGH_FAINTEST, ROUGH_HIDDEN, Gaussians, Viewpoint
 
 MAX_SPLATS = 30_000_000
@@ -121,6 +121,10 @@ class Splats(nn.Module):
         for name, buffer in list(self.named_buffers(recurse=False)):
             setattr(self, name, buffer[..., indices])
 
+    def load_rasteriser(self) -> Rasteriser:
+        """On a GPU the first call may take minutes, so make it before processes wait for each other in a step."""
+        return rasteriser_for(self.positions.device)
+
     def viewpoint(self, camera: Camera, pixel_center: float, has_planes: bool = False) -> Viewpoint:
         """Splats have learnt to count on the blur. So in a larger image it keeps the angle that it had in training."""
         zoom = max(1.0, abs(camera.fx) / (self.scene.longest_focal or math.inf))
@@ -160,21 +164,9 @@ class Splats(nn.Module):
         with torch.autocast(device.type, enabled=False):
             if camera_probe is not None:
                 splats = splats._replace(positions=CameraProbe.apply(splats.positions, camera_probe, view))
-            image = _rasteriser(device)(splats, view, fade, probe)
+            image = self.load_rasteriser()(splats, view, fade, probe)
         color, transmittance, inverse_distance, median, blend = image.split([3, 1, 1, 1, len(image) - 6])
         return Raster(color, transmittance, inverse_distance, median[0].detach(), blend)
-
-
-def _rasteriser(device: torch.device) -> Callable[[Gaussians, Viewpoint, Tensor, Tensor], Tensor]:
-    if device.type == "cpu":
-        from recipes.models.splats.cpu import rasteriser
-
-        return rasteriser.rasterise
-    if device.type == "cuda" and find_spec("gsplat"):
-        from recipes.models.splats import cuda
-
-        return cuda.rasterise
-    return plain.rasterise
 
 
 def balls(positions: Tensor, sizes: Tensor, colors: Tensor, opacities: Tensor, degree: int) -> Gaussians:

@@ -1,7 +1,8 @@
-"""The rasteriser in plain PyTorch. It runs on any device, and the others are tested against it."""
+"""The rasteriser in plain PyTorch. It is slow, and the others are tested against it."""
 
 # Axes: N splats, M of them in view, T tiles in a row, K splats on a tile, P pixels of a tile.
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recipes.models.splats import formulas
 from recipes.models.splats.formulas import FLAT, STRONGEST, Gaussians, Viewpoint
+from recipes.models.transfers import send
 
 TILE = 16
 MARGIN = 0.5
@@ -106,7 +108,7 @@ def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]
 
     Outside the field the lens goes on in a straight line.
     """
-    new = points.new_tensor
+    new = partial(send, like=points)
     z = points[:, 2:].clamp(min=view.near)
     ideal = points[:, :2] / z
     limits = new(view.limits)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recipes.models.splats.formulas import C1, C2, TAPS, WINDOW
+from recipes.models.transfers import send
 
 
 def ssim(image: Tensor, truth: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def ssim(image: Tensor, truth: Tensor) -> Tensor:
 
 
 def plain_ssim(image: Tensor, truth: Tensor) -> Tensor:
-    window = image.new_tensor(WINDOW).expand(4 * len(image), 1, 1, TAPS)
+    window = send(WINDOW, image).expand(4 * len(image), 1, 1, TAPS)
     maps = torch.cat([image, truth, image.square() + truth.square(), image * truth])
     maps = F.conv2d(F.conv2d(maps, window, groups=len(maps)), window.mT, groups=len(maps))
     x, y, squares, products = maps.chunk(4)

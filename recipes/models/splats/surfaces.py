@@ -13,6 +13,7 @@ from torch import Tensor
 
 from recipes.models.cameras import Camera
 from recipes.models.splats.model import Raster, Splats
+from recipes.models.transfers import send
 
 SIDE = 120
 """Of the image in which the losses are taken, at most."""
@@ -31,12 +32,12 @@ class Surface:
     rays: Tensor
 
     @classmethod
-    def of(cls, raster: Raster, camera: Camera, lens: Camera, side: int = SIDE) -> Self:
+    def of(cls, raster: Raster, camera: Camera, lens: Camera) -> Self:
         """`lens` is the camera before it was refined, whose rays can be kept from step to step."""
-        scale = min(1, side / max(camera.width, camera.height))
+        scale = min(1, SIDE / max(camera.width, camera.height))
         width, height = (max(2, round(scale * x)) for x in (camera.width, camera.height))
-        own = _own_rays(*lens.resized(width, height).intrinsics).to(raster.color.device)
-        rays = (own.new_tensor(camera.camera_to_world[:, :3, None, None]) * own).sum(dim=1)
+        own = send(_own_rays(*lens.resized(width, height).intrinsics), raster.planes)
+        rays = (send(camera.camera_to_world[:, :3, None, None], own) * own).sum(dim=1)
         return cls(raster.resized(height, width), rays)
 
     @property

@@ -8,8 +8,8 @@ network:
   start_as_difference: true
 moving_weight: 0.6
 points: 2048
-steps: 2000
+steps: 1200
 augment:
   together: {angle: 3.1416, shift: 0.5, scale: [0.95, 1.05]}
 lr: {kind: cosine, initial: 5e-4, ramp: 20}
-eval_every: 500
+eval_every: 400

@@ -153,3 +153,15 @@ def test_a_correlation_that_starts_as_a_difference_gives_nothing_for_like_featur
     network = HPLFlowNet(NetworkSpec(size="shallow", width=0.125, start_as_difference=True))
     weight, features = network.stages[2].correlation.match.kernel.weight, torch.rand(8)
     assert (weight @ features.repeat(2)).abs().max() < 1e-6 < (weight @ torch.rand(16)).abs().mean()
+
+
+@pytest.mark.parametrize("size", ["shallow", "full"])
+@pytest.mark.parametrize("axis", range(3))
+def test_started_as_a_matcher_it_follows_a_shift_untrained(size, axis):
+    torch.manual_seed(0)
+    network = HPLFlowNet(NetworkSpec(size=size, width=0.25, init="kaiming", start_as_difference=True))
+    blobs = (20 * torch.rand(12, 1, 3) + 0.3 * torch.randn(12, 20, 3)).flatten(0, 1)
+    shift = 0.6 * torch.eye(3)[axis]
+    with torch.no_grad():
+        forth, back = (x.mean(dim=0) for x in network([blobs, blobs], [blobs + shift, blobs - shift]))
+    assert torch.cosine_similarity(forth - back, shift, dim=0) > 0.9

@@ -1,9 +1,6 @@
 """The plain rasteriser against closed forms, and the kernels against the plain one."""
 
-import runpy
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,12 +10,13 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from scipy.special import sph_harm_y
 
+from benchmarks.gsplat_reference import gsplat_on_the_cpu
 from recipes.evaluation.images import image_scores
 from recipes.models.cameras import Camera, Cameras
 from recipes.models.lenses import Lens
 from recipes.models.radiance.rendering import Scene
 from recipes.models.refinement import CameraProbe, corrected
-from recipes.models.splats import plain, similarity
+from recipes.models.splats import cuda, plain, similarity
 from recipes.models.splats.cpu import rasteriser as cpu
 from recipes.models.splats.cpu import threads as cpu_threads
 from recipes.models.splats.formulas import FLAT, Gaussians, spherical_harmonics
@@ -136,28 +134,16 @@ def test_the_kernels_give_the_plain_image_and_gradients(lens, count, degree, wid
         assert (ours - theirs).abs().sum() <= 1e-3 * theirs.abs().sum() + 1e-6
 
 
-def blend_as_gsplat_documents(centers, conics, values, opacities, width, height, *_, absgrad):
-    """Each splat on each pixel, in the order given."""
-    pixels = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"), dim=2) + 0.5
-    offsets = centers[0] - pixels[:, :, None]
-    offsets.register_hook(lambda x: setattr(centers, "absgrad", x.abs().sum(dim=(0, 1))[None]))
-    (dx, dy), (xx, xy, yy) = offsets.unbind(3), conics[0].T
-    alphas = (opacities[0] * torch.exp(-0.5 * (xx * dx**2 + yy * dy**2) - xy * dx * dy)).clamp(max=0.999)
-    alphas = alphas * (alphas >= 1 / 255)
-    weights = alphas * (1 - alphas).cumprod(dim=2) / (1 - alphas)
-    return (weights @ values[0])[None], weights.sum(dim=2)[None, ..., None]
-
-
-def test_what_goes_to_gsplat_and_comes_back_gives_the_plain_image_and_gradients(monkeypatch):
-    stand_in = SimpleNamespace(
-        isect_tiles=lambda *_: [None] * 3,
-        isect_offset_encode=lambda *_: None,
-        rasterize_to_pixels=blend_as_gsplat_documents,
-    )
-    monkeypatch.setitem(sys.modules, "gsplat", stand_in)
-    rasterise, splats = runpy.run_module("recipes.models.splats.cuda")["rasterise"], scattered(60, 1, seed=0)
-    splats = splats._replace(opacities=splats.opacities.clamp(max=1))
-    ours, theirs = (with_gradients(x, splats, PINHOLE, has_planes=True) for x in (rasterise, plain.rasterise))
+@pytest.mark.parametrize(("lens", "degree"), [(lens, k % 4) for k, lens in enumerate(LENSES, 3)])
+def test_gsplats_own_reference_gives_the_plain_image_and_gradients(lens, degree):
+    splats = scattered(60, degree, seed=0)
+    splats = splats._replace(opacities=splats.opacities.clamp(max=1))  # It clamps an alpha elsewhere.
+    camera, options = LENSES[lens], {"has_planes": degree > 0}
+    if lens in ("pinhole", "mirrored"):  # Its field of view ends at the image's edges, and ours half a pixel inside.
+        x, y = (np.array([0, 53]) - camera.cx) / 50, (np.array([0, 70]) - camera.cy) / 56
+        options["field"] = *x, *y, 9.0
+    with gsplat_on_the_cpu():
+        ours, theirs = (with_gradients(x.rasterise, splats, camera, **options) for x in (cuda, plain))
     for k in (0, *range(2, len(ours))):  # Its depth is a mean, and the plain one a median.
         assert (ours[k] - theirs[k]).abs().sum() <= 1e-3 * theirs[k].abs().sum()
 
