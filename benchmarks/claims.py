@@ -15,11 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks import claim_data
 from benchmarks.furniture import write_furniture
 from common.compare.comparison import compare
+from common.compare.statistics import difference
 from common.metrics import read_rows
 from common.workers import cores_per_process
 from recipes.data.sweeps.pairs import read_pair
@@ -73,16 +75,16 @@ def show(title: str, score: str, arms: Arms, trained: Arms | None = None) -> Non
 
 
 def meta_learning(folder: Path) -> None:
-    """A quarter of `fast`, on generated furniture. A meta-training step costs 1.6 to 1.9 supervised ones."""
+    """A quarter of `dense`, on generated furniture. A meta-training step costs 1.6 to 1.9 supervised ones."""
     meshes = folder / "furniture"
     data = folder / "prepared"
     write_furniture(meshes, NUM_SHAPES)
-    preparing = "--spec", "fast", "--run", folder / "preparing", f"data={meshes}", "prepared_samples=20000"
+    preparing = "--spec", "dense", "--run", folder / "preparing", f"data={meshes}", "prepared_samples=20000"
     command("metasdf", "prepare", *preparing, "--output", data)
     names = sorted((path.stem for path in meshes.iterdir()), key=lambda name: name.split("-")[1])
     (split := folder / "test.json").write_text(json.dumps({"meshes": {"all": names[:TEST_SHAPES]}}))
     for points, steps in ((300, 1230), (3000, 1330)):
-        both = "--spec", "fast", f"data={data}", f"test_split={split}", f"points={points}", "val_share=0"
+        both = "--spec", "dense", f"data={data}", f"test_split={split}", f"points={points}", "val_share=0"
         rest = "augment.rotation=0", "lr.ramp=30", "resolution=96"
         settings = {
             "supervised": (*both, *rest, f"pretrain={steps}", f"steps={steps}"),
@@ -103,11 +105,18 @@ def matching(folder: Path) -> None:
         items = json.loads((runs[0] / "results.json").read_bytes())["items"]
         for item in items:
             write_pair(control / Path(item).name, claim_data.with_reversed_motions(read_pair((data / item,))))
-        shuffled = scored_on(control, {name: runs})[name]
-        both = {"shuffled targets": shuffled, "true targets": runs}
-        icp = json.loads((runs[0] / "results.json").read_bytes())["metrics"]["epe3d_moving_icp"]
-        title = f"HPLFlowNet's `{name}` on {len(items)} held-out pairs, where ICP has {icp:.4f}"
-        show(title, "epe3d_moving", both, dict.fromkeys(both, runs))
+        icp = item_scores(runs[:1], "epe3d_moving_icp")
+        print(f"\nHPLFlowNet's `{name}` on the moving points of {icp.shape[1]} pairs, where ICP has {icp.mean():.3f}\n")
+        for targets, scored in (("true", runs), ("shuffled", scored_on(control, {name: runs})[name])):
+            errors = item_scores(scored, "epe3d_moving")
+            gap = difference(errors, icp, same_seeds=False)
+            print(f"- With {targets} targets: {errors.mean():.3f}, or {gap.mean:+.3f} ± {gap.margin:.3f}", flush=True)
+
+
+def item_scores(runs: Sequence[Path], score: str) -> np.ndarray:
+    """[runs, items], in the order of the items' names."""
+    results = (json.loads((run / "results.json").read_bytes())["items"] for run in runs)
+    return np.array([[item[score] for _, item in sorted(items.items()) if score in item] for items in results])
 
 
 def adaptation(folder: Path, drives: Path | None, scored: Sequence[Path]) -> None:

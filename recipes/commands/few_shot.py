@@ -206,16 +206,19 @@ def _assess(
 ) -> tuple[dict[str, float], list[Panel]]:
     """Write a shape's mesh from one cloud, and score it before and after adaptation."""
     context, frame = Tasks(spec, [shape], model.meta_trained.device).test_context(0)
-    meshes = {"": reconstruct(spec, model, context), "_unadapted": reconstruct(spec, model, context, adapted=False)}
-    for mesh in meshes.values():
+    meshes = [reconstruct(spec, model, context)]
+    if model.meta_trained:
+        meshes.append(reconstruct(spec, model, context, adapted=False))
+    for mesh in meshes:
         mesh.vertices = frame.restore(mesh.vertices)
-    files.write(shape.name, meshes[""], shape.frame())
+    files.write(shape.name, meshes[0], shape.frame())
     solid = shape.solid()
-    scores = occupancy_scores(shape, solid, list(meshes.values()), spec.f_score_distance)
+    scores = occupancy_scores(shape, solid, meshes, spec.f_score_distance)
     panels = []
     if pictured.wants(shape.name, scores[0].get("chamfer_l1", 0)):
-        panels = panels_beside(solid, meshes[""], frame.restore(context[:, :3].cpu().numpy()))
-    return {name + suffix: x[name] for name in scores[0] for suffix, x in zip(meshes, scores, strict=True)}, panels
+        panels = panels_beside(solid, meshes[0], frame.restore(context[:, :3].cpu().numpy()))
+    variants = {"": scores[0], "_unadapted": scores[-1]}
+    return {name + suffix: x[name] for name in scores[0] for suffix, x in variants.items()}, panels
 
 
 def _parts(run: Run, past: Sequence[Checkpoint], training: bool) -> Parts:

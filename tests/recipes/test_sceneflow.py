@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather
 
-from benchmarks import matching
 from benchmarks.claim_data import with_reversed_motions
 from recipes import sceneflow
 from recipes.data.sweeps.pairs import read_pair
@@ -15,6 +14,7 @@ from recipes.io.clouds import read_rows
 from recipes.io.ply import write_ply
 from recipes.synthetic.simulated import write_pair
 from recipes.synthetic.toy_streets import toy_street
+from tests import matching
 from tests.helpers import assert_identical, attempt, call, contents, losses, refusal, results, rows, weights
 
 FREE = ("predict", "--spec", "label_free", "--run", "run")
@@ -43,7 +43,7 @@ def save(path, points):
 
 @pytest.mark.slow
 def test_the_network_learns_motions_that_only_the_target_can_tell():
-    with_targets, with_shuffled = matching.errors(Path(), "pillars", 150, held_out=6)
+    with_targets, with_shuffled = matching.errors(Path(), 150, held_out=6)
     assert with_targets < 0.2 and with_shuffled > 0.6  # No flow at all leaves 0.7.
     assert rows("run")[-1]["val/epe3d"] < 0.06 and np.mean(losses("run")[-20:]) < np.mean(losses("run")[:5]) / 2
 
@@ -86,7 +86,7 @@ def test_adapting_reads_no_labels_and_continues_bit_for_bit(loss):
 
 @pytest.mark.slow
 def test_a_mean_teacher_stops_a_hardly_trained_network_from_moving_what_is_still():
-    matching.errors(Path(), "pillars", 25, held_out=6)
+    matching.errors(Path(), 25, held_out=6)
     before = rows("run")[-1]["val/epe3d_still"]
     for seed in range(1000, 1040):
         write_pair(Path("pairs", f"{seed}.npz"), replace(matching.matching_pair(seed), flow=None, moving=None))

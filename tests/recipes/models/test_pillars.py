@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.matching import matching_pair
 from recipes.models.flow.pillar_grid import Grid
 from recipes.models.flow.pillars import PillarFlow, PillarSpec
 from recipes.models.flow.shares import flow_in_shares
+from tests.matching import matching_pair
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,7 @@
-"""Whether a flow network learns to match: objects go any way, so only the target can tell how.
-
-    python -m benchmarks.matching FOLDER pillars|hplflownet STEPS [KEY=VALUE]...
-
-It trains on such pairs and prints the curve; then scores the network on them, and with their targets shuffled.
-"""
+"""Pairs whose objects go any way, so that only the target can tell how."""
 
 import json
-import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,16 +14,10 @@ NUM_OBJECTS = 6
 POINTS_EACH = 60
 SPACING = 5.0
 MAX_MOTION = 1.0
-NETWORKS: dict[str, dict[str, Any]] = {
-    "pillars": {
-        "network": {"kind": "pillars", "pillars": {"radius": 5}},
-        "rigid_first": True,
-        "lr": {"kind": "cosine", "initial": 3e-3, "ramp": 20},
-    },
-    "hplflownet": {
-        "network": {"size": "shallow", "width": 0.25, "init": "kaiming", "start_as_difference": True},
-        "lr": {"kind": "cosine", "initial": 4e-4, "ramp": 20},
-    },
+PILLARS = {
+    "network": {"kind": "pillars", "pillars": {"radius": 5}},
+    "rigid_first": True,
+    "lr": {"kind": "cosine", "initial": 3e-3, "ramp": 20},
 }
 
 
@@ -64,27 +51,19 @@ def write_pairs(folder: Path, seeds: range, shuffled: bool = False) -> Path:
     return folder
 
 
-def errors(folder: Path, network: str, steps: int, *changes: str, held_out: int = 16) -> tuple[float, float]:
+def errors(folder: Path, steps: int, held_out: int) -> tuple[float, float]:
     """The held-out error on what moves, with the true targets and with shuffled ones, after training in `folder`."""
     write_pairs(folder / "pairs" / "train", range(held_out, held_out + min(2 * steps, 4000)))
     write_pairs(folder / "pairs" / "val", range(held_out))
     spec = {"data": str(folder.absolute() / "pairs"), "up": "y", "points": None, "batch_size": 2, "steps": steps}
-    (folder / "matching.json").write_text(json.dumps(spec | {"eval_every": max(steps // 8, 100)} | NETWORKS[network]))
+    (folder / "matching.json").write_text(json.dumps(spec | {"eval_every": max(steps // 8, 100)} | PILLARS))
     run = ["--run", str(folder / "run")]
     found = []
     shuffled = write_pairs(folder / "shuffled", range(held_out), shuffled=True)
     for command in (
-        ["--spec", str(folder / "matching.json"), *(f"--set={change}" for change in changes)],
+        ["--spec", str(folder / "matching.json")],
         ["evaluate", f"--set=val_data={shuffled}"],
     ):
         sceneflow.main([*command, *run])
         found.append(json.loads((folder / "run" / "results.json").read_text())["metrics"]["epe3d_moving"])
     return found[0], found[1]
-
-
-if __name__ == "__main__":
-    true, mixed = errors(folder := Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), *sys.argv[4:])
-    for row in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):
-        if "val/epe3d_moving" in row:
-            print(f"step {row['step']}: {row['val/epe3d_moving']:.3f}")
-    print(f"In the end {true:.3f} m on what moves, and {mixed:.3f} m with shuffled targets.")
