@@ -69,7 +69,9 @@ def show(title: str, score: str, arms: Arms, trained: Arms | None = None) -> Non
     first = next(iter(arms.values()))
     for name, runs in arms.items():
         cell = [*compare([*dict.fromkeys([*first, *runs])], [score]).cells[score].values()][-1]
-        gap = f"{found.mean:+.4f} ± {found.margin or 0:.4f}" if (found := cell.difference) else ""
+        if cell.num_runs != len(runs):
+            raise RuntimeError(f"The runs of {name} were made by different code. Delete them.")
+        gap = f"{found.mean:+.4f} ± {found.margin:.4f}" if (found := cell.difference) and found.margin else ""
         seconds = mean(max(row.get("seconds", 0) for row in read_rows(run)) for run in (trained or arms)[name])
         print(f"| {name} | {seconds:.0f} | {cell.mean:.4f} | {gap} |", flush=True)
 

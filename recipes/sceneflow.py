@@ -174,7 +174,13 @@ class Batches:
         self.pairs = pairs
         self.teacher = teacher
         self.micro_batches = micro_batches
-        self.solved = lru_cache(SOLVED_PAIRS)(lambda index: SolvedPair.of(pairs.train.read(index), spec.label_free))
+        self.solved = lru_cache(SOLVED_PAIRS)(self.solve)
+
+    def solve(self, index: int) -> SolvedPair | None:
+        if not (solved := SolvedPair.of(self.pairs.train.read(index), self.spec.label_free)):
+            name = self.pairs.train.entries[index].name
+            log.info(f"{name}: its clouds overlap too little to learn from.", extra={"every_process": True})
+        return solved
 
     def __call__(self, step: int, indices: Tensor) -> dict[int, list[Task]]:
         """By position in the batch."""

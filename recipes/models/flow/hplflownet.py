@@ -3,7 +3,7 @@
 # Axes: N points or inputs of a level, H its vertices, C channels.
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, cast
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
@@ -139,7 +139,7 @@ class HPLFlowNet(nn.Module):
             if isinstance(layer, Kernel | nn.Linear):
                 _initialize(layer, spec)
         if spec.start_as_difference:
-            start_matching(self)
+            start_matching(self.embed, cast(list[Stage], list(self.stages)), self.head)
 
     def forward(self, sources: list[Tensor], targets: list[Tensor]) -> list[Tensor]:
         """The [N, 3] flow of each [N, 3] source towards its target. Clouds may have any sizes but 0."""

@@ -6,15 +6,14 @@ absolute positions, and comparing those tells nothing.
 
 # Axes: F offsets in a kernel, C channels.
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from recipes.models.flow.lattice import displacements
-
-if TYPE_CHECKING:
-    from recipes.models.flow.hplflownet import HPLFlowNet, Stage
+from recipes.models.flow.layers import Correlation, Stack
 
 VOTES = 6
 """The first channels carry the flow along +x, +y, +z, −x, −y and −z, so that it passes through ReLUs."""
@@ -23,18 +22,25 @@ RESIDUALS = 4
 """Channels that tell where an input lies in its cell."""
 
 
+class Stage(Protocol):
+    down: Stack
+    up: Stack
+    correlation: Correlation | None
+    refine: Stack | None
+
+
 @torch.no_grad()
-def start_matching(network: "HPLFlowNet") -> None:
-    """Change its random weights: features are occupancy, and each displacement votes by how little those differ."""
-    stages: list[Stage] = list(network.stages)  # type: ignore[arg-type]
-    for correlation in filter(None, (stage.correlation for stage in stages)):
-        *compared, of_source, of_target = correlation.match.kernel.weight.split(network.spec.channels(64), dim=2)
+def start_matching(embed: Stack, stages: Sequence[Stage], head: Stack) -> None:
+    """Change random weights: features are occupancy, and each displacement votes by how little those differ."""
+    correlations = [stage.correlation for stage in stages if stage.correlation]
+    for correlation in correlations:
+        *compared, of_source, of_target = correlation.match.kernel.weight.split(len(_weight(embed[-1])), dim=2)
         of_target.copy_(-of_source)
         for weight in compared:
             weight.zero_()
-    if network.spec.channels(32) < VOTES:  # Too narrow to carry them.
+    if correlations[0].blur.kernel.weight.shape[1] < VOTES:  # Too narrow to carry them.
         return
-    first = network.embed[0]
+    first = embed[0]
     _weight(first).zero_()
     first.get_parameter("bias").normal_(std=0.5)
     for stage, coarser in zip(stages, [*stages[1:], None], strict=True):
@@ -56,14 +62,14 @@ def start_matching(network: "HPLFlowNet") -> None:
         for layer in list(stage.up)[1:]:
             _pass_on(_weight(layer), [0])
 
-    *hidden, last = map(_weight, network.head)
+    *hidden, last = map(_weight, head)
     for weight in hidden:
         _pass_on(weight, [0])
     last.zero_()
     last[:, :VOTES] = torch.cat([torch.eye(3), -torch.eye(3)], dim=1)
 
 
-def _vote(stage: "Stage", num_residuals: int) -> None:
+def _vote(stage: Stage, num_residuals: int) -> None:
     assert stage.correlation
     blur = stage.correlation.blur.kernel.weight
     steps = displacements(stage.correlation.displacement)  # [F, 3]
