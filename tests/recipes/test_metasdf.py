@@ -225,6 +225,12 @@ def test_an_exported_model_gives_the_same_mesh_with_fs_sdfs_divisor(trained):
     assert trimesh.load_mesh("back.ply").volume == pytest.approx(trimesh.load_mesh("ours.ply").volume, rel=1e-3)
 
 
+def test_a_model_that_adapts_by_a_huber_loss_is_not_exported_to_the_original(tiny):
+    call(metasdf, *tiny, "--run", "run", steps=2, pretrain=1, inner__huber=0.05)
+    assert "inner.huber" in refusal(metasdf, "export", "--run", "run", "--output", "out.tar")
+    assert not Path("out.tar").exists()
+
+
 def test_other_inputs_than_the_model_learnt_with_are_named(trained):
     np.save("cloud.npy", trimesh.creation.icosphere(2).vertices)
     printed = attempt(metasdf, "predict", "--run", trained, "--input", "cloud.npy", "--output", "out", extent=0.85)

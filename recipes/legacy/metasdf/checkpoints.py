@@ -87,6 +87,8 @@ def write_checkpoint(output: Path, checkpoint: Checkpoint, settings: dict[str, A
     inner = settings["inner"]
     epoch = checkpoint.state["clock"]["epochs_done"]
     plain = encoder.kind == "none"
+    if inner["huber"] and checkpoint.model["meta_trained"]:
+        raise UserError("The originals have no inner.huber, and would adapt this model wrongly. Use --set format=hub.")
     if not names_a_file(output, SUFFIXES):
         output = output / (f"{epoch:04}.pth" if plain else f"checkpoints/checkpoint_epoch_{epoch}.tar")
     require_writable(output)

@@ -10,7 +10,7 @@ extent: 0.9
 augment: {rotation: 15, stretch: 0.1, mirror: true}
 encoder: {kind: five_level, voxels: 32, width: 0.25}
 decoder: {dims: [64, 64]}
-inner: {steps: 3, lr: 2e-4, huber: 0.05}
+inner: {steps: 3, lr: 2e-3, divisor: 1000}
 lr: {kind: cosine, initial: 1.5e-3, final: 1e-5, ramp: 100}
 eval_every: 250
 resolution: 96

@@ -9,7 +9,7 @@ extent: 0.9
 augment: {rotation: 20, stretch: 0.15, mirror: true}
 encoder: {kind: five_level, voxels: 48, width: 0.25}
 decoder: {dims: [128, 64]}
-inner: {steps: 3, rates: per_parameter, lr: 2e-4, huber: 0.05}
+inner: {steps: 3, rates: per_parameter, lr: 1e-3, divisor: 1000}
 lr: {kind: cosine, initial: 2e-3, final: 1e-5, ramp: 200}
 eval_every: 500
 resolution: 128
