@@ -20,7 +20,6 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 OPTIONS = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi,mpegts"}
 """FFmpeg goes by a file's content, and would also follow a playlist to other files."""
 FRAMES_PER_SECOND = 30
-H264 = {"crf": "15", "preset": "veryfast"}
 
 
 class Video:
@@ -100,7 +99,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], width: int, height: in
     import av
 
     with atomic(path) as file, av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", FRAMES_PER_SECOND, H264, width=width, height=height)
+        stream = container.add_stream("libx264", FRAMES_PER_SECOND, {"crf": "15"}, width=width, height=height)
         assert isinstance(stream, av.VideoStream)
         stream.pix_fmt = "yuv420p"
         for frame in frames:
