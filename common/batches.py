@@ -53,10 +53,8 @@ class MicroBatch:
     def record(self, **means: Tensor | float) -> None:
         """Add means over this micro-batch, `loss` among them, to those of the whole batch."""
         for name, mean in means.items():
-            value = (
-                torch.as_tensor(mean).detach().to(self.positions.device, torch.float32, non_blocking=True).reshape(())
-            )
-            self.totals[name] = self.totals.get(name, 0) + value * self.share
+            value = torch.as_tensor(mean).detach().to(self.positions.device, torch.float32, non_blocking=True)
+            self.totals[name] = self.totals.get(name, 0) + value.reshape(()) * self.share
 
     def uniform(self, count: int, purpose: str) -> Tensor:
         """[B, count] numbers between 0 and 1, the same for an item however the batch is split."""

@@ -49,6 +49,7 @@ def write_textured(path: Path, vertices: np.ndarray, faces: np.ndarray, texture:
     content = mesh.export(
         file_type="obj", include_normals=True, write_texture=False, mtl_name=library.name, digits=digits
     )
+    content = re.sub(r"(?m)^usemtl .*", "usemtl photos", content, count=1)  # Some versions of trimesh lose its name.
     write_bytes(picture, jpeg.getvalue())
     write_bytes(library, f"newmtl photos\nKd 1 1 1\nKs 0 0 0\nillum 1\nmap_Kd {picture.name}\n".encode())
     write_bytes(path, content.encode())

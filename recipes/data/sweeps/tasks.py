@@ -70,7 +70,7 @@ class Task:
             pillars = spec.network.pillars
             grid = Grid.of(moved[shown[0]], pair.target[shown[1]], pillars.cell, pillars.radius, device)
         source, target, known, *rows = (send(x, device) for x in (moved, pair.target, rigid, *non_ground, *shown))
-        truth = None if pair.flow is None else send(pair.flow, device).to(known) - known
+        truth = None if pair.flow is None else send(pair.flow, known) - known
         return cls(source, target, known, (rows[0], rows[1]), (rows[2], rows[3]), truth, grid)
 
     @property
