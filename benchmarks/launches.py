@@ -2,7 +2,8 @@
 
     python -m benchmarks.launches [NAME]...
 
-It needs no GPU. An operation is an operator of PyTorch that is not a view, a copy, or a kernel of gsplat.
+It needs no GPU. Each of these is one operation: an operator of PyTorch other than a view, a copy between host and
+device, and a kernel of gsplat.
 """
 
 import contextlib

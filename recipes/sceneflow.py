@@ -86,6 +86,11 @@ class Spec(FlowSpec):
         return self.loss in ("solver", "teacher")
 
     @property
+    def trains_votes(self) -> bool:
+        """Given labels, the pillar network is also told which of its votes were right."""
+        return self.network.kind == "pillars" and self.loss != "label_free"
+
+    @property
     def needs_labels(self) -> bool:
         return self.loss == "epe"
 
@@ -123,8 +128,7 @@ def pair_losses(spec: Spec, task: Task, residual: Tensor) -> dict[str, Tensor]:
 
 
 def task_losses(spec: Spec, model: nn.Module, tasks: list[Task]) -> list[dict[str, Tensor]]:
-    """Given labels, the pillar network is also told which of its votes were right."""
-    if spec.network.kind != "pillars" or spec.loss == "label_free":
+    if not spec.trains_votes:
         return [pair_losses(spec, task, flow) for task, flow in zip(tasks, residual_flows(model, tasks), strict=True)]
     votes = model(*Task.shown_clouds(tasks), votes=True, grids=[task.grid for task in tasks])
     return [x.losses(task.shown_truth) for x, task in zip(votes, tasks, strict=True)]
@@ -132,12 +136,12 @@ def task_losses(spec: Spec, model: nn.Module, tasks: list[Task]) -> list[dict[st
 
 @retry_on_out_of_memory
 def forward_backward(
-    spec: Spec, model: nn.Module, indices: Tensor, tasks: dict[int, list[Task]], micro_batches: MicroBatches
+    spec: Spec, model: nn.Module, indices: Tensor, tasks: list[list[Task]], micro_batches: MicroBatches
 ) -> dict[str, float]:
-    """Leave a batch's gradient on the model. `tasks` are this process's pairs, by position in the batch."""
+    """Leave a batch's gradient on the model. `tasks` are those of `Batches`."""
     accelerator = micro_batches.accelerator
     for batch in micro_batches(indices):  # This process's share, under no_sync.
-        if not (chosen := [task for position in range(len(indices))[batch.span] for task in tasks[position]]):
+        if not (chosen := [task for at_position in tasks[batch.span] for task in at_position]):
             continue
         with accelerator.autocast():
             losses = task_losses(spec, model, chosen)
@@ -182,13 +186,14 @@ class Batches:
             log.info(f"{name}: its clouds overlap too little to learn from.", extra={"every_process": True})
         return solved
 
-    def __call__(self, step: int, indices: Tensor) -> dict[int, list[Task]]:
-        """By position in the batch."""
+    def __call__(self, step: int, indices: Tensor) -> list[list[Task]]:
+        """For each position in the batch, its tasks; none for another process's."""
+        spec = self.spec
         device = self.micro_batches.accelerator.device
-        tasks = {}
+        tasks: list[list[Task]] = [[] for _ in range(len(indices))]
         for position in self.micro_batches.share(len(indices)):
-            drawn = self.draw(int(indices[position]), (self.spec.seed, "train", step, position))
-            tasks[position] = [Task.of(self.spec, pair, device) for pair in drawn if not pair.is_empty]
+            drawn = self.draw(int(indices[position]), (spec.seed, "train", step, position))
+            tasks[position] = [Task.of(spec, x, device, with_grid=spec.trains_votes) for x in drawn if not x.is_empty]
         return tasks
 
     def draw(self, index: int, labels: tuple[int | str, ...]) -> list[Pair]:

@@ -251,7 +251,7 @@ def forward_backward(
     measured = []
 
     for batch in micro_batches(indices, leaves=[probe, camera_probes]):  # One view each, under no_sync.
-        (position,) = range(len(indices))[batch.span]
+        position = batch.span.start
         view = int(indices[position])
         random = draws.generator(spec.seed, "splats", state.step, position)
         given, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]

@@ -11,9 +11,9 @@ import numpy as np
 
 from recipes.data.sweeps.tasks import register
 from recipes.models.flow import label_free
-from recipes.models.flow.neighbours import Grid, thin
 from recipes.models.flow.objects import LabelFreeSpec
 from recipes.models.flow.pair import Pair
+from recipes.models.flow.sweep import clusters_of
 from recipes.synthetic.simulated import window_around
 
 LEAST_OVERLAP = 0.5
@@ -46,17 +46,17 @@ class SolvedPair:
         if pair.is_empty:
             return None
         outcome = label_free.outcome(pair.source, pair.target, spec, pair.has_ground, pair.ego_motion)
+        if outcome.overlap < LEAST_OVERLAP:
+            return None
         flow = outcome.flow.astype(np.float32)
         pair = Pair(pair.source, pair.target, flow, has_ground=pair.has_ground, ego_motion=outcome.scene.ego_motion)
         registration = register(pair, refine=False)
         above = registration.non_ground
-        if outcome.overlap < LEAST_OVERLAP or not all(map(np.any, above)):
+        if not all(map(np.any, above)):
             return None
         heights = np.r_[registration.source_heights[above[0]], registration.target_heights[above[1]]]
         points = np.vstack([(pair.source + flow)[above[0]], pair.target[above[1]]])
-        blocks, rows = thin(points * [1, 0.5, 1], spec.link / 2)
-        links = spec.link + 0.01 * np.hypot(*blocks.T[::2]).clip(max=80)
-        clusters = Grid(blocks, spec.link + 0.1).clusters(links)[rows]
+        clusters = clusters_of(points, spec.link)
 
         order = np.argsort(clusters)
         starts = np.flatnonzero(np.diff(clusters[order], prepend=-1))

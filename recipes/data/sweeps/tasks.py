@@ -45,13 +45,14 @@ class Task:
     truth: Tensor | None
     """[N, 3] the true flow on top of `rigid`, if the pair has labels."""
     grid: Grid | None
-    """Of those rows, to train the pillar network on."""
+    """Of those rows, to train the pillar network on, if that was asked."""
 
     @classmethod
-    def of(cls, spec: TaskSpec, pair: Pair, device: torch.device, aligned: Aligned | None = None) -> "Task":
+    def of(
+        cls, spec: TaskSpec, pair: Pair, device: torch.device, aligned: Aligned | None = None, with_grid: bool = False
+    ) -> "Task":
         """Unless it is `aligned` already, that is done by the pair's poses, or else by ICP. It waits for no device."""
         is_pillars = spec.network.kind == "pillars"
-        has_grid = is_pillars and aligned is None
         everything = [np.arange(len(cloud)) for cloud in (pair.source, pair.target)]
         rigid = np.zeros_like(pair.source)
         non_ground = everything
@@ -66,7 +67,7 @@ class Task:
         shown = non_ground if spec.rigid_first else everything
         moved = pair.source + rigid
         grid = None
-        if has_grid:
+        if with_grid:
             pillars = spec.network.pillars
             grid = Grid.of(moved[shown[0]], pair.target[shown[1]], pillars.cell, pillars.radius, device)
         source, target, known, *rows = (send(x, device) for x in (moved, pair.target, rigid, *non_ground, *shown))

@@ -18,7 +18,7 @@ from recipes.models.flow.odometry import refitted
 from recipes.models.flow.placing import Odometry, Placement, Scan
 from recipes.models.flow.scene import Scene, Segments, boxes_of, segments_of
 from recipes.models.flow.static_map import View
-from recipes.models.flow.sweep import Sweep
+from recipes.models.flow.sweep import Sweep, clusters_of
 from recipes.models.flow.tracks import Track, Tracks
 from recipes.models.flow.visibility import RangeImage
 from recipes.models.flow.window import Window
@@ -122,7 +122,7 @@ def _outcome(behind: list[Placed], source: Placed, ahead: list[Placed], tracks: 
     seconds = target.scan.time - source.scan.time
     if source.scan.is_usable and later:
         window = Window(sweep, later[0], earlier + later[1:])
-        clusters, expected = tracks.split(sweep, sweep.clusters(spec.link), earlier[-1] if earlier else None)
+        clusters, expected = tracks.split(sweep, clusters_of(sweep.cells, spec.link), earlier[-1] if earlier else None)
         segments = segments_of(window, clusters, expected, spec, seconds / window.seconds)
         tracks = tracks.after(sweep, segments.objects, window.seconds)
 

@@ -13,7 +13,7 @@ from recipes.models.flow.motions import transform
 from recipes.models.flow.objects import LabelFreeSpec
 from recipes.models.flow.placing import Scan
 from recipes.models.flow.scene import segments_of
-from recipes.models.flow.sweep import SQUASH, Sweep
+from recipes.models.flow.sweep import SQUASH, Sweep, clusters_of
 from recipes.models.flow.window import Window
 
 SLIDING = 0.15
@@ -90,7 +90,7 @@ def pseudo_labels(
     second = Sweep(transform(target, frame), poses[1], PERIOD, has_ground, spec.reach)
     guess = np.zeros_like(first.cells)
     guess[first.cell_of] = (flow - registration.rigid)[first.non_ground] @ turn @ frame[:3, :3].T
-    segments = segments_of(Window(first, second, []), first.clusters(spec.link), {}, spec, guess=guess)
+    segments = segments_of(Window(first, second, []), clusters_of(first.cells, spec.link), {}, spec, guess=guess)
     labels = registration.rigid.copy()
     labels[segments.rows] += segments.shifts @ frame[:3, :3] @ turn.T
     labels[segments.own_vehicle] = 0

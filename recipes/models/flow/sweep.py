@@ -65,12 +65,6 @@ class Sweep:
         """[Q] flags of the places that have a non-ground point about them, as far as beams are apart."""
         return self._coarse.nearest(places, 0.5)[1] >= 0
 
-    def clusters(self, link: float) -> np.ndarray:
-        """[C] numbers of the pieces in which cells are a `link` apart at most."""
-        blocks, rows = thin(self.cells * SQUASH, link / 2)
-        links = link + SPREAD * np.hypot(blocks[:, 0], blocks[:, 2]).clip(max=80)
-        return Grid(blocks, link + SPREAD * 10).clusters(links)[rows]
-
     def precisions(self, rows: np.ndarray) -> np.ndarray:
         """[Q, 3, 3] inverse covariances of the points around these cells, each worked out once."""
         rows = self._coarse_of[rows]
@@ -78,6 +72,13 @@ class Sweep:
             variances, axes = self._coarse.shapes(self._coarse.points[new], NEIGHBOURHOOD, NUM_NEIGHBOURS)
             self._precisions[new] = _precisions(variances, axes)
         return self._precisions.take(rows, axis=0)
+
+
+def clusters_of(points: np.ndarray, link: float) -> np.ndarray:
+    """[N] numbers of the pieces in which a level sweep's points are a `link` apart at most."""
+    blocks, rows = thin(points * SQUASH, link / 2)
+    links = link + SPREAD * np.hypot(blocks[:, 0], blocks[:, 2]).clip(max=80)
+    return Grid(blocks, link + SPREAD * 10).clusters(links)[rows]
 
 
 @kernel

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from recipes.models.splats import plain
-from recipes.models.splats.formulas import FAINTEST, Gaussians, Viewpoint
+from recipes.models.splats.formulas import Gaussians, Viewpoint
 from recipes.models.splats.plain import TILE
 from recipes.models.transfers import send
 
@@ -76,12 +76,8 @@ def _through_lens(
     in_space = gsplat.quat_scale_to_covar_preci(rotations, deviations, compute_preci=False)[0]
     xx, xy, _, yy = (slopes @ in_space @ slopes.mT + send(view.blur * np.eye(2), offsets)).flatten(1).unbind(dim=1)
     conics = torch.stack([yy, -xy, xx], dim=1) / (xx * yy - xy * xy).clamp(min=view.blur**2)[:, None]
-    with torch.no_grad():
-        radii = (2 * (opacities.T / FAINTEST).log().relu() * torch.stack([xx, yy], dim=1)).sqrt()
-        middle = send([view.width / 2, view.height / 2], offsets)
-        depths = offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
-        seen = ((centers - middle).abs() < middle + radii).all(dim=1) & (depths > view.near)
-        radii = radii.clamp(max=1e6).ceil().int() * seen[:, None]
+    radii, depths, seen = plain.footprints(view, points, centers, torch.stack([xx, yy], dim=1), opacities[0])
+    radii = radii.clamp(max=1e6).ceil().int() * seen[:, None]
     return radii[None], centers[None], depths[None], conics[None]
 
 

@@ -74,9 +74,8 @@ def planes(splats: Gaussians, offsets: Tensor, thinnest: float) -> Tensor:
 
 
 def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> Ellipses:
-    new = splats.positions.new_tensor
-    turn = new(view.world_to_camera)
-    offsets = splats.positions.T - new(view.position)
+    turn = send(view.world_to_camera, splats.positions)
+    offsets = splats.positions.T - send(view.position, splats.positions)
     points = offsets @ turn.T
     centers, slopes = (through_usual_lens if view.lens.is_usual else through_any_lens)(view, points)
     in_x, in_y = (slopes @ turn @ arms(splats)).unbind(1)
@@ -93,14 +92,25 @@ def project(splats: Gaussians, view: Viewpoint, fade: Tensor, probe: Tensor) -> 
     if view.has_planes:
         colors = torch.cat([colors, planes(splats, offsets, view.thinnest)], dim=1)
     opacities = splats.opacities[0].sigmoid() * fade
-    with torch.no_grad():
-        half_sides = (2 * (opacities / view.faintest).log().relu()[:, None] * torch.stack([xx, yy], dim=1)).sqrt()
-        middle = new([view.width, view.height]) / 2
-        depths = offsets.norm(dim=1) if view.lens.is_wide else points[:, 2]
-        seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
-        order = (seen & (opacities > view.faintest)).nonzero()[:, 0]
-        order = order[depths[order].argsort(stable=True)]
-    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths.detach(), half_sides, probe.T)))
+    half_sides, depths, seen = footprints(view, points, centers, torch.stack([xx, yy], dim=1), opacities)
+    order = seen.nonzero()[:, 0]
+    order = order[depths[order].argsort(stable=True)]
+    return Ellipses(*(x[order] for x in (centers, conics, opacities, colors, depths, half_sides, probe.T)))
+
+
+@torch.no_grad()
+def footprints(
+    view: Viewpoint, points: Tensor, centers: Tensor, variances: Tensor, opacities: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[N, 2] half sides of the splats' boxes in pixels, [N] depths to sort by, and [N] flags of those in view.
+
+    `points` are in the camera's axes, and `variances` are [N, 2] along the image's.
+    """
+    half_sides = (2 * (opacities / view.faintest).log().relu()[:, None] * variances).sqrt()
+    middle = send([view.width / 2, view.height / 2], points)
+    depths = points.norm(dim=1) if view.lens.is_wide else points[:, 2].detach()
+    seen = ((centers - middle).abs() < middle + half_sides).all(1) & (depths > view.near)
+    return half_sides, depths, seen & (opacities > view.faintest)
 
 
 def through_usual_lens(view: Viewpoint, points: Tensor) -> tuple[Tensor, Tensor]:
