@@ -13,6 +13,7 @@ from benchmarks.drives import LIDAR_TO_CAMERA, TO_FILE_AXES, errors, write_drive
 from benchmarks.odometry import end_error, motion_scores, read_poses
 from benchmarks.processes import Job
 from recipes import sceneflow
+from recipes.data.sweeps.drives import open_drives
 from recipes.synthetic.lidar import Drive
 from tests.helpers import call, contents, failure, refusal, results
 
@@ -54,6 +55,17 @@ def test_kittis_download_is_read_as_it_lies_and_other_files_in_it_are_no_sweeps(
     shutil.copytree(sequence / "velodyne", sequence / "voxels")
     call(sceneflow, *FREE, sequence, label_free__steps=0)
     np.testing.assert_allclose(ego_motions(), [pair.ego_motion for pair in drive[1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("sweeps", ["drive", "drive/sweeps"])
+@pytest.mark.parametrize("suffix", [".npz", ".npy"])
+def test_labels_beside_sweeps_in_a_layout_of_ones_own_are_no_second_drive(drive, sweeps, suffix):
+    shutil.copytree(drive[0] / "kitti" / "velodyne", sweeps)
+    Path("drive/Labels").mkdir()
+    for index, pair in enumerate(drive[1]):
+        {".npz": np.savez, ".npy": np.save}[suffix](f"drive/Labels/{index:06}{suffix}", pair.flow)
+    (found,), _ = open_drives([Path("drive")], sceneflow.Spec())
+    assert [x.name for x in found.recording.sweeps] == sorted(x.name for x in Path(sweeps).glob("*.bin"))
 
 
 def test_the_lidars_own_poses_are_known_for_that_beside_a_calibration(drive):

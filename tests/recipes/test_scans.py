@@ -52,7 +52,7 @@ def test_one_cloud_becomes_a_mesh_without_training(with_normals):
     mesh = read_mesh(Path("runs/deepsdf/single/predictions/=ring.ply"))
     assert (mesh.is_watertight, mesh.euler_number) == (True, 0)
     assert error(mesh, RING, 2000) < 0.2  # The points themselves are 0.28 % off.
-    assert "1 of its 1,501 points are left out" in printed and "warning" not in printed
+    assert "left out 1 of its 1,501 points" in printed and "warning" not in printed
     row = table("runs/deepsdf/single/predictions")["'=ring"]
     exact = trimesh.proximity.closest_point_naive(mesh, points[:-1:10])[1].mean()
     assert float(row["distance"]) == pytest.approx(exact, rel=0.2)

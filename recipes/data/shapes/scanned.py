@@ -194,7 +194,7 @@ def _read(path: Path, spec: ScanSpec, meshes: Meshes, alone: bool) -> Scan | Non
     order = order[np.append(True, np.diff(geometry.points[order], axis=0).any(axis=1))]
     outliers = find_outliers(geometry.points[order], alone) if spec.drop_strays else np.zeros(len(order), bool)
     if num_outliers := int(outliers.sum()):
-        message = f"{path}: {num_outliers:,} of its {num_read:,} points are left out as outliers."
+        message = f"{path}: left out {num_outliers:,} of its {num_read:,} points as outliers."
         log.info(message, extra={"every_process": True})
     geometry = geometry[random.permutation(order[~outliers])]
     return Scan(**vars(_merged(geometry, random)), num_read=num_read, num_outliers=num_outliers)

@@ -27,9 +27,10 @@ FRACTION = re.compile(r"(?<=\d\.)\d+(?=\D*$)")
 def sweeps_among(files: list[Path]) -> list[Path]:
     """The clouds of a data folder, less the tables, maps and copies in other formats that lie beside its sweeps."""
     flows = {x.with_name(f"{x.name[: -len(SCENE_SUFFIX)]}.npy") for x in files if x.name.lower().endswith(SCENE_SUFFIX)}
-    files = _within_drives([file for file in files if not file.name.lower().endswith(SCENE_SUFFIX)])
+    files = [file for file in files if not file.name.lower().endswith(SCENE_SUFFIX)]
     stems = Counter(file.with_suffix("") for file in files)
-    files = [file for file in files if file not in flows or stems[file.with_suffix("")] == 1]
+    given = [file for file in files if file not in flows or stems[file.with_suffix("")] == 1]
+    files = _within_drives(given)
     others = any(file.suffix.lower() not in TABLE_SUFFIXES for file in files)
     clouds = [x for x in files if not others or x.suffix.lower() not in TABLE_SUFFIXES or _bare(x) in ("pc1", "pc2")]
     numbered = Counter(file.parent for file in clouds if _has_number(file))
@@ -45,7 +46,7 @@ def sweeps_among(files: list[Path]) -> list[Path]:
                 kept[file] = file
         elif not is_outlier and name not in binary:
             kept.setdefault(name, file)
-    if left := sorted(file for file in {*files} - {*kept.values()} if _bare(file) != "flow"):
+    if left := sorted(file for file in {*given} - {*kept.values()} if _bare(file) != "flow"):
         log.info(f"Not taken for sweeps: {some(left, 3)}.")
     return sorted(kept.values())
 
@@ -58,13 +59,13 @@ def drive_of(folder: Path) -> Path:
 
 
 def _within_drives(files: list[Path]) -> list[Path]:
-    """Less what else such a drive has, such as SemanticKITTI's `voxels/*.bin` or Argoverse 2's map."""
+    """Less what else a drive has, such as SemanticKITTI's `voxels/*.bin` or Argoverse 2's map."""
     folders = {file.parent for file in files}
     drives = {drive_of(x) for x in folders if drive_of(x) != x}
-    others = {
-        x for x in folders if drive_of(x) == x and (x in drives or (x.parent in drives and x.name.lower() in EXTRAS))
-    }
-    return [x for x in files if x.parent not in others or (x.parent in drives and _has_number(x))]
+    extras = {x for x in folders if x.name.lower() in EXTRAS}
+    if extras != folders:
+        files = [x for x in files if x.parent not in extras]
+    return [x for x in files if x.parent not in drives or _has_number(x)]
 
 
 def in_time_order(files: Iterable[Path]) -> list[Path]:
