@@ -2,7 +2,8 @@
 # sbatch accelerate_configs/slurm.sbatch recipes/deepsdf.py --spec paper --set data=MESHES
 #
 # Three minutes before its time limit the job writes a checkpoint and puts itself back in the queue.
-# It starts a process for each GPU. Without the line that asks for GPUs, it starts one on each node.
+# After scancel, a checkpoint must be written within the cluster's KillWait, which is 30 s by default.
+# The job starts a process for each GPU. Without the line that asks for GPUs, it starts one on each node.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4

@@ -30,7 +30,7 @@ class Schedule(Settings):
     factor: PositiveFloat = 0.5
     """step, plateau: what a cut multiplies the rate by. exponential: the same, spread over an interval."""
     length: PositiveInt | None = None
-    """warmup, cosine: time to reach `final`; by default the whole run."""
+    """warmup, cosine: time to reach `final`. By default the whole run, so extending the run changes the rate."""
     stairs: bool = False
     """exponential: fall at once when each interval is over."""
     table: tuple[tuple[PositiveInt, NonNegativeFloat], ...] = ()

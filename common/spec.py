@@ -126,7 +126,7 @@ class RunSpec(Settings):
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
     """auto takes a GPU if there is one, but on a Mac the CPU."""
     log_with: Annotated[tuple[str, ...], BeforeValidator(lambda x: (x,) if isinstance(x, str) else x or ())] = ()
-    """Accelerate's trackers that get the curves as well, such as wandb or mlflow."""
+    """Accelerate's trackers that get the curves as well, such as wandb or mlflow. Each launch is a new run there."""
     step_timeout_minutes: float = Field(default=10.0, gt=0, le=100_000)
     """In training, a process that has waited this long for another takes it to be dead, and ends the job."""
     format: Literal["original", "hub"] = Field(default="original", exclude=True)

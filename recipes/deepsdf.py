@@ -89,13 +89,13 @@ class Spec(CodeSpec):
     samples_per_shape: PositiveInt = 16384
     """Samples of each shape in a batch, half of them inside."""
     clamp_distance: PositiveFloat = 0.1
-    """Distances beyond this count as this, which spends the decoder near the surface."""
+    """Distances are clamped to ± this, so that the decoder's capacity goes to the surface."""
     clamp_prediction: bool = True
     """As in the paper, a prediction beyond clamp_distance gets no gradient. If false, it does while it is wrong."""
     warp: NonNegativeFloat = 0.0
     """Bend each training shape anew at each step, by cubic terms up to this size. Small sets then generalise."""
     eikonal_weight: NonNegativeFloat = 0.0
-    """Weight of the term that asks for a slope of 1."""
+    """Weight of the eikonal loss, which keeps the norm of the spatial gradient near 1."""
     max_grad_norm: PositiveFloat | None = None
     """The decoder's gradient is clipped to this norm."""
     decoder_lr: Schedule = Schedule(kind="step", initial=5e-4, interval=500)

@@ -81,9 +81,9 @@ class Spec(SceneSpec):
     loss: tuple[Literal["Color_L2", "CoarseColor_L2", "Density_Reg"], ...] = Field(default=("Color_L2",), min_length=1)
     """Squared error of the final colour, and of classic NeRF's coarse one; a Cauchy penalty on raw densities."""
     distortion_weight: NonNegativeFloat = 0.0
-    """Weight of a loss that draws each ray's weights together, against floaters."""
+    """Weight of the distortion loss, which concentrates each ray's weights and so removes floaters."""
     fade_in_steps: NonNegativeInt = 0
-    """The random background and that loss set in over this many steps. At once, they harden the first fog in place."""
+    """The random background and that loss fade in over this many steps. At full strength they lock in early fog."""
     roughness_weight: NonNegativeFloat = 0.0
     """Weight of the squared differences between the grid's neighbouring nodes."""
     fit_exposure: bool | None = None

@@ -94,20 +94,20 @@ class SplatSpec(Settings):
     degree: int = Field(default=2, ge=0, le=3)
     """The degree of the spherical harmonics by which a colour depends on the view."""
     degrees_from: tuple[float, ...] = ()
-    """Shares of the run. The degree is one lower for each that is still ahead."""
+    """The shares of the run at which the degree rises by one, up to `degree`."""
     grow_every: PositiveInt = 100
     """Steps between rounds of densification."""
     grow_until: float = Field(default=0.7, ge=0, le=1)
     """The share of the run after which densification ends."""
     coarse_until: tuple[float, ...] = (0.15, 0.45)
-    """Shares of the run. The photos' sides are halved once for each that is still ahead, down to 180 pixels."""
+    """The shares of the run at which the photos' resolution doubles. It starts at 180 pixels or more."""
     rough_until: float = Field(default=0.0, ge=0, le=1)
     """Until this share of the run, splats are drawn without their faint fringes, which is quicker."""
     dropout: float = Field(default=0.25, ge=0, lt=1)
-    """The share of splats that each training view goes without, so that none can lean on another's error.
+    """The share of splats that is dropped at random from each training view, against overfitting.
     With more than 20 views it falls as the square of their number."""
     dropout_until: float = Field(default=0.75, ge=0, le=1)
-    """The share of the run after which all take part, and so sharpen."""
+    """The share of the run after which dropout ends."""
     ssim_weight: float = Field(default=0.2, ge=0, le=1)
     """The share of 1 − SSIM in the loss. The rest is the absolute error."""
     squared_weight: NonNegativeFloat = 5.0
@@ -115,13 +115,13 @@ class SplatSpec(Settings):
     normal_weight: NonNegativeFloat = 0.0
     """Weight of the loss that makes the normals agree with the depths, and plain surfaces flat."""
     distortion_weight: NonNegativeFloat = 0.0
-    """Weight of the loss that draws the splats of a pixel to one depth."""
+    """Weight of the distortion loss, which concentrates a pixel's splats at one depth."""
     opacity_weight: NonNegativeFloat = 0.0
     """Weight of the mean opacity. Splats that no photo needs then fade, and are pruned."""
     sketch_steps: PositiveInt = 400
     """Without depths, the first splats are put on the surfaces that a small grid finds in this many steps."""
     rates: Rates = Rates()
-    """Each part of a splat learns at so many times `lr`."""
+    """The learning rates of a splat's parameters, as multiples of `lr`."""
     original: OriginalSpec = OriginalSpec()
     """The paper's own rules."""
 
@@ -251,7 +251,7 @@ def forward_backward(
     measured = []
 
     for batch in micro_batches(indices, leaves=[probe, camera_probes]):  # One view each, under no_sync.
-        position = batch.span.start
+        (position,) = range(len(indices))[batch.span]
         view = int(indices[position])
         random = draws.generator(spec.seed, "splats", state.step, position)
         given, rgba, mask = views.pixels.reduced(view, factor)  # [4, H, W], [1, H, W]

@@ -1,6 +1,7 @@
 """Data is prepared once for a sweep, and each run gets hard links to it. So a run stays whole when it is moved.
 
-Nothing is changed in place: a run that needs other files replaces its own links.
+Nothing is changed in place: a run that needs other files replaces its own links. The `.sweep/data-*` folders can be
+deleted once the sweep is over.
 """
 
 import os

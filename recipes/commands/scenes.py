@@ -85,7 +85,7 @@ class SceneSpec(PhotoSpec):
     val_views: PositiveInt | None = 4
     """At most this many views are scored at eval_every."""
     aligned_scores: bool = False
-    """Also score the right half of each held-out view from the pose that suits its left half."""
+    """Also score the right half of each held-out view from a pose that is fitted to its left half."""
     lpips: bool = False
     """Also score the held-out views by LPIPS with VGG. It needs the extra [lpips], and weights from the Hub."""
     video_frames: int = Field(default=120, ge=0, le=100_000)

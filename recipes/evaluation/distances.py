@@ -9,7 +9,7 @@ from recipes.io.records import Surface
 
 @dataclass
 class Gaps:
-    """Distances from each point of one surface to the nearest point of the other."""
+    """Distances from each sample of one surface to the nearest of the other. So even the truth scores above 0."""
 
     accuracy: np.ndarray
     """From the predicted points."""

@@ -190,7 +190,7 @@ def _columns(
 
 
 def _unnamed_columns(headers: list[list[str]], sample: list[list[str]], delimiter: str) -> list[int]:
-    """The first that hold numbers, after any index."""
+    """The first that hold numbers, after any index. Of seven, as in PTS, the fourth is an intensity."""
     width = len(sample[0])
     filled = after_labels(sample)
     named = [[names[k] for k in filled] for names in headers if len(names) == width and len(filled) > 3]

@@ -31,7 +31,7 @@ class SimulatedSpec(Settings):
     held_out: PositiveInt = 12
     """Further streets, whose whole pairs are scored."""
     sensors: tuple[SensorName, ...] = Field(default=tuple(SENSORS), min_length=1)
-    """They take turns."""
+    """The sensors to simulate. Streets use them in turn."""
     per_pair: PositiveInt = 4
     """In adapting: simulated pairs beside each of `data`."""
 

@@ -47,9 +47,9 @@ class PhotoSpec(RunSpec):
     max_image_side: int | None = Field(default=None, ge=8)
     """Reduce them further, so that no side is longer than this."""
     whole_factor: bool | None = None
-    """Reduce them by the next whole factor instead, as the runs of releases before 0.3 go on doing."""
+    """Reduce them by the next whole factor instead. Runs stored before release 0.3 have this set."""
     camera_axes: Axes | None = None
-    """Of the poses in a camera file that does not say. By default, the photos tell."""
+    """The axis convention of a camera file that states none. By default it is found by matching photos."""
     masks_hide: Hidden | None = None
     """Which colour hides a pixel, in masks whose names do not say. nothing: they are not masks."""
     measured_depths: bool | None = None
@@ -63,7 +63,7 @@ class PhotoSpec(RunSpec):
     near: PositiveFloat | None = None
     """The least depth that is sampled; by default, what the data suggests. The grid starts at half of it."""
     far: PositiveFloat | None = None
-    """The greatest. The grid has no need of one."""
+    """The greatest depth that is sampled. The grid ignores it."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

@@ -38,17 +38,17 @@ class ShapeSpec(RunSpec):
     val_split: Location | None = None
     """A file of validation shapes, which choose the best checkpoint. By default, a share of the training ones."""
     val_share: float = Field(default=0.0, ge=0, lt=1)
-    """That share."""
+    """The share of the training shapes that choose the best checkpoint, if there is no val_split."""
     test_share: float = Field(default=0.15, ge=0, lt=1)
     """The share held out for the test when there is no test_split."""
     split_seed: NonNegativeInt = 0
-    """Decides that share. It is apart from `seed` so that runs with different seeds can be compared."""
+    """Seed of the held-out shares. It is separate from `seed`, so that runs with different seeds can be compared."""
     true_meshes: Location | None = None
     """The meshes that prepared data was made from, for scores that its own files do not allow."""
     prepared_samples: int = Field(default=500_000, ge=100, le=20_000_000)
     """Signed distances that `prepare` stores for each mesh."""
     align: bool = False
-    """The meshes are turned any way, and `prepare` turns them alike."""
+    """The meshes have arbitrary orientations, and `prepare` rotates them into a common one."""
     generated_shapes: NonNegativeInt = 0
     """Without `data`, learn from this many generated shapes."""
     memory_gb: NonNegativeFloat | None = None
@@ -163,7 +163,7 @@ def shapes_of_codes(spec: ShapeSpec, cache: Path, note: dict[str, Any] | None, c
     if len(names) != count:
         names = [f"shape-{index:0{len(str(count))}}" for index in range(count)]
     if folder is None:
-        log.info("The training shapes' own positions and scales are not at hand: meshes are in the unit sphere.")
+        log.info("The training shapes' positions and scales are unknown, so the meshes are in the unit sphere.")
     return [Shape(name, folder or cache) for name in names]
 
 

@@ -36,11 +36,11 @@ class ScanSpec(Settings):
     """What `predict` does with a cloud."""
 
     method: Literal["robust", "original"] = "robust"
-    """robust uses the keys below. original is the paper's way: it trusts every point, and turns nothing."""
+    """robust uses the keys below. original fits a trained model as its paper does, with no outliers or alignment."""
     drop_strays: bool = True
     """Leave out lone points, haze and clumps that lie apart."""
     detail: bool = True
-    """Follow the points beyond what the model can express, and leave the model the holes."""
+    """Refine the model's surface to follow the points. Where there are none, it stays as it is."""
     faces: int | None = Field(default=None, ge=100)
     """Simplify each mesh to at most this many triangles."""
 
@@ -56,15 +56,15 @@ class PosedScanSpec(ScanSpec):
     """What `predict` does with a cloud."""
 
     rotation: bool = True
-    """Search for the scan's rotation. If false, it is turned like the training shapes."""
+    """Search for the scan's rotation. If false, it is oriented like the training shapes."""
     position: bool = True
     """Search for its position. If false, the middle of its box is that of the shape."""
     scale: bool = True
-    """Search for its scale. If false, it reaches as far as the whole shape."""
+    """Search for its scale. If false, it is taken to span the whole shape."""
     starts: int = Field(default=8000, ge=1, le=1_000_000)
     """Poses that the search begins with. A small fragment may need more."""
     closed: bool = False
-    """With `prior: false`: close every hole and open side, as for printing. A model's meshes are always closed."""
+    """Without a trained model: close every hole and open side, as for printing. A model's meshes are always closed."""
 
     @property
     def free(self) -> Tensor:

@@ -47,7 +47,7 @@ class PairSpec(RunSpec):
     simulated: SimulatedSpec = SimulatedSpec()
     """Labelled pairs from a simulated LiDAR."""
     poses: Literal["auto"] | Location | None = "auto"
-    """A file with each sweep's pose. auto: those that lie with a drive of KITTI or Argoverse 2. null: none."""
+    """A file with each sweep's pose. auto: those in a drive of KITTI or Argoverse 2. null: none."""
     up: Literal["auto", "x", "y", "z", "-x", "-y", "-z"] = "auto"
     """The axis that is about up in your own files. auto: as their ground shows; for HPLFlowNet, z or y by format."""
     metres_per_unit: PositiveFloat = 1.0

@@ -227,7 +227,7 @@ def open_drives(paths: list[Path], spec: PairSpec, is_lidar: bool = True) -> tup
     up = ", ".join(
         f"{x + 0:.2g}" for x in ((first.level.frame @ first.to_model)[1, :3] / spec.metres_per_unit).round(2)
     )
-    log.info(f"Taking {up} to be up, as x, y and z.")
+    log.info(f"Taking the direction ({up}) to be up.")
     if any(x.recording.times is None and len(x.times) > 2 for x in drives):
         log.info(f"Taking sweeps to be {spec.period:g} s apart, as no times are given. If they are not, set period.")
     posed = [(x, k) for x in drives if pose_files and x.recording.poses is not None for k in range(len(x.times) - 1)]

@@ -62,7 +62,7 @@ class NetworkSpec(Settings):
     gain: PositiveFloat = 1.0
     """Scales all of those but kaiming. For normal, it is the standard deviation."""
     start_as_difference: bool = False
-    """Start as a network that matches, by the difference between the clouds' occupancies. It learns far sooner."""
+    """Initialise the network to compute the difference of the clouds' occupancies. It then learns far sooner."""
 
     @model_validator(mode="after")
     def _a_row_for_each_level(self) -> Self:

@@ -31,7 +31,7 @@ MAX_CLEARANCE = 1.2
 
 class LabelFreeSpec(Settings):
     reach: PositiveFloat = 0.4
-    """Metres of gap beyond which a point is taken to have no counterpart, and hardly pulls."""
+    """The distance in metres beyond which a point counts as unmatched, and has almost no gradient."""
     max_motion: float = Field(default=3.5, gt=0, le=10)
     """The farthest that an object moves between two sweeps, in metres, the sensor's own motion apart."""
     link: PositiveFloat = 0.4
@@ -39,7 +39,7 @@ class LabelFreeSpec(Settings):
     max_size: PositiveFloat = 20.0
     """Nothing longer than this moves."""
     min_gain: float = Field(default=0.15, ge=0, lt=1)
-    """An object moves only if that takes this share off its loss, and the gain is too steady to be chance."""
+    """An object moves only if that lowers its loss by this share, and the gain is significant over its points."""
     steps: int = Field(default=40, ge=0, le=10_000)
     """The most steps in fitting an object's motion."""
     teacher_decay: float = Field(default=0.99, ge=0, le=1)

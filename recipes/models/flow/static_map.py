@@ -1,7 +1,8 @@
 """The still world of a drive: all sweeps less their objects, and less what any sweep saw through.
 
 The second rule is DUFOMap's (Duberg et al. 2024): a place that was once seen to be empty can hold only what moves.
-It takes out the trails of objects that were never tracked, and those that stood for a while.
+It takes out the trails of objects that were never tracked, and those that stood for a while. Far vehicles in a queue
+may stay, as no sweep sees through their places.
 """
 
 # Axes: N points of a view, M points of the map.

@@ -42,7 +42,7 @@ class ClassicSpec(mlp.MlpSpec):
     ndc: bool = False
     """Work in normalised device coordinates, for cameras that all look along −z, as those of LLFF data do."""
     variant: Literal["nerf-pytorch", "fovnerf"] = "nerf-pytorch"
-    """Whose first weights and floor under the coarse weights to use, and whose checkpoint `export` writes."""
+    """Whose initialisation and floor under the coarse weights to use, and whose checkpoint `export` writes."""
 
     @model_validator(mode="after")
     def _ndc_is_even(self) -> Self:

@@ -26,7 +26,7 @@ SPLIT_SHRINK = 1.6
 
 class OriginalSpec(Settings):
     enabled: bool = False
-    """Use the paper's first splats, densification and Adam, in place of ours."""
+    """Use the paper's initialisation, densification and Adam, in place of ours."""
     threshold: PositiveFloat = 2e-4
     """A splat is cloned or split if its mean screen-space gradient, counted in half images, is this large."""
     grow_from: NonNegativeInt = 500

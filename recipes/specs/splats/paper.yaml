@@ -2,7 +2,7 @@ description: 3D Gaussian splatting with the settings of Kerbl et al. 2023, for a
 steps: 30000
 batch_size: 1
 max_image_side: 1600
-background: black
+background: black  # For the Blender scenes, use white if the table that you compare with did.
 fit_exposure: false
 measured_depths: false
 depth_weight: 0
