@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -12,8 +13,11 @@ import pytest
 import trimesh
 from PIL import Image
 
+import common
 from tests.helpers import ROOT, TINY, attempt, call, rows
+from tests.recipes.drive_helpers import simulated, write_sweeps
 
+README = (ROOT / "README.md").read_text()
 PAGE = (ROOT / "docs" / "new-recipe.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL)
 
@@ -68,6 +72,24 @@ def test_the_notebook_lines_give_what_predict_writes(name, tiny_spec, photos, st
         mesh, written = seen["mesh"], trimesh.load_mesh(first, process=False)
         np.testing.assert_array_equal(mesh.faces, written.faces)
         assert name == "deepsdf" or np.allclose(mesh.vertices, written.vertices)
+
+
+def test_the_readme_installs_this_version_with_extras_that_exist():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    from_git, from_wheel = re.findall(r"pip install '(.*?)\[(.*?)\]", README)
+    assert from_wheel[0] == f"neural_3d_recipes-{common.__version__}-py3-none-any.whl"
+    assert from_git[1] == from_wheel[1] and {*from_git[1].split(",")} <= extras.keys()
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_mesh_a_scan_and_follow_a_drive_in_any_folder():
+    trimesh.PointCloud(trimesh.creation.icosphere(4, radius=3).vertices).export("scan.ply")
+    write_sweeps([pair.source for pair in simulated(3)[0]], "DRIVE")
+    for line in re.findall(r"(?m)^    python (-m .* --input .*)", README):
+        subprocess.run([sys.executable, *line.split()], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    mesh = trimesh.load_mesh("runs/deepsdf/single/predictions/scan.ply")
+    assert mesh.volume == pytest.approx(36 * np.pi, rel=0.02)
+    assert np.loadtxt("runs/sceneflow/label_free/predictions/poses.txt").shape == (3, 12)
 
 
 def test_links_lead_somewhere():
