@@ -115,6 +115,9 @@ class Run(Generic[Spec]):
                 if self._scratch and self.is_main:
                     shutil.rmtree(self._scratch, ignore_errors=True)
         if error is None:
+            if self.accelerator.num_processes > 1:
+                # Prepared models hold the process group. Its threads can abort the exit if they outlive Python.
+                self.accelerator.free_memory()
             self.accelerator.end_training()
             if self.failed:
                 raise FailedChecks(self.failed)

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from benchmarks.processes import free_port
-from tests.helpers import ROOT, losses, results, rows
+from tests.helpers import ROOT, launch, losses, results, rows
 from tests.promises import faults
 
 
@@ -39,13 +41,15 @@ def test_nor_do_more_processes_than_items(model):
 @pytest.mark.slow
 def test_nor_do_two_nodes(case):
     case.call(run="whole", steps=20)
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
-    launch += [
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
+    launcher += [
         ROOT / "accelerate_configs" / "several_nodes.yaml",
         "--num_processes=2",
         f"--main_process_port={free_port()}",
     ]
-    commands = ([*launch, f"--machine_rank={rank}", case.recipe.__file__, *case.arguments(steps=20)] for rank in (0, 1))
+    commands = (
+        [*launcher, f"--machine_rank={rank}", case.recipe.__file__, *case.arguments(steps=20)] for rank in (0, 1)
+    )
     nodes = [
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for command in commands
     ]
@@ -56,6 +60,20 @@ def test_nor_do_two_nodes(case):
             node.terminate()
     assert [node.returncode for node in nodes] == [0, 0] and "2 processes" in printed, printed
     assert_same("run", "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_the_process_group_outlives_the_command(case):
+    """One that wants the GIL while Python exits aborts the process, after all work is done."""
+    script = (
+        "import pathlib, runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__');"
+        "print('threads:', *(x.read_text().strip() for x in pathlib.Path('/proc/self/task').glob('*/comm')))"
+    )
+    Path("watch.py").write_text(script)
+    printed = launch(SimpleNamespace(__file__="watch.py"), case.recipe.__file__, *case.arguments(steps=2))
+    lines = [line for line in printed.splitlines() if "threads:" in line]
+    assert lines and not any("gloo" in line for line in lines), printed
 
 
 def test_a_run_goes_from_one_process_to_two_and_back(case):
