@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -255,7 +256,11 @@ def test_a_killed_sweep_takes_its_run_along_and_continues(launched, monkeypatch)
             process.communicate(timeout=60)  # The run has the same pipe, so this waits for its end as well.
         finally:
             process.kill()
-    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+    deadline = time.monotonic() + 60
+    with suppress(psutil.NoSuchProcess):
+        while child.status() != psutil.STATUS_ZOMBIE:  # A dying process closes its pipe first.
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
     assert names() == ["seed=0"] and steps("s/seed=0") == [1]
     Path("wait").unlink()
     monkeypatch.setattr(copy.F, "l1_loss", copy.F.mse_loss)
