@@ -7,9 +7,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -158,6 +160,17 @@ def launch(recipe, *args, processes=2, **settings):
         process.terminate()
     assert process.returncode == 0, printed
     return printed
+
+
+def assert_ends(process):
+    """Of a `psutil.Process` that is no child of ours. One that is dying closes its pipes a moment before it is gone."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(100):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.05)
+        process.kill()
+        pytest.fail(f"{process} lives on")
 
 
 def rows(run):

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +23,20 @@ from common.stopping import Interrupted
 from common.sweep import plan
 from common.sweep.processes import Processes
 from recipes import starter
-from tests.helpers import ROOT, TINY, arguments, assert_identical, call, losses, refusal, results, start, steps, weights
+from tests.helpers import (
+    ROOT,
+    TINY,
+    arguments,
+    assert_ends,
+    assert_identical,
+    call,
+    losses,
+    refusal,
+    results,
+    start,
+    steps,
+    weights,
+)
 from tests.promises.cases import GENERATED
 
 SHORT = ("--spec", "demo", "--run", "s", "--set", "steps=3", "--set", "batch_size=8", "--set", "eval_every=null")
@@ -256,11 +268,7 @@ def test_a_killed_sweep_takes_its_run_along_and_continues(launched, monkeypatch)
             process.communicate(timeout=60)  # The run has the same pipe, so this waits for its end as well.
         finally:
             process.kill()
-    deadline = time.monotonic() + 60
-    with suppress(psutil.NoSuchProcess):
-        while child.status() != psutil.STATUS_ZOMBIE:  # A dying process closes its pipe first.
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+    assert_ends(child)
     assert names() == ["seed=0"] and steps("s/seed=0") == [1]
     Path("wait").unlink()
     monkeypatch.setattr(copy.F, "l1_loss", copy.F.mse_loss)

@@ -29,7 +29,7 @@ from recipes.io.colmap.retrieval import similar_pairs
 from recipes.models.matching import first_pairs, second_pairs
 from recipes.synthetic import toy_scene
 from tests.colmap import require_colmap
-from tests.helpers import ROOT, contents
+from tests.helpers import ROOT, assert_ends, contents
 from tests.recipes.data.test_captures import capture_of, write_capture
 from tests.recipes.data.test_photo_files import HIDDEN, UPRIGHT, mask_of, save
 
@@ -147,15 +147,7 @@ def test_colmaps_process_ends_with_its_parent(monkeypatch, sent):
         (worker,) = [x for x in psutil.Process(parent.pid).children() if "colmap.worker" in " ".join(x.cmdline())]
         parent.send_signal(sent)
         assert "Traceback" not in parent.communicate(timeout=30)[1] and parent.returncode
-    for _ in range(100):
-        try:
-            if worker.status() == psutil.STATUS_ZOMBIE:
-                return
-        except psutil.NoSuchProcess:
-            return
-        time.sleep(0.05)
-    worker.kill()
-    pytest.fail("COLMAP's process lives on")
+    assert_ends(worker)
 
 
 def write_photos_of_a_corner(names_and_tags):
