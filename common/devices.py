@@ -43,9 +43,8 @@ def accelerator_options(spec: RunSpec | None = None) -> dict[str, Any]:
     # The spec has taken it over. `accelerator.backward` would divide losses that are already weighted by their share.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
     keep_float32()
-    if "WORLD_SIZE" in os.environ:
-        # Its default arguments hold the process group for ever if it is first imported later, as an optimiser does.
-        import_module("torch.distributed.nn")
+    # Imported only after the process group exists, as by an optimiser, its default arguments would hold that for ever.
+    import_module("torch.distributed.nn")
     return {
         # Without `cpu`, several processes on a machine with no GPU would each believe that they are alone.
         "cpu": _uses_cpu(spec.device if spec else "auto"),

@@ -62,15 +62,19 @@ def test_nor_do_two_nodes(case):
     assert_same("run", "whole")
 
 
+LISTING_THREADS = """
+import pathlib, runpy, sys
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+print("threads:", *(x.read_text().strip() for x in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_thread_of_the_process_group_outlives_the_command(case):
     """One that wants the GIL while Python exits aborts the process, after all work is done."""
-    script = (
-        "import pathlib, runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__');"
-        "print('threads:', *(x.read_text().strip() for x in pathlib.Path('/proc/self/task').glob('*/comm')))"
-    )
-    Path("watch.py").write_text(script)
+    Path("watch.py").write_text(LISTING_THREADS)
     printed = launch(SimpleNamespace(__file__="watch.py"), case.recipe.__file__, *case.arguments(steps=2))
     lines = [line for line in printed.splitlines() if "threads:" in line]
     assert lines and not any("gloo" in line for line in lines), printed
